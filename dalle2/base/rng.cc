@@ -1,0 +1,81 @@
+#include "dalle2/base/rng.h"
+
+#include <algorithm>
+#include <numbers>
+
+#include "ATen/core/PhiloxRNGEngine.h"
+#include "dalle2/base/hash.h"
+
+namespace dalle2 {
+namespace {
+
+std::vector<int64_t> BatchShape(int64_t samples, at::IntArrayRef shape) {
+  std::vector<int64_t> full = {samples};
+  full.insert(full.end(), shape.begin(), shape.end());
+  return full;
+}
+
+}  // namespace
+
+Rng Rng::Fork(std::string_view purpose) const {
+  Rng fork = *this;
+  fork.key_ = Hash(key_, purpose);
+  return fork;
+}
+
+Rng Rng::Fork(int64_t index) const {
+  Rng fork = *this;
+  fork.key_ = Hash(key_, static_cast<uint64_t>(index));
+  return fork;
+}
+
+Rng Rng::ForSamples(int64_t first, int64_t count) const {
+  Rng other = *this;
+  other.first_ = first;
+  other.count_ = count;
+  return other;
+}
+
+// Philox4x32-10 (Salmon et al., 2011). Its counter holds the ordinal and the element's index.
+at::Tensor Rng::HostUniform(int64_t per_sample) const {
+  constexpr int64_t kChunk = 16384;  // A multiple of the four numbers that one counter value gives.
+  at::Tensor result = at::empty({count_, per_sample});
+  auto* data = result.data_ptr<float>();
+  const int64_t chunks = (per_sample + kChunk - 1) / kChunk;
+  const int64_t grain = std::max<int64_t>(1, kChunk / std::max<int64_t>(per_sample, 1));
+  at::parallel_for(0, count_ * chunks, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t sample = task / chunks;
+      const int64_t start = task % chunks * kChunk;
+      at::Philox4_32 engine(key_, first_ + sample, start / 4);
+      for (int64_t i = start; i < std::min(start + kChunk, per_sample); ++i) {
+        data[sample * per_sample + i] = static_cast<float>(engine() >> 8) * 0x1p-24F;
+      }
+    }
+  });
+  return result;
+}
+
+at::Tensor Rng::Uniform(at::IntArrayRef shape) const {
+  return ToDevice(HostUniform(c10::multiply_integers(shape)), device_).view(BatchShape(count_, shape));
+}
+
+// Box-Muller, on the device.
+at::Tensor Rng::Normal(at::IntArrayRef shape) const {
+  const int64_t elements = c10::multiply_integers(shape);
+  const at::Tensor pairs = Uniform({(elements + 1) / 2, 2});
+  const at::Tensor radius = (1 - pairs.select(2, 0)).log_().mul_(-2).sqrt_();
+  const at::Tensor angle = pairs.select(2, 1) * (2 * std::numbers::pi);
+  const at::Tensor normal = at::stack({radius * angle.cos(), radius * angle.sin()}, 2);
+  return normal.flatten(1).narrow(1, 0, elements).reshape(BatchShape(count_, shape));
+}
+
+at::Tensor Rng::Integers(int64_t end) const {
+  return ToDevice(HostUniform(1).view(-1).to(at::kDouble).mul_(end).to(at::kLong), device_);
+}
+
+at::Tensor Rng::Bernoulli(double probability) const { return ToDevice(HostUniform(1).view(-1) < probability, device_); }
+
+bool Rng::SharedCoin(double probability) const { return UnitInterval(Mix(key_)) < probability; }
+
+}  // namespace dalle2

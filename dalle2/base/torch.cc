@@ -1,0 +1,29 @@
+#include "dalle2/base/torch.h"
+
+namespace dalle2 {
+
+at::Tensor ToDevice(const at::Tensor& tensor, at::Device device) {
+  if (tensor.device() == device) return tensor;
+  // Only a copy from pinned memory is asynchronous.
+  return (device.is_cuda() ? tensor.pin_memory() : tensor).to(device, /*non_blocking=*/true);
+}
+
+TensorMap ToDevice(const TensorMap& tensors, at::Device device) {
+  TensorMap moved;
+  for (const auto& [name, tensor] : tensors) moved[name] = ToDevice(tensor, device);
+  return moved;
+}
+
+TensorMap SliceBatch(const TensorMap& batch, int64_t begin, int64_t end) {
+  TensorMap part;
+  for (const auto& [name, tensor] : batch) part[name] = tensor.slice(0, begin, end);
+  return part;
+}
+
+at::Tensor PerSample(const at::Tensor& values, const at::Tensor& like) {
+  std::vector<int64_t> shape(like.dim(), 1);
+  shape[0] = values.size(0);
+  return values.view(shape);
+}
+
+}  // namespace dalle2

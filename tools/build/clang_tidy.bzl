@@ -1,0 +1,47 @@
+"""clang-tidy as cached actions: tools/bazel build --config=tidy //..."""
+
+load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "use_cpp_toolchain")
+load("@compiler//:environment.bzl", COMPILER = "PREFIX")
+load(":command_line.bzl", "compile_command")
+
+def _clang_tidy_impl(target, ctx):
+    if CcInfo not in target or not hasattr(ctx.rule.files, "srcs"):
+        return []
+    context = target[CcInfo].compilation_context
+    extra_inputs = getattr(ctx.rule.attr, "additional_compiler_inputs", [])
+    copts = [ctx.expand_location(flag, extra_inputs) for flag in getattr(ctx.rule.attr, "copts", [])]
+    stamps = []
+    for source in ctx.rule.files.srcs:
+        if not source.is_source or source.extension != "cc":
+            continue
+        stamp = ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, source.basename))
+        ctx.actions.run_shell(
+            inputs = depset(
+                [source, ctx.file._config],
+                transitive = [context.headers] + [extra.files for extra in extra_inputs],
+            ),
+            outputs = [stamp],
+            command = '"$@" > {0} 2>&1 || {{ cat {0}; exit 1; }}'.format(stamp.path),
+            arguments = [
+                COMPILER + "/bin/clang-tidy",
+                "--quiet",
+                "--config-file=" + ctx.file._config.path,
+                source.path,
+                "--",
+            ] + compile_command(ctx, copts, context)[1:],
+            use_default_shell_env = True,
+            mnemonic = "ClangTidy",
+            progress_message = "Linting " + source.short_path,
+        )
+        stamps.append(stamp)
+    return [OutputGroupInfo(clang_tidy = depset(stamps))]
+
+clang_tidy = aspect(
+    implementation = _clang_tidy_impl,
+    attrs = {
+        "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
+        "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+    },
+    fragments = ["cpp"],
+    toolchains = use_cpp_toolchain(),
+)

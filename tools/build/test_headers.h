@@ -1,0 +1,5 @@
+// Precompiled for every test.
+#pragma once
+
+#include "gmock/gmock.h"
+#include "gtest/gtest.h"
