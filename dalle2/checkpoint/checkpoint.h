@@ -1,0 +1,43 @@
+// One checkpoint: a folder of safetensors files, and a manifest that says which piece of which tensor is where.
+// See docs/checkpoints.md. Anything damaged gives absl::DataLossError.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/torch.h"
+#include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/io/file.h"
+#include "dalle2/io/safetensors.h"
+
+namespace dalle2 {
+
+inline constexpr int kCheckpointFormat = 1;
+
+// Writes and syncs one file of float32 tensors, from any device. Returns a manifest that lists only them.
+// It refuses values that are not finite.
+absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const TensorMap& tensors);
+
+absl::Status WriteManifest(const Path& folder, const Manifest& manifest);
+absl::StatusOr<Manifest> ReadManifest(const Path& folder);
+
+class CheckpointReader {
+ public:
+  static absl::StatusOr<CheckpointReader> Open(const Path& folder);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  // Fills each tensor, on any device, with the one of its name, and verifies the checksums.
+  absl::Status ReadInto(const TensorMap& tensors);
+
+ private:
+  CheckpointReader(Path folder, Manifest manifest) : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
+  absl::Status ReadPiece(const StoredTensor::Piece& piece, float* out);
+
+  Path folder_;
+  Manifest manifest_;
+  std::map<std::string, SafetensorsFile> files_;
+};
+
+}  // namespace dalle2

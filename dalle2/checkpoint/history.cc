@@ -1,0 +1,60 @@
+#include "dalle2/checkpoint/history.h"
+
+#include <algorithm>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+
+absl::StatusOr<std::vector<int64_t>> CheckpointHistory::Steps() const {
+  std::vector<int64_t> steps;
+  if (!Exists(root_)) return steps;
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(root_));
+  for (const std::string& name : names) {
+    int64_t step = 0;
+    if (absl::SimpleAtoi(absl::StripPrefix(name, "step_"), &step) && Folder(step).filename() == name) steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater<>());
+  return steps;
+}
+
+Path CheckpointHistory::Folder(int64_t step) const { return root_ / absl::StrCat("step_", step); }
+
+absl::Status CheckpointHistory::Begin() const {
+  RETURN_IF_ERROR(RemoveTree(Draft()));
+  return MakeFolders(Draft());
+}
+
+absl::Status CheckpointHistory::Commit(int64_t step) const { return RenameDurably(Draft(), Folder(step)); }
+
+absl::Status CheckpointHistory::Prune(int keep) const {
+  ASSIGN_OR_RETURN(const std::vector<int64_t> steps, Steps());
+  for (size_t i = keep; keep > 0 && i < steps.size(); ++i) {
+    RETURN_IF_ERROR(RenameDurably(Folder(steps[i]), Draft()));
+    RETURN_IF_ERROR(RemoveTree(Draft()));
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Path> CheckpointHistory::SetAside(int64_t step) const {
+  Path aside = root_ / absl::StrCat("damaged_", step);
+  while (Exists(aside)) aside += "_again";
+  RETURN_IF_ERROR(RenameDurably(Folder(step), aside));
+  return aside;
+}
+
+absl::StatusOr<Path> FindCheckpoint(const Path& path) {
+  if (Exists(path / "manifest.textproto")) return path;
+  for (const Path& run : {path, path / ".."}) {
+    if (run != path && (path / "").parent_path().filename() != "checkpoints") break;
+    const CheckpointHistory history(run);
+    ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());
+    if (!steps.empty()) return history.Folder(steps[0]).lexically_normal();
+  }
+  return BadInput(path.string(), Exists(path) ? " holds no checkpoint" : " does not exist",
+                  ". Give the --output_dir of a run that has saved, or one of its checkpoints/step_N.");
+}
+
+}  // namespace dalle2

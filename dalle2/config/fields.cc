@@ -1,0 +1,254 @@
+#include "dalle2/config/fields.h"
+
+#include <cmath>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/config/options.pb.h"
+#include "google/protobuf/io/tokenizer.h"
+#include "google/protobuf/text_format.h"
+
+namespace dalle2 {
+namespace {
+
+using google::protobuf::Descriptor;
+using google::protobuf::FieldDescriptor;
+using google::protobuf::Message;
+using google::protobuf::TextFormat;
+
+struct FirstError : google::protobuf::io::ErrorCollector {
+  void RecordError(int at_line, int at_column, std::string_view text) override {
+    if (!message.empty()) return;
+    line = at_line + 1;
+    column = at_column + 1;
+    message = text;
+  }
+  int line = 0;
+  int column = 0;
+  std::string message;
+};
+
+// Calls `visit` with the dotted key of each field, nested ones included.
+void ForEachKey(const Descriptor& type, const std::string& prefix,
+                const std::function<void(const std::string&, const FieldDescriptor&)>& visit) {
+  for (int i = 0; i < type.field_count(); ++i) {
+    const FieldDescriptor& field = *type.field(i);
+    const std::string key = absl::StrCat(prefix, field.name());
+    visit(key, field);
+    if (field.message_type() != nullptr) ForEachKey(*field.message_type(), key + ".", visit);
+  }
+}
+
+absl::Status UnknownKey(std::string_view key, const Descriptor& root) {
+  std::vector<std::string> keys;
+  ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor&) { keys.push_back(known); });
+  const std::string hint = DidYouMean(key, keys);
+  return BadInput("unknown key ", key, ".", hint.empty() ? absl::StrCat(" ", root.file()->name(), " lists all.") : hint);
+}
+
+std::string Expected(const FieldDescriptor& field) {
+  std::string kind;
+  if (field.enum_type() != nullptr) {
+    std::vector<std::string_view> names;
+    names.reserve(field.enum_type()->value_count());
+    for (int i = 0; i < field.enum_type()->value_count(); ++i) names.push_back(field.enum_type()->value(i)->name());
+    kind = "one of " + absl::StrJoin(names, ", ");
+  } else if (field.cpp_type() == FieldDescriptor::CPPTYPE_BOOL) {
+    kind = "true or false";
+  } else if (field.cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
+    kind = "a number";
+  } else if (field.message_type() != nullptr) {
+    kind = "{fields in braces}";
+  } else {
+    kind = absl::StrCat("a whole number (", field.cpp_type_name(), ")");
+  }
+  return field.is_repeated() ? "a list, each " + kind : kind;
+}
+
+// Protobuf's parser takes any number for an enum, and reads 010 as eight.
+bool IsPlainValue(const FieldDescriptor& field, std::string_view value) {
+  if (field.enum_type() != nullptr) return field.enum_type()->FindValueByName(value) != nullptr;
+  return value.size() < 2 || value[0] != '0' || !absl::ascii_isdigit(value[1]);
+}
+
+bool ParseValue(const FieldDescriptor& field, std::string_view value, Message& message) {
+  if (field.cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+    if (field.is_repeated()) {
+      message.GetReflection()->AddString(&message, &field, std::string(value));
+    } else {
+      message.GetReflection()->SetString(&message, &field, std::string(value));
+    }
+    return true;
+  }
+  value = absl::StripAsciiWhitespace(value);
+  if (value.size() >= 2 && value.front() == '"' && value.back() == '"') value = value.substr(1, value.size() - 2);
+  FirstError error;
+  TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  return IsPlainValue(field, value) && parser.ParseFieldValueFromString(value, &field, &message);
+}
+
+std::optional<double> Number(const Message& message, const FieldDescriptor& field, int index) {
+  const auto& r = *message.GetReflection();
+  const bool list = field.is_repeated();
+  switch (field.cpp_type()) {
+    case FieldDescriptor::CPPTYPE_INT32:
+      return list ? r.GetRepeatedInt32(message, &field, index) : r.GetInt32(message, &field);
+    case FieldDescriptor::CPPTYPE_INT64:
+      return list ? r.GetRepeatedInt64(message, &field, index) : r.GetInt64(message, &field);
+    case FieldDescriptor::CPPTYPE_DOUBLE:
+      return list ? r.GetRepeatedDouble(message, &field, index) : r.GetDouble(message, &field);
+    default:
+      return std::nullopt;
+  }
+}
+
+absl::Status CheckNumber(const std::string& key, double value, const google::protobuf::FieldOptions& options) {
+  if (!std::isfinite(value)) return BadInput(key, " is ", value, ". Give a finite number.");
+  const auto check = [&](const auto& bound, auto holds, std::string_view words) {
+    if (!options.HasExtension(bound) || holds(value, options.GetExtension(bound))) return absl::OkStatus();
+    return BadInput(key, " is ", value, ". It must be ", words, " ", options.GetExtension(bound), ".");
+  };
+  RETURN_IF_ERROR(check(at_least, std::greater_equal<>(), "at least"));
+  RETURN_IF_ERROR(check(above, std::greater<>(), "above"));
+  RETURN_IF_ERROR(check(at_most, std::less_equal<>(), "at most"));
+  return check(below, std::less<>(), "below");
+}
+
+absl::Status CheckBoundsUnder(const Message& message, const std::string& prefix) {
+  const auto& reflection = *message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    const std::string key = absl::StrCat(prefix, field->name());
+    for (int i = 0; i < (field->is_repeated() ? reflection.FieldSize(message, field) : 1); ++i) {
+      if (field->message_type() != nullptr) {
+        RETURN_IF_ERROR(CheckBoundsUnder(
+            field->is_repeated() ? reflection.GetRepeatedMessage(message, field, i) : reflection.GetMessage(message, field),
+            key + "."));
+      } else if (const std::optional<double> value = Number(message, *field, i)) {
+        RETURN_IF_ERROR(CheckNumber(key, *value, field->options()));
+      } else if (field->enum_type() != nullptr && !field->is_repeated() &&
+                 field->enum_type()->FindValueByNumber(reflection.GetEnumValue(message, field)) == nullptr) {
+        return BadInput(key, " must be ", Expected(*field), ".");
+      }
+    }
+  }
+  return absl::OkStatus();
+}
+
+std::string PrintValue(const Message& message, const FieldDescriptor& field) {
+  std::vector<std::string> values(field.is_repeated() ? message.GetReflection()->FieldSize(message, &field) : 1);
+  for (size_t i = 0; i < values.size(); ++i) {
+    TextFormat::PrintFieldValueToString(message, &field, field.is_repeated() ? static_cast<int>(i) : -1, &values[i]);
+  }
+  return field.is_repeated() ? absl::StrCat("[", absl::StrJoin(values, ", "), "]") : values[0];
+}
+
+void CollectDifferences(const Message& before, const Message& now, const std::string& prefix,
+                        std::vector<std::string>& found) {
+  const auto& reflection = *before.GetReflection();
+  for (int i = 0; i < before.GetDescriptor()->field_count(); ++i) {
+    const FieldDescriptor& field = *before.GetDescriptor()->field(i);
+    if (field.options().GetExtension(may_change)) continue;
+    const std::string key = absl::StrCat(prefix, field.name());
+    if (field.message_type() == nullptr || field.is_repeated()) {
+      const std::string old_value = PrintValue(before, field);
+      const std::string new_value = PrintValue(now, field);
+      if (old_value != new_value) found.push_back(absl::StrCat(key, ": ", old_value, ", now ", new_value));
+    } else if (const bool had = reflection.HasField(before, &field);
+               field.options().GetExtension(is_switch) && had != reflection.HasField(now, &field)) {
+      found.push_back(absl::StrCat(key, had ? ": present, now absent" : ": absent, now present"));
+    } else {
+      CollectDifferences(reflection.GetMessage(before, &field), reflection.GetMessage(now, &field), key + ".", found);
+    }
+  }
+}
+
+}  // namespace
+
+absl::Status ParseText(std::string_view text, std::string_view source, Message& message) {
+  absl::ConsumePrefix(&text, "\xEF\xBB\xBF");
+  FirstError error;
+  TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  if (parser.ParseFromString(text, &message)) return absl::OkStatus();
+
+  // The parser quotes the names: Message type "T" has no field named "F", or ... value of "V" for field "F".
+  const std::vector<std::string> parts = absl::StrSplit(error.message, '"');
+  const Descriptor& root = *message.GetDescriptor();
+  std::string hint;
+  if (parts.size() == 5 && absl::StrContains(parts[2], "no field named")) {
+    std::string key = parts[3];
+    ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor& field) {
+      if (field.message_type() != nullptr && field.message_type()->full_name() == parts[1]) key = known + "." + parts[3];
+    });
+    error.message = UnknownKey(key, root).message();
+  } else if (parts.size() == 5 && absl::StrContains(parts[0], "Unknown enumeration value")) {
+    ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor& field) {
+      if (field.name() == parts[3] && field.enum_type() != nullptr) hint = " " + known + " is " + Expected(field) + ".";
+    });
+  }
+  return BadInput(source, ":", error.line, ":", error.column, ": ", error.message, hint);
+}
+
+std::string PrintText(const Message& message) {
+  TextFormat::Printer printer;
+  printer.SetUseShortRepeatedPrimitives(true);
+  printer.SetUseUtf8StringEscaping(true);
+  std::string text;
+  printer.PrintToString(message, &text);
+  return text;
+}
+
+absl::Status SetField(std::string_view key, std::string_view value, Message& message) {
+  Message* parent = &message;
+  const FieldDescriptor* field = nullptr;
+  for (const std::string_view name : absl::StrSplit(key, '.')) {
+    if (field != nullptr) {
+      if (field->message_type() == nullptr || field->is_repeated()) return UnknownKey(key, *message.GetDescriptor());
+      parent = parent->GetReflection()->MutableMessage(parent, field);
+    }
+    field = parent->GetDescriptor()->FindFieldByName(name);
+    if (field == nullptr) return UnknownKey(key, *message.GetDescriptor());
+  }
+  parent->GetReflection()->ClearField(parent, field);
+  if (value.empty()) return absl::OkStatus();
+
+  std::vector<std::string_view> items = {value};
+  if (field->is_repeated() && field->message_type() == nullptr) {
+    const bool bracketed = value.front() == '[' && value.back() == ']';
+    items = absl::StrSplit(bracketed ? value.substr(1, value.size() - 2) : value, ',', absl::SkipWhitespace());
+  }
+  for (const std::string_view item : items) {
+    if (!ParseValue(*field, item, *parent)) return BadInput(key, " must be ", Expected(*field), ", not '", value, "'.");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ApplyOverrides(const std::vector<std::string>& overrides, Message& message) {
+  for (const std::string_view text : overrides) {
+    const size_t equals = text.find('=');
+    if (equals == std::string_view::npos) {
+      return BadInput("'", text, "' is neither a --flag nor a key=value override. See --help.");
+    }
+    RETURN_IF_ERROR(SetField(text.substr(0, equals), text.substr(equals + 1), message));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckBounds(const Message& message) { return CheckBoundsUnder(message, ""); }
+
+std::vector<std::string> LastingDifferences(const Message& before, const Message& now) {
+  std::vector<std::string> found;
+  CollectDifferences(before, now, "", found);
+  return found;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,78 @@
+#include "dalle2/config/fields.h"
+
+#include "dalle2/config/config.pb.h"
+#include "dalle2/testing/status.h"
+
+namespace dalle2 {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+Config With(const std::vector<std::string>& overrides) {
+  Config config;
+  EXPECT_OK(ApplyOverrides(overrides, config));
+  return config;
+}
+
+absl::Status Override(const std::string& text) {
+  Config config;
+  RETURN_IF_ERROR(ApplyOverrides({text}, config));
+  return CheckBounds(config);
+}
+
+TEST(OverrideTest, SetsEachKindOfField) {
+  const Config config = With({"data.url=pipe:cat 'a b'/{0..3}.tar # x=1", "optimizer.lr=2e-3", "train.precision=bf16",
+                              "decoder.unet.dim_mults=[8]", "decoder.unet.dim_mults=1, 2", "ema.enabled=false",
+                              "data.splits={train: 1 val: 0 test: 0}", "train.steps=5", "train.steps="});
+  EXPECT_EQ(config.data().url(), "pipe:cat 'a b'/{0..3}.tar # x=1");
+  EXPECT_EQ(config.optimizer().lr(), 2e-3);
+  EXPECT_EQ(config.train().precision(), TrainConfig::bf16);
+  EXPECT_THAT(config.decoder().unet().dim_mults(), ElementsAre(1, 2));
+  EXPECT_FALSE(config.ema().enabled());
+  EXPECT_EQ(config.data().splits().train(), 1);
+  EXPECT_FALSE(config.train().has_steps());
+}
+
+TEST(OverrideTest, SuggestsTheNearestKey) {
+  EXPECT_THAT(Override("train.global_batchsize=4"), IsBadInput("Did you mean train.global_batch_size?"));
+  EXPECT_THAT(Override("train.lr=1"), IsBadInput("Did you mean optimizer.lr?"));
+  EXPECT_THAT(Override("seed.x=1"), IsBadInput("unknown key seed.x"));
+  EXPECT_THAT(Override("config.json"), IsBadInput("neither a --flag nor a key=value"));
+}
+
+TEST(OverrideTest, RefusesValuesThatWouldBeMisread) {
+  EXPECT_THAT(Override("train.precision=fp8"), IsBadInput("one of fp32, bf16, fp16"));
+  EXPECT_THAT(Override("train.precision=1"), IsBadInput("one of"));
+  EXPECT_THAT(Override("train.steps=010"), IsBadInput("whole number"));
+  EXPECT_THAT(Override("train.steps=1.5"), IsBadInput("whole number"));
+  EXPECT_THAT(Override("train.steps=3 4"), IsBadInput("whole number"));
+  EXPECT_THAT(Override("optimizer.lr=0,001"), IsBadInput("a number"));
+}
+
+TEST(BoundsTest, NamesTheFieldAndItsBound) {
+  EXPECT_THAT(Override("train.global_batch_size=0"), IsBadInput("train.global_batch_size is 0. It must be at least 1"));
+  EXPECT_THAT(Override("ema.beta=1"), IsBadInput("below 1"));
+  EXPECT_THAT(Override("decoder.unet.dim_mults=1,0"), IsBadInput("decoder.unet.dim_mults is 0"));
+  EXPECT_THAT(Override("optimizer.lr=nan"), IsBadInput("finite"));
+}
+
+TEST(ParseTest, NamesTheLineAndTheCure) {
+  Config config;
+  EXPECT_THAT(ParseText("seed: 1\ndata {\n  imagesize: 3\n}", "a.textproto", config),
+              testing::AllOf(IsBadInput("a.textproto:3:"), IsBadInput("Did you mean data.image_size?")));
+  EXPECT_THAT(ParseText("data { fit: squash }", "a.textproto", config), IsBadInput("data.fit is one of crop, pad"));
+  EXPECT_OK(ParseText("\xEF\xBB\xBFseed: 4\r\n", "a.textproto", config));
+  EXPECT_EQ(config.seed(), 4);
+}
+
+TEST(DifferencesTest, ListsOnlyWhatChangesTheRun) {
+  EXPECT_THAT(LastingDifferences(With({"data.url=a", "log.every_steps=1"}),
+                                 With({"data.url=b", "train.steps=9", "optimizer.lr=1e-4", "ema.enabled=true"})),
+              IsEmpty());
+  EXPECT_THAT(LastingDifferences(With({"seed=1"}), With({"seed=2", "data.random_crop={}"})),
+              ElementsAre("seed: 1, now 2", "data.random_crop: absent, now present"));
+}
+
+}  // namespace
+}  // namespace dalle2

@@ -1,0 +1,15 @@
+// Turns lanes into batches, ahead of the trainer: one thread picks the samples in order, and others decode them.
+#pragma once
+
+#include <memory>
+
+#include "dalle2/config/config.pb.h"
+#include "dalle2/data/lane.h"
+#include "dalle2/data/source.h"
+
+namespace dalle2 {
+
+// `reading.cursor` holds the lanes to go on from, and its other fields are passed on in each batch's cursor.
+std::unique_ptr<Source> StartLaneSource(LanePlan plan, DataConfig config, Reading reading);
+
+}  // namespace dalle2

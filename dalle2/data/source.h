@@ -1,0 +1,69 @@
+// What the trainer sees of data. The samples of step k depend on the config alone: not on the number of ranks or
+// threads, and not on where the run was interrupted.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/torch.h"
+#include "dalle2/config/checkpoint.pb.h"
+
+namespace dalle2 {
+
+enum class Split { kTrain, kVal, kTest };
+
+struct Batch {
+  // This rank's share, on the host. `image` is uint8 [samples, size, size, channels].
+  TensorMap tensors;
+  // The position after this batch, of the lanes that this rank reads. The ranks' lanes together are the whole cursor.
+  DataCursor cursor;
+};
+
+// An endless sequence of full batches.
+class Source {
+ public:
+  virtual ~Source() = default;
+  virtual absl::StatusOr<Batch> Next() = 0;
+};
+
+struct Reading {
+  Split split = Split::kTrain;
+  int64_t global_batch = 1;
+  // Rank r of n gets the r-th n-th of each batch. n divides global_batch.
+  int rank = 0;
+  int ranks = 1;
+  int threads = 1;
+  // Training reads in the seed's order and augments. Otherwise the order is fixed and pictures are not augmented.
+  bool training = true;
+  // If not 0, the first `exactly` samples are all different, at the price that every rank reads all their bytes.
+  int64_t exactly = 0;
+  // Where to start: the batches consumed so far, and the cursor after the last of them.
+  int64_t batches_done = 0;
+  DataCursor cursor;
+};
+
+class Dataset {
+ public:
+  struct Count {
+    int64_t samples;
+    bool estimated;
+  };
+
+  virtual ~Dataset() = default;
+
+  // Looks for every fault that can be found without reading all of the data. One rank's call is enough.
+  virtual absl::Status Check() const = 0;
+
+  // The usable samples of a split, or `limit` if there are more. A large data set's count is an estimate.
+  virtual absl::StatusOr<Count> CountSamples(Split split, int64_t limit) const = 0;
+
+  // The source must not outlive the data set.
+  virtual absl::StatusOr<std::unique_ptr<Source>> Open(const Reading& reading) const = 0;
+
+  // What this process has skipped so far and why, or "".
+  virtual std::string SkippedSummary() const = 0;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "dalle2/base/torch.h"
+#include "dalle2/diffusion/process.h"
+
+namespace dalle2 {
+
+struct DiffusionExample {
+  at::Tensor x0;  // Pictures are in [-1, 1].
+  at::Tensor t;
+  at::Tensor noise;
+  at::Tensor noisy;
+};
+
+// The weighted error of the network's `output` and, with a learned variance, the variational bound. [batch], fp32.
+at::Tensor DiffusionLoss(const DiffusionProcess& process, const at::Tensor& output, const DiffusionExample& example);
+
+}  // namespace dalle2

@@ -1,0 +1,69 @@
+// A discrete-time Gaussian diffusion (Ho et al., 2020), for data of any shape. `t` is int64 [batch], from 0.
+#pragma once
+
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/torch.h"
+#include "dalle2/config/config.pb.h"
+
+namespace dalle2 {
+
+class DiffusionProcess {
+ public:
+  struct Gaussian {
+    at::Tensor mean;
+    at::Tensor log_variance;
+  };
+
+  // An error's message starts with the field's name.
+  static absl::StatusOr<DiffusionProcess> Create(const DiffusionConfig& config, at::Device device);
+
+  const DiffusionConfig& config() const { return config_; }
+  // The share of the signal's variance that is left at step t.
+  double alpha_bar(int64_t t) const { return alpha_bar_[t]; }
+
+  // A draw from q(x_t | x_0).
+  at::Tensor AddNoise(const at::Tensor& x0, const at::Tensor& t, const at::Tensor& noise) const;
+
+  // What the network should output: the noise, x_0 or v.
+  at::Tensor Target(const at::Tensor& x0, const at::Tensor& t, const at::Tensor& noise) const;
+
+  // With a learned variance the network's output has two halves along dimension 1. This is the first.
+  at::Tensor Prediction(const at::Tensor& output) const;
+
+  // The x_0 that the network's output implies.
+  at::Tensor EstimateStart(const at::Tensor& output, const at::Tensor& noisy, const at::Tensor& t) const;
+
+  // q(x_{t-1} | x_t, x_0).
+  Gaussian Posterior(const at::Tensor& x0, const at::Tensor& noisy, const at::Tensor& t) const;
+
+  // p(x_{t-1} | x_t): the posterior around an estimate of x_0, with the network's own variance if it learns one.
+  Gaussian Reverse(const at::Tensor& output, const at::Tensor& x0, const at::Tensor& noisy, const at::Tensor& t) const;
+
+  // [batch]
+  at::Tensor LossWeight(const at::Tensor& t) const;
+
+ private:
+  enum Table {
+    kSignal,
+    kNoise,
+    kInverseSignal,
+    kNoiseOverSignal,
+    kPosteriorOfStart,
+    kPosteriorOfNoisy,
+    kPosteriorLogVariance,
+    kLogBeta,
+    kLossWeight,
+    kTables,
+  };
+
+  DiffusionProcess(DiffusionConfig config, const std::vector<double>& betas, at::Device device);
+  at::Tensor At(Table table, const at::Tensor& t, const at::Tensor& like) const;
+
+  DiffusionConfig config_;
+  std::vector<double> alpha_bar_;
+  at::Tensor tables_;  // [kTables, timesteps], on the device.
+};
+
+}  // namespace dalle2

@@ -1,0 +1,50 @@
+// How ranks talk. A lone process is a group of one, so no caller asks whether it is distributed.
+// All ranks must make the same calls in the same order, from one thread. A lost rank shows as an exception.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/torch.h"
+
+namespace dalle2 {
+
+class Communicator {
+ public:
+  // Call it before the result is used. On a GPU it makes the stream wait, and not the host.
+  using Wait = std::function<void()>;
+
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Starts to sum a tensor over the ranks, in place. All get the same bits. It may be on the host or on the device.
+  virtual Wait AllReduce(const at::Tensor& tensor) = 0;
+
+  // Each rank's bytes, by rank. It never touches the device.
+  virtual std::vector<std::string> AllGather(const std::string& bytes) = 0;
+
+  // Ends a job that all ranks have finished together.
+  virtual void Close() = 0;
+};
+
+std::unique_ptr<Communicator> GroupOfOne();
+
+// Whether `condition` holds on any rank.
+bool AnyRank(Communicator& group, bool condition);
+
+// The error of the first rank that has one, on all ranks, so that they fail together.
+absl::Status Agree(Communicator& group, const absl::Status& status);
+
+// Runs `work` on rank 0 and gives its result to all.
+absl::StatusOr<std::string> FromRankZero(Communicator& group, const std::function<absl::StatusOr<std::string>()>& work);
+absl::Status OnRankZero(Communicator& group, const std::function<absl::Status()>& work);
+
+// Whether `status` came from one of the above, on a rank other than 0. That rank leaves it to rank 0 to report.
+bool IsReportedElsewhere(const absl::Status& status);
+
+}  // namespace dalle2

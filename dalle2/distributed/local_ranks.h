@@ -1,0 +1,15 @@
+// --nproc: this process starts copies of itself as ranks, and looks after them.
+#pragma once
+
+#include "absl/status/statusor.h"
+
+namespace dalle2 {
+
+// Whether this process is one of those copies.
+bool IsLocalRank();
+
+// Returns the job's exit status. SIGTERM, SIGUSR1 and SIGINT are passed on. If a rank fails, the others are killed; if
+// this process is killed, all are. The ranks start with those signals blocked, so none is lost before its handler.
+absl::StatusOr<int> RunLocalRanks(int count, char** argv);
+
+}  // namespace dalle2

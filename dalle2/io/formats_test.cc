@@ -1,0 +1,119 @@
+// The files in testdata/ come from NumPy, Pillow and Python's tarfile, through tools/write_format_samples.py.
+
+#include "dalle2/io/image.h"
+#include "dalle2/io/npy.h"
+#include "dalle2/io/tar.h"
+#include "dalle2/testing/files.h"
+#include "dalle2/testing/status.h"
+
+namespace dalle2 {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::Pair;
+using Members = std::vector<std::pair<std::string, std::string>>;
+
+Path Sample(const std::string& name) { return "dalle2/io/testdata/" + name; }
+
+Path FileWith(std::string_view contents) {
+  const Path path = NewFolder() / "file";
+  Put(path, contents);
+  return path;
+}
+
+TEST(NpyTest, ReadsEveryFloatType) {
+  for (const char* name : {"float16.npy", "float32.npy", "float64.npy"}) {
+    ASSERT_OK_AND_ASSIGN(const NpyRows rows, NpyRows::Open(Sample(name)));
+    EXPECT_THAT(rows.shape(), ElementsAre(4, 3));
+    EXPECT_THAT(rows.Read(2).value(), ElementsAre(0.5, 0.75, 1)) << name;
+  }
+}
+
+TEST(NpyTest, WritesWhatNumpyWrites) {
+  ASSERT_OK_AND_ASSIGN(const NpyArray array, ReadNpy(Sample("float64.npy")));
+  EXPECT_EQ(EncodeNpy(array.shape, array.values), Contents(Sample("float32.npy")));
+}
+
+TEST(NpyTest, RefusesWhatItWouldMisread) {
+  EXPECT_THAT(ReadNpy(Sample("int64.npy")), IsBadInput("astype"));
+  EXPECT_THAT(ReadNpy(Sample("fortran.npy")), IsBadInput("Fortran"));
+  EXPECT_THAT(ReadNpy(Sample("grey.jpg")), IsBadInput("grey.jpg: it is not a .npy file"));
+}
+
+TEST(NpyTest, ACutFileOffersOnlyItsWholeRows) {
+  const std::string bytes = Contents(Sample("float32.npy"));
+  for (size_t size = 0; size < bytes.size(); ++size) {
+    EXPECT_THAT(DecodeNpy(bytes.substr(0, size)), IsBadInput("cut short")) << size;
+  }
+  EXPECT_EQ(NpyRows::Open(FileWith(bytes.substr(0, bytes.size() - 13))).value().whole_rows(), 2);
+}
+
+void ExpectHalves(const std::string& name, const std::vector<int>& left, const std::vector<int>& right) {
+  ASSERT_OK_AND_ASSIGN(const Image image, DecodeImage(Contents(Sample(name))));
+  ASSERT_EQ(image.width, 32);
+  ASSERT_EQ(image.height, 16);
+  for (int c = 0; c < 3; ++c) {
+    EXPECT_NEAR(image.pixels[3 * (8 * 32 + 4) + c], left[c], 3) << name;
+    EXPECT_NEAR(image.pixels[3 * (8 * 32 + 28) + c], right[c], 3) << name;
+  }
+}
+
+TEST(ImageTest, DecodesEachKindToRgb) {
+  for (const char* name : {"baseline.jpg", "progressive.jpg", "cmyk.jpg", "palette.png", "lossless.webp"}) {
+    ExpectHalves(name, {240, 120, 20}, {20, 60, 200});
+  }
+  ExpectHalves("grey.jpg", {144, 144, 144}, {64, 64, 64});
+  ExpectHalves("transparent.png", {240, 120, 20}, {255, 255, 255});
+  EXPECT_EQ(ToGrey(DecodeImage(Contents(Sample("palette.png"))).value()).pixels[0], 144);
+}
+
+TEST(ImageTest, RefusesCutPicturesAndWebPages) {
+  for (const char* name : {"baseline.jpg", "progressive.jpg", "transparent.png", "lossless.webp"}) {
+    const std::string bytes = Contents(Sample(name));
+    EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("damaged")) << name;
+  }
+  EXPECT_THAT(DecodeImage("<html>403</html>"), IsBadInput("not a JPEG"));
+}
+
+TEST(ImageTest, StrayBytesAreHarmlessAndHideNoCut) {
+  std::string bytes = Contents(Sample("baseline.jpg"));
+  bytes.insert(bytes.find("\xFF\xDA"), "stray");
+  EXPECT_EQ(DecodeImage(bytes).value().pixels, DecodeImage(Contents(Sample("baseline.jpg"))).value().pixels);
+  EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("damaged"));
+}
+
+TEST(ImageTest, RefusesAHeaderThatClaimsGigapixels) {
+  std::string bytes = Contents(Sample("baseline.jpg"));
+  bytes.replace(bytes.find("\xFF\xC0") + 5, 4, "\xF0\x01\xF0\x01");
+  EXPECT_THAT(DecodeImage(bytes), IsBadInput("claims 61441x61441"));
+}
+
+absl::Status ReadAll(const Path& path, Members& members) {
+  ASSIGN_OR_RETURN(const auto reader, TarReader::Open(path));
+  for (;;) {
+    ASSIGN_OR_RETURN(const std::optional<std::string> name, reader->Next());
+    if (!name) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::string contents, reader->Read());
+    members.emplace_back(*name, contents);
+  }
+}
+
+TEST(TarTest, ReadsCompressedArchivesWithLongAndAccentedNames) {
+  for (const char* name : {"gnu_gzip.tar", "pax_gzip.tar"}) {
+    Members members;
+    EXPECT_OK(ReadAll(Sample(name), members));
+    EXPECT_THAT(members, ElementsAre(Pair(testing::SizeIs(171), "first"), Pair("café.txt", "second")));
+  }
+}
+
+TEST(TarTest, NoticesACutAnywhereBeforeTheEndMarker) {
+  const std::string bytes = EncodeTar({{"a.txt", std::string(600, 'a')}, {"b.txt", "b"}});
+  for (const size_t size : {0, 100, 512, 900, 1536, 1700, 2048, 2560}) {
+    Members members;
+    EXPECT_TRUE(absl::IsDataLoss(ReadAll(FileWith(bytes.substr(0, size)), members))) << size;
+    EXPECT_EQ(members.size(), (size >= 1536 ? 1 : 0) + (size > 2048 ? 1 : 0)) << size;
+  }
+}
+
+}  // namespace
+}  // namespace dalle2

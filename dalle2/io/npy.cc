@@ -1,0 +1,140 @@
+#include "dalle2/io/npy.h"
+
+#include <algorithm>
+#include <cstring>
+#include <functional>
+#include <numeric>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+namespace {
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+
+int64_t Product(std::span<const int64_t> sizes) {
+  return std::accumulate(sizes.begin(), sizes.end(), int64_t{1}, std::multiplies<>());
+}
+
+// The text after `'key':` in the header, which is a Python dict.
+std::string_view After(std::string_view dict, std::string_view key) {
+  const size_t colon = dict.find(':', dict.find(key));
+  return colon == std::string_view::npos ? "" : absl::StripLeadingAsciiWhitespace(dict.substr(colon + 1));
+}
+
+absl::StatusOr<std::vector<int64_t>> ParseShape(std::string_view text) {
+  const absl::Status unreadable = BadInput("its header has no readable shape. Write it again with numpy.save.");
+  if (!absl::ConsumePrefix(&text, "(")) return unreadable;
+  std::vector<int64_t> shape;
+  double elements = 1;
+  for (const std::string_view size : absl::StrSplit(text.substr(0, text.find(')')), ',', absl::SkipWhitespace())) {
+    if (!absl::SimpleAtoi(absl::StripSuffix(size, "L"), &shape.emplace_back()) || shape.back() < 0) return unreadable;
+    elements *= static_cast<double>(std::max<int64_t>(shape.back(), 1));
+  }
+  if (elements > 1e15) return unreadable;
+  return shape;
+}
+
+absl::StatusOr<NpyHeader> ParseHeader(std::string_view bytes) {
+  if (bytes.substr(0, kMagic.size()) != kMagic.substr(0, bytes.size())) {
+    return BadInput("it is not a .npy file. Write it with numpy.save.");
+  }
+  const absl::Status cut = absl::DataLossError("it is cut short inside its header. Write or copy it again.");
+  if (bytes.size() < 12) return cut;
+  const size_t length_bytes = bytes[6] == 1 ? 2 : 4;
+  uint32_t length = 0;
+  std::memcpy(&length, bytes.data() + 8, length_bytes);
+  if (bytes.size() < 8 + length_bytes + length) return cut;
+  const std::string_view dict = bytes.substr(8 + length_bytes, length);
+
+  NpyHeader header{.data_offset = static_cast<int64_t>(8 + length_bytes + length)};
+  const std::string_view type = After(dict, "descr").substr(0, 5);
+  for (const int size : {2, 4, 8}) {
+    if (type.size() == 5 && type.substr(1, 3) == absl::StrCat("<f", size)) header.item_bytes = size;
+  }
+  if (header.item_bytes == 0) {
+    return BadInput("its type is ", type, ", not float16, float32 or float64. Save array.astype('<f4').");
+  }
+  if (!After(dict, "fortran_order").starts_with("False")) {
+    return BadInput("it is in Fortran order. Save numpy.ascontiguousarray(array).");
+  }
+  ASSIGN_OR_RETURN(header.shape, ParseShape(After(dict, "shape")));
+  return header;
+}
+
+template <typename Stored>
+std::vector<float> Convert(std::string_view bytes) {
+  std::vector<float> values(bytes.size() / sizeof(Stored));
+  for (size_t i = 0; i < values.size(); ++i) {
+    Stored value;
+    std::memcpy(&value, bytes.data() + i * sizeof(Stored), sizeof(Stored));
+    values[i] = static_cast<float>(value);
+  }
+  return values;
+}
+
+std::vector<float> ToFloats(std::string_view bytes, int item_bytes) {
+  if (item_bytes == 2) return Convert<_Float16>(bytes);
+  return item_bytes == 4 ? Convert<float>(bytes) : Convert<double>(bytes);
+}
+
+}  // namespace
+
+absl::StatusOr<NpyArray> DecodeNpy(std::string_view bytes) {
+  ASSIGN_OR_RETURN(const NpyHeader header, ParseHeader(bytes));
+  bytes.remove_prefix(header.data_offset);
+  const int64_t size = Product(header.shape) * header.item_bytes;
+  if (std::ssize(bytes) < size) return absl::DataLossError("it is cut short. Write or copy it again.");
+  return NpyArray{header.shape, ToFloats(bytes.substr(0, size), header.item_bytes)};
+}
+
+absl::StatusOr<NpyArray> ReadNpy(const Path& path) {
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
+  absl::StatusOr<NpyArray> array = DecodeNpy(bytes);
+  if (!array.ok()) return At(path.string(), array.status());
+  return array;
+}
+
+std::string FormatShape(std::span<const int64_t> shape) {
+  return absl::StrCat("(", absl::StrJoin(shape, ", "), shape.size() == 1 ? ",)" : ")");
+}
+
+std::string EncodeNpy(std::span<const int64_t> shape, std::span<const float> values) {
+  std::string dict = absl::StrCat("{'descr': '<f4', 'fortran_order': False, 'shape': ", FormatShape(shape), ", }");
+  dict.append(63 - (10 + dict.size()) % 64, ' ').push_back('\n');  // The data starts at a multiple of 64.
+  std::string bytes(kMagic);
+  bytes += {1, 0, static_cast<char>(dict.size() % 256), static_cast<char>(dict.size() / 256)};
+  return bytes.append(dict).append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+}
+
+NpyRows::NpyRows(File file, NpyHeader header, int64_t file_bytes)
+    : file_(std::move(file)),
+      header_(std::move(header)),
+      row_items_(Product(std::span(header_.shape).subspan(1))),
+      whole_rows_(std::min(header_.shape[0],
+                           (file_bytes - header_.data_offset) / std::max<int64_t>(row_items_ * header_.item_bytes, 1))) {}
+
+absl::StatusOr<NpyRows> NpyRows::Open(const Path& path) {
+  ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
+  ASSIGN_OR_RETURN(const int64_t size, file.Size());
+  constexpr int64_t kLongestHeader = 16384;  // NumPy itself refuses more than 10,000 bytes.
+  std::string start(std::min(size, kLongestHeader), '\0');
+  RETURN_IF_ERROR(file.ReadAt(0, std::ssize(start), start.data()));
+  absl::StatusOr<NpyHeader> header = ParseHeader(start);
+  if (!header.ok()) return At(path.string(), header.status());
+  if (header->shape.empty()) return BadInput(path.string(), " holds one number. It must have a row for each sample.");
+  return NpyRows(std::move(file), *std::move(header), size);
+}
+
+absl::StatusOr<std::vector<float>> NpyRows::Read(int64_t row) const {
+  std::string bytes(row_items_ * header_.item_bytes, '\0');
+  RETURN_IF_ERROR(file_.ReadAt(header_.data_offset + row * std::ssize(bytes), std::ssize(bytes), bytes.data()));
+  return ToFloats(bytes, header_.item_bytes);
+}
+
+}  // namespace dalle2

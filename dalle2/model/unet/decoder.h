@@ -1,0 +1,57 @@
+// DALL-E 2's decoder (Ramesh et al., 2022, section 2.1): what its U-Net is trained to do, and how it draws.
+//
+// A batch holds `image`, [batch, channels, size, size] in [0, 1], and those of `image_embed` and `text_encodings` that
+// the U-Net reads.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/diffusion/process.h"
+#include "dalle2/diffusion/sampler.h"
+#include "dalle2/nn/network.h"
+
+namespace dalle2 {
+
+class Decoder : public Objective {
+ public:
+  // Everything that is random about a training example.
+  struct Draws {
+    at::Tensor time;
+    at::Tensor noise;
+    at::Tensor keep_image;
+    at::Tensor keep_text;
+    bool self_condition;
+  };
+
+  // Checks the config. An error names the key.
+  static absl::StatusOr<std::unique_ptr<Decoder>> Create(DecoderConfig config, int64_t image_size, at::Device device);
+
+  // With the U-Net's defaults written out.
+  const DecoderConfig& config() const { return config_; }
+  // Of one picture.
+  std::vector<int64_t> shape() const { return {config_.unet().channels(), image_size_, image_size_}; }
+
+  Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
+  Example PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const;
+  at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
+
+  // A picture in [0, 1] for each sample of `rng`, as the config's sampler says. `batch` needs no `image`.
+  // `start` replaces the initial noise.
+  at::Tensor Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, const at::Tensor& start = {}) const;
+  at::Tensor DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
+                      const InferFn& infer) const;
+
+ private:
+  Decoder(DecoderConfig config, int64_t image_size, DiffusionProcess process)
+      : config_(std::move(config)), image_size_(image_size), process_(std::move(process)) {}
+
+  TensorMap Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const;
+
+  DecoderConfig config_;
+  int64_t image_size_;
+  DiffusionProcess process_;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,84 @@
+#include "dalle2/model/unet/layers.h"
+
+#include <cmath>
+
+#include "absl/strings/str_cat.h"
+#include "dalle2/model/unet/options.h"
+
+namespace dalle2 {
+
+ConvNormAct::ConvNormAct(int64_t in, int64_t out, int64_t groups, bool standardize)
+    : project_(Add<Conv2d>("project", in, out, ConvOptions{.kernel = 3, .standardize = standardize})),
+      norm_(Add<GroupNorm>("norm", groups, out)) {}
+
+at::Tensor ConvNormAct::Forward(const at::Tensor& x, const at::Tensor& scale_shift) const {
+  at::Tensor h = norm_->Forward(project_->Forward(x));
+  if (scale_shift.defined()) {
+    const Tensors parts = scale_shift.view({x.size(0), -1, 1, 1}).chunk(2, 1);
+    h = (h * (parts[0] + 1)).add_(parts[1]);
+  }
+  return at::silu(h);
+}
+
+ResnetBlock::ResnetBlock(const ResnetOptions& options)
+    : time_mlp_(Add<Linear>("time_mlp.1", options.time_dim, 2 * options.out)),
+      block1_(Add<ConvNormAct>("block1", options.in, options.out, options.groups, options.standardize)),
+      block2_(Add<ConvNormAct>("block2", options.out, options.out, options.groups, options.standardize)) {
+  if (options.context_dim > 0) {
+    const AttentionOptions attention = {
+        .heads = 8, .head_dim = 64, .cosine = options.cosine_attention, .scale = options.cosine_attention ? 16 : 0.125};
+    cross_attention_ = Add<CrossAttention>("cross_attn", options.out, options.context_dim, attention);
+  }
+  if (options.in != options.out) shortcut_ = Add<Conv2d>("res_conv", options.in, options.out);
+}
+
+at::Tensor ResnetBlock::Forward(const at::Tensor& x, const at::Tensor& time, const at::Tensor& context) const {
+  at::Tensor h = block1_->Forward(x, time_mlp_->Forward(at::silu(time)));
+  if (cross_attention_ != nullptr) h = h + ToMap(cross_attention_->Forward(ToTokens(h), context), h);
+  return block2_->Forward(h) + (shortcut_ == nullptr ? x : shortcut_->Forward(x));
+}
+
+CrossEmbed::CrossEmbed(int64_t in, int64_t out, std::span<const int32_t> ascending_kernels, int64_t stride) {
+  const std::vector<int64_t> widths = CrossEmbedWidths(out, static_cast<int>(ascending_kernels.size()));
+  for (size_t i = 0; i < widths.size(); ++i) {
+    const ConvOptions options = {.kernel = ascending_kernels[i], .stride = stride};
+    convolutions_.push_back(Add<Conv2d>(absl::StrCat("convs.", i), in, widths[i], options));
+  }
+}
+
+at::Tensor CrossEmbed::Forward(const at::Tensor& x) const {
+  Tensors maps;
+  for (const Conv2d* convolution : convolutions_) maps.push_back(convolution->Forward(x));
+  return at::cat(maps, 1).contiguous(at::MemoryFormat::ChannelsLast);
+}
+
+Downsample::Downsample(int64_t in, int64_t out) : project_(Add<Conv2d>("1", 4 * in, out)) {}
+
+at::Tensor Downsample::Forward(const at::Tensor& x) const { return project_->Forward(at::pixel_unshuffle(x, 2)); }
+
+Upsample::Upsample(int64_t in, int64_t out, bool pixel_shuffle) : pixel_shuffle_(pixel_shuffle) {
+  // The four pixels of a square start out equal, so there is no checkerboard (Aitken et al., 2017).
+  Init init = Init::Uniform(std::sqrt(6.0 / static_cast<double>(in)));
+  init.equal_rows = 4;
+  project_ = pixel_shuffle ? Add<Conv2d>("net.0", in, 4 * out, ConvOptions{.init = init})
+                           : Add<Conv2d>("1", in, out, ConvOptions{.kernel = 3});
+}
+
+at::Tensor Upsample::Forward(const at::Tensor& x) const {
+  if (pixel_shuffle_) return at::pixel_shuffle(at::silu(project_->Forward(x)), 2);
+  return project_->Forward(at::upsample_nearest2d(x, {2 * x.size(2), 2 * x.size(3)}));
+}
+
+at::Tensor EnlargeCubic(const at::Tensor& x, int64_t size) {
+  const int64_t from = x.size(3);
+  if (from == size) return x;
+  const at::TensorOptions options = x.options().dtype(at::kFloat);
+  const at::Tensor centre = (at::arange(size, options) + 0.5) * (static_cast<double>(from) / size) - 0.5;
+  const at::Tensor d = (centre.unsqueeze(1) - at::arange(from, options)).abs();  // [size, from]
+  const at::Tensor near = (1.5 * d - 2.5) * d * d + 1;
+  const at::Tensor far = ((2.5 - 0.5 * d) * d - 4) * d + 2;
+  const at::Tensor weights = at::where(d <= 1, near, far * (d < 2));
+  return at::matmul(weights, at::matmul(x, weights.t())).contiguous(at::MemoryFormat::ChannelsLast);
+}
+
+}  // namespace dalle2

@@ -1,0 +1,80 @@
+#include "dalle2/nn/layers.h"
+
+#include <cmath>
+
+namespace dalle2 {
+namespace {
+
+constexpr double kEpsilon = 1e-5;
+
+Init ByFanIn(int64_t fan_in) { return Init::Uniform(1 / std::sqrt(static_cast<double>(fan_in))); }
+
+std::optional<at::Tensor> IfAny(const at::Tensor* tensor) {
+  return tensor == nullptr ? std::nullopt : std::optional(*tensor);
+}
+
+}  // namespace
+
+Linear::Linear(int64_t in, int64_t out, Bias bias) : weight_(AddParameter("weight", {out, in}, ByFanIn(in))) {
+  if (bias == Bias::kYes) bias_ = AddParameter("bias", {out}, ByFanIn(in));
+}
+
+at::Tensor Linear::Forward(const at::Tensor& x) const { return at::linear(x, *weight_, IfAny(bias_)); }
+
+Conv2d::Conv2d(int64_t in, int64_t out, const ConvOptions& options) : options_(options) {
+  const Init usual = ByFanIn(in * options.kernel * options.kernel);
+  weight_ = AddParameter("weight", {out, in, options.kernel, options.kernel}, options.init.value_or(usual));
+  if (options.bias == Bias::kYes) bias_ = AddParameter("bias", {out}, options.init ? Init::Constant(0) : usual);
+}
+
+at::Tensor Conv2d::Forward(const at::Tensor& x) const {
+  at::Tensor weight = *weight_;
+  if (options_.standardize) weight = at::layer_norm(weight, weight.sizes().slice(1), {}, {}, kEpsilon);
+  return at::conv2d(x, weight, IfAny(bias_), options_.stride, (options_.kernel - options_.stride) / 2);
+}
+
+at::Tensor Conv2d::ForwardTokens(const at::Tensor& x) const { return at::linear(x, weight_->flatten(1), IfAny(bias_)); }
+
+GroupNorm::GroupNorm(int64_t groups, int64_t channels)
+    : groups_(groups),
+      weight_(AddParameter("weight", {channels}, Init::Constant(1))),
+      bias_(AddParameter("bias", {channels}, Init::Constant(0))) {}
+
+at::Tensor GroupNorm::Forward(const at::Tensor& x) const {
+  return at::group_norm(x, groups_, *weight_, *bias_, kEpsilon);
+}
+
+LayerNorm::LayerNorm(int64_t dim)
+    : weight_(AddParameter("weight", {dim}, Init::Constant(1))), bias_(AddParameter("bias", {dim}, Init::Constant(0))) {}
+
+at::Tensor LayerNorm::Forward(const at::Tensor& x) const {
+  return at::layer_norm(x, x.size(-1), *weight_, *bias_, kEpsilon);
+}
+
+GainNorm::GainNorm(std::vector<int64_t> shape) : gain_(AddParameter("g", std::move(shape), Init::Constant(1))) {}
+
+at::Tensor GainNorm::Forward(const at::Tensor& x) const {
+  return at::layer_norm(x, x.size(-1), gain_->flatten(), {}, kEpsilon);
+}
+
+at::Tensor ToTokens(const at::Tensor& map) { return map.permute({0, 2, 3, 1}).flatten(1, 2); }
+
+at::Tensor ToMap(const at::Tensor& tokens, const at::Tensor& like) {
+  return tokens.unflatten(1, {like.size(2), like.size(3)}).permute({0, 3, 1, 2});
+}
+
+at::Tensor Sinusoid(const at::Tensor& position, int64_t dim) {
+  const int64_t half = dim / 2;
+  const at::Tensor index = at::arange(half, position.options().dtype(at::kFloat));
+  const at::Tensor frequency = (index * (-std::log(10000.0) / static_cast<double>(half - 1))).exp();
+  const at::Tensor angle = position.to(at::kFloat).unsqueeze(1) * frequency;
+  return at::cat({angle.sin(), angle.cos()}, 1);
+}
+
+at::Tensor L2Normalize(const at::Tensor& x) {
+  // In fp32, where the floor is not zero.
+  const at::Tensor wide = x.to(at::kFloat);
+  return (wide / at::linalg_vector_norm(wide, 2, -1, /*keepdim=*/true).clamp_min(1e-12)).to(x.scalar_type());
+}
+
+}  // namespace dalle2

@@ -1,0 +1,40 @@
+#include "dalle2/tracking/pictures.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/io/image.h"
+
+namespace dalle2 {
+namespace {
+
+// [rows, columns, channels, height, width], with the last row filled up with white.
+at::Tensor InRows(const at::Tensor& pictures, int64_t columns) {
+  const int64_t missing = (columns - pictures.size(0) % columns) % columns;
+  return at::constant_pad_nd(pictures, {0, 0, 0, 0, 0, 0, 0, missing}, 1).unflatten(0, {-1, columns});
+}
+
+}  // namespace
+
+absl::Status WritePicture(const Path& path, const at::Tensor& picture) {
+  const at::Tensor bytes = (picture.nan_to_num().clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
+  const uint8_t* data = bytes.data_ptr<uint8_t>();
+  const Image image = {static_cast<int>(bytes.size(1)), static_cast<int>(bytes.size(0)), static_cast<int>(bytes.size(2)),
+                       {data, data + bytes.numel()}};
+  RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  return WriteFileAtomically(path, EncodePng(image));
+}
+
+at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns) {
+  constexpr int64_t kSmallestSide = 64;
+  constexpr int64_t kBorder = 2;
+  const int64_t zoom = (kSmallestSide + pictures.size(3) - 1) / pictures.size(3);
+  const at::Tensor large = pictures.repeat_interleave(zoom, 2).repeat_interleave(zoom, 3);
+  const at::Tensor cells = InRows(at::constant_pad_nd(large, {kBorder, 0, kBorder, 0}, 1), columns);
+  return at::constant_pad_nd(cells.permute({2, 0, 3, 1, 4}).flatten(3, 4).flatten(1, 2), {0, kBorder, 0, kBorder}, 1);
+}
+
+at::Tensor MakeComparisonGrid(const at::Tensor& real, const at::Tensor& drawn) {
+  const int64_t columns = std::min<int64_t>(real.size(0), 12);
+  return MakeGrid(at::stack({InRows(real, columns), InRows(drawn, columns)}, 1).flatten(0, 2), columns);
+}
+
+}  // namespace dalle2

@@ -1,0 +1,19 @@
+// Tensors as PNG files. Pictures are [count, 1 or 3, height, width] in [0, 1], on the host.
+#pragma once
+
+#include "absl/status/status.h"
+#include "dalle2/base/torch.h"
+#include "dalle2/io/file.h"
+
+namespace dalle2 {
+
+// One picture, [channels, height, width].
+absl::Status WritePicture(const Path& path, const at::Tensor& picture);
+
+// Rows of `columns` pictures with a white border, as one picture. Small ones are enlarged by a whole factor.
+at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns);
+
+// Each row of `real`, and under it the same row of `drawn`.
+at::Tensor MakeComparisonGrid(const at::Tensor& real, const at::Tensor& drawn);
+
+}  // namespace dalle2

@@ -1,0 +1,57 @@
+"""Writes dalle2/io/testdata with NumPy, Pillow and tarfile, so that our readers are tested on others' files.
+
+Run it as: tools/python tools/write_format_samples.py
+"""
+
+import gzip
+import io
+import tarfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+FOLDER = Path(__file__).resolve().parent.parent / "dalle2" / "io" / "testdata"
+
+
+def write_arrays() -> None:
+    values = np.arange(12).reshape(4, 3) / 4 - 1
+    for name in ("float16", "float32", "float64", "int64"):
+        np.save(FOLDER / f"{name}.npy", values.astype(name))
+    np.save(FOLDER / "fortran.npy", np.asfortranarray(values))
+
+
+def write_pictures() -> None:
+    """Each is 32x16: orange on the left, and blue or transparent on the right."""
+    picture = Image.new("RGB", (32, 16), (240, 120, 20))
+    picture.paste((20, 60, 200), (16, 0, 32, 16))
+    picture.save(FOLDER / "baseline.jpg", quality=95)
+    picture.save(FOLDER / "progressive.jpg", quality=95, progressive=True)
+    picture.convert("CMYK").save(FOLDER / "cmyk.jpg", quality=95)
+    picture.convert("L").save(FOLDER / "grey.jpg", quality=95)
+    picture.quantize(2).save(FOLDER / "palette.png")
+    picture.save(FOLDER / "lossless.webp", lossless=True)
+    picture.putalpha(255)
+    picture.paste((0, 0, 0, 0), (16, 0, 32, 16))
+    picture.save(FOLDER / "transparent.png")
+
+
+def write_tars() -> None:
+    for name, flavour in (("gnu", tarfile.GNU_FORMAT), ("pax", tarfile.PAX_FORMAT)):
+        out = io.BytesIO()
+        with tarfile.open(fileobj=out, mode="w", format=flavour) as archive:
+            folder = tarfile.TarInfo("folder")
+            folder.type = tarfile.DIRTYPE
+            archive.addfile(folder)
+            for member, data in (("folder/" + "long" * 40 + ".txt", b"first"), ("café.txt", b"second")):
+                info = tarfile.TarInfo(member)
+                info.size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+        (FOLDER / f"{name}_gzip.tar").write_bytes(gzip.compress(out.getvalue(), mtime=0))
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    write_arrays()
+    write_pictures()
+    write_tars()
