@@ -49,10 +49,14 @@ Executor::Executor(const Network& network, ParameterStore& store, const Options&
   for (const Block& block : network.blocks()) computed_.insert(block.writes.begin(), block.writes.end());
 }
 
-TensorMap Executor::Infer(const TensorMap& inputs, const Rng& rng) const {
+TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng, const Executor::Options& options) {
   const at::NoGradGuard no_grad;
-  const AutocastScope autocast(options_);
-  return network_.Run(inputs, rng);
+  const AutocastScope autocast(options);
+  return network.Run(inputs, rng);
+}
+
+TensorMap Executor::Infer(const TensorMap& inputs, const Rng& rng) const {
+  return dalle2::Infer(network_, inputs, rng, options_);
 }
 
 Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const {

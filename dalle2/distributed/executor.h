@@ -47,4 +47,7 @@ class Executor {
   std::set<std::string> computed_;  // The values that blocks write.
 };
 
+// Runs the network without gradients, on whatever weights it is bound to.
+TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng, const Executor::Options& options);
+
 }  // namespace dalle2

@@ -64,7 +64,7 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
 
 bool IsLocalRank() { return getenv(kNprocIndexVariable) != nullptr; }
 
-absl::StatusOr<int> RunLocalRanks(int count, char** argv) {
+absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool>& stop_requested) {
   ASSIGN_OR_RETURN(const World outer, WorldFromEnvironment(CurrentEnvironment()));
   Listener store = {-1, 0};
   if (outer.size == 1) {
@@ -79,6 +79,7 @@ absl::StatusOr<int> RunLocalRanks(int count, char** argv) {
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT, SIGCHLD, SIGALRM}) sigaddset(&signals, signal);
   std::signal(SIGCHLD, SIG_DFL);  // If it was ignored, no child could be waited for.
   sigprocmask(SIG_BLOCK, &signals, nullptr);
+  if (stop_requested) raise(SIGTERM);
 
   const std::string program = std::filesystem::read_symlink("/proc/self/exe");
   std::map<pid_t, int> running;

@@ -1,6 +1,8 @@
 // --nproc: this process starts copies of itself as ranks, and looks after them.
 #pragma once
 
+#include <atomic>
+
 #include "absl/status/statusor.h"
 
 namespace dalle2 {
@@ -10,6 +12,7 @@ bool IsLocalRank();
 
 // Returns the job's exit status. SIGTERM, SIGUSR1 and SIGINT are passed on. If a rank fails, the others are killed; if
 // this process is killed, all are. The ranks start with those signals blocked, so none is lost before its handler.
-absl::StatusOr<int> RunLocalRanks(int count, char** argv);
+// `stop_requested` says whether one came before this call.
+absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool>& stop_requested);
 
 }  // namespace dalle2

@@ -1,0 +1,128 @@
+#include "dalle2/cli/command.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/strip.h"
+#include "dalle2/base/exit_status.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/cli/commit.h"
+#include "dalle2/distributed/communicator.h"
+#include "dalle2/distributed/gpu.h"
+#include "gflags/gflags.h"
+#include "torch/version.h"
+
+namespace dalle2 {
+namespace {
+
+using Flags = std::vector<gflags::CommandLineFlagInfo>;
+
+Flags FlagsOf(const Command& command) {
+  Flags flags;
+  gflags::GetAllFlags(&flags);
+  std::erase_if(flags, [&](const auto& flag) { return flag.filename != command.flags_file; });
+  return flags;
+}
+
+void PrintHelp(const Command& command) {
+  std::cout << command.help << "\nFlags:\n";
+  for (const auto& flag : FlagsOf(command)) {
+    const bool plain = flag.default_value.empty() || flag.default_value == "0" || flag.default_value == "false";
+    std::cout << absl::StrFormat("  --%-16s %s%s\n", flag.name, flag.description, plain ? "" : " Default: " + flag.default_value + ".");
+  }
+}
+
+// gflags' own parser takes the flags of every library, and exits with status 1 on a mistake.
+absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, const std::vector<std::string>& arguments) {
+  const Flags flags = FlagsOf(command);
+  std::vector<std::string> rest;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    std::string_view text = arguments[i];
+    if (text == "--") continue;
+    if (!absl::ConsumePrefix(&text, "--") && !absl::ConsumePrefix(&text, "-")) {
+      rest.push_back(arguments[i]);
+      continue;
+    }
+    const size_t equals = text.find('=');
+    const std::string name = absl::StrReplaceAll(text.substr(0, equals), {{"-", "_"}});
+    const auto flag = std::ranges::find(flags, name, &gflags::CommandLineFlagInfo::name);
+    if (flag == flags.end()) {
+      std::vector<std::string> names;
+      for (const auto& known : flags) names.push_back("--" + known.name);
+      const std::string hint = absl::StrContains(name, '.') ? " A config key takes no dashes." : DidYouMean("--" + name, names);
+      return BadInput(command.name, " has no flag --", name, ".", hint.empty() ? " See --help." : hint);
+    }
+    std::string value = "true";
+    if (equals != std::string_view::npos) {
+      value = text.substr(equals + 1);
+    } else if (flag->type != "bool") {
+      if (++i == arguments.size() || arguments[i].starts_with("--")) return BadInput("--", name, " needs a value.");
+      value = arguments[i];
+    }
+    // An empty value is most often a shell variable that was never set.
+    if (value.empty()) return BadInput("--", name, " is empty. Give a value, or leave the flag out.");
+    if (gflags::SetCommandLineOption(name.c_str(), value.c_str()).empty()) {
+      return BadInput("--", name, " takes a value of type ", flag->type, ", not '", value, "'.");
+    }
+  }
+  return rest;
+}
+
+absl::StatusOr<int> Run(const Command& command, const std::vector<std::string>& arguments) {
+  for (const std::string& argument : arguments) {
+    if (argument == "--help" || argument == "-h") {
+      PrintHelp(command);
+      return kExitDone;
+    }
+    if (argument == "--version") {
+      std::cout << BuildIdentity() << "\n";
+      return kExitDone;
+    }
+  }
+  // `bazel run` starts programs in a folder of its own.
+  if (const char* folder = getenv("BUILD_WORKING_DIRECTORY"); folder != nullptr && chdir(folder) != 0) {
+    return BadInput("cannot enter ", folder, ", which BUILD_WORKING_DIRECTORY names.");
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> rest, ParseFlags(command, arguments));
+  try {
+    return command.run(rest);
+  } catch (const c10::OutOfMemoryError& error) {
+    return Failure(error.what_without_backtrace(), " Try a smaller train.micro_batch_size, or parallel.recompute=true.");
+  } catch (const c10::Error& error) {
+    return Failure(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    const std::string_view what = error.what();
+    return Failure(absl::StrContains(what, "gloo") ? "another rank has ended or does not answer: " : "", what);
+  }
+}
+
+}  // namespace
+
+void RunCommand(const Command& command, int argc, char** argv) {
+  InitLogging(argv[0]);
+  const absl::StatusOr<int> result = Run(command, {argv + 1, argv + argc});
+  int status = result.value_or(kExitFailure);
+  if (absl::IsInvalidArgument(result.status()) || absl::IsDataLoss(result.status())) status = kExitBadInput;
+  if (IsReportedElsewhere(result.status())) {
+    sleep(1);  // A launcher kills all ranks when the first fails, and rank 0 has yet to say why.
+  } else if (!result.ok()) {
+    LOG(ERROR) << result.status().message();
+  }
+  std::cout.flush();
+  // After an error, threads may still be waiting for a rank that is gone. Static destructors would wait for them.
+  _exit(status);
+}
+
+bool FlagIsSet(const char* name) { return !gflags::GetCommandLineFlagInfoOrDie(name).is_default; }
+
+std::string BuildIdentity() {
+  const std::string gpu = CudaVersion().empty() ? "no CUDA, no NCCL" : absl::StrCat("CUDA ", CudaVersion(), ", NCCL ", NcclVersion());
+  return absl::StrCat("dalle2 ", Commit(), " (LibTorch ", TORCH_VERSION, ", ", gpu, ")");
+}
+
+}  // namespace dalle2

@@ -1,0 +1,104 @@
+#include <atomic>
+#include <csignal>
+#include <iostream>
+
+#include "dalle2/base/exit_status.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/cli/command.h"
+#include "dalle2/cli/load_config.h"
+#include "dalle2/distributed/job.h"
+#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/tasks/task_factory.h"
+#include "dalle2/training/run_folder.h"
+#include "dalle2/training/trainer.h"
+#include "gflags/gflags.h"
+
+DEFINE_string(config, "", "Protobuf text, or a DALLE2-pytorch JSON config. Default: the demo.");
+DEFINE_string(config_file, "", "The same as --config.");
+DEFINE_string(config_path, "", "The same as --config.");
+DEFINE_string(output_dir, "", "Where checkpoints, metrics and grids go. Default: runs/NAME, after the config.");
+DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+DEFINE_int64(max_steps, 0, "Save and stop at this step, without changing the schedule.");
+DEFINE_bool(dry_run, false, "Check the config and print the model's size. It reads no data and writes nothing.");
+
+namespace dalle2 {
+namespace {
+
+constexpr std::string_view kHelp = R"(Trains a model. The same command again resumes.
+
+Usage:    dalle2 train [--config=FILE] [--output_dir=DIR] [flags] [key=value ...]
+Example:  dalle2 train --config=decoder.json --output_dir=runs/a --nproc=8 optimizer.lr=2e-4
+
+key=value overrides any field of dalle2/config/config.proto. SIGTERM, SIGUSR1 and Ctrl-C save and exit with 75.
+)";
+
+std::atomic<bool> stop_requested = false;
+
+void RequestStop(int signal) {
+  stop_requested = true;
+  if (signal == SIGINT && !IsLocalRank()) std::signal(SIGINT, SIG_DFL);  // A second Ctrl-C does not wait.
+}
+
+void CatchStopSignals() {
+  sigset_t none;
+  sigemptyset(&none);
+  for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) std::signal(signal, RequestStop);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
+absl::StatusOr<Path> ConfigFile() {
+  std::string file;
+  for (const std::string& given : {FLAGS_config, FLAGS_config_file, FLAGS_config_path}) {
+    if (!given.empty() && !file.empty()) return BadInput("--config, --config_file and --config_path are one flag. Give one.");
+    if (!given.empty()) file = given;
+  }
+  return file;
+}
+
+absl::StatusOr<int> DryRun(Task task, int ranks) {
+  RETURN_IF_ERROR(SettleConfig(task.config, std::nullopt, ranks, ""));
+  const int64_t parameters = task.network.ParameterCount();
+  const bool ema = task.config.ema().enabled();
+  std::cout << "parameters: " << WithCommas(parameters) << " in " << task.network.Parameters().size() << " tensors and "
+            << task.network.blocks().size() << " blocks\n"
+            << "batch: " << task.config.train().global_batch_size() << " samples on " << ranks << (ranks == 1 ? " rank\n" : " ranks\n")
+            << "memory of each rank, without activations: " << FormatBytes(4 * parameters * (ema ? 5 : 4))
+            << " (weights, gradients, Adam's moments" << (ema ? ", EMA)\n" : ")\n")
+            << "each checkpoint: " << FormatBytes(4 * parameters * (ema ? 4 : 3)) << "\n";
+  return kExitDone;
+}
+
+absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** argv) {
+  if (FLAGS_nproc < 1 || FLAGS_nproc > 1024) return BadInput("--nproc is ", FLAGS_nproc, ". It must be from 1 to 1024.");
+  if (FlagIsSet("max_steps") && FLAGS_max_steps < 1) return BadInput("--max_steps must be at least 1.");
+  ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
+  ASSIGN_OR_RETURN(const Path file, ConfigFile());
+  std::vector<std::string> notes;
+  ASSIGN_OR_RETURN(const Config config, LoadConfig(file, overrides, notes));
+  ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
+  if (FLAGS_nproc > 1 && !FLAGS_dry_run && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, stop_requested);
+  if (world.rank == 0) {
+    for (const std::string& note : notes) LOG(WARNING) << note;
+  }
+  if (FLAGS_dry_run) return DryRun(std::move(task), world.size * FLAGS_nproc);
+
+  ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
+  ASSIGN_OR_RETURN(task, MakeTask(config, job.device));
+  const RunOptions options = {.folder = FLAGS_output_dir.empty() ? DefaultRunFolder(file) : Path(FLAGS_output_dir),
+                              .max_steps = FLAGS_max_steps,
+                              .build = BuildIdentity(),
+                              .stop_requested = [] { return stop_requested.load(); }};
+  ASSIGN_OR_RETURN(const Ending ending, Train(std::move(task), job, options));
+  job.group->Close();
+  return ending == Ending::kDone ? kExitDone : kExitRunAgain;
+}
+
+}  // namespace
+}  // namespace dalle2
+
+int main(int argc, char** argv) {
+  dalle2::CatchStopSignals();
+  const auto run = [argv](const std::vector<std::string>& overrides) { return dalle2::RunTrain(overrides, argv); };
+  dalle2::RunCommand({"train", dalle2::kHelp, __FILE__, run}, argc, argv);
+}

@@ -1,0 +1,6 @@
+"""The commands. Each is //dalle2:NAME in a checkout, and `dalle2 NAME` in the image and the tarball."""
+
+COMMANDS = [
+    "sample",
+    "train",
+]

@@ -1,0 +1,33 @@
+// AWS's Elastic Fabric Adapter. NCCL reaches it through the aws-ofi-nccl plugin and libfabric, which come from the host
+// or from the user. Without them NCCL falls back to TCP and says nothing.
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "dalle2/distributed/host.h"
+
+namespace dalle2 {
+
+struct Efa {
+  int devices = 0;
+  std::filesystem::path plugin;
+  std::filesystem::path libfabric;
+  // Each says why NCCL would use TCP, and the cure. There are none on a node without EFA.
+  std::vector<std::string> obstacles;
+};
+
+// From files and variables alone.
+Efa FindEfa(const Host& host);
+
+// Loads what was found and points NCCL at it, or adds an obstacle. With `require`, NCCL fails where it would fall back.
+void LoadEfa(Efa& efa, const Host& host, bool require);
+
+// A line for each setting from old job scripts that now does harm or nothing.
+std::vector<std::string> OutdatedSettings(const Environment& environment);
+
+// The soft limit on locked memory in bytes, or -1 if there is none.
+int64_t LockedMemoryLimit(const Host& host);
+
+}  // namespace dalle2

@@ -1,0 +1,135 @@
+#include "dalle2/distributed/job.h"
+
+#include <malloc.h>
+#include <omp.h>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "dalle2/base/status.h"
+#include "dalle2/distributed/c10d_group.h"
+#include "dalle2/distributed/cores.h"
+#include "dalle2/distributed/driver.h"
+#include "dalle2/distributed/efa.h"
+#include "dalle2/distributed/sockets.h"
+
+namespace dalle2 {
+namespace {
+
+absl::StatusOr<at::ScalarType> ChoosePrecision(TrainConfig::Precision wanted, const std::optional<Gpu>& gpu) {
+  const bool lacks_bf16 = gpu && gpu->capability < 80;
+  if (wanted == TrainConfig::bf16 && lacks_bf16) {
+    return BadInput("train.precision is bf16, which ", gpu->name, " lacks. Set it to fp16.");
+  }
+  if (wanted == TrainConfig::fp32 || (wanted == TrainConfig::amp && !gpu)) return at::kFloat;
+  return wanted == TrainConfig::fp16 || lacks_bf16 ? at::kHalf : at::kBFloat16;
+}
+
+// Ranks that may run on the same CPUs of one node divide them. So a launcher's own binding is kept, and one that does
+// not bind is made up for. Returns the cores that this rank can keep busy.
+int TakeCores(Communicator& group, const Host& host, const DeviceChoice& choice, const World& world, int threads) {
+  const Cpus candidates = CandidateCpus(host, choice.gpu ? choice.gpu->pci_address : "");
+  const std::vector<std::string> all = group.AllGather(absl::StrCat(HostName(), " ", absl::StrJoin(candidates, ",")));
+  const auto index = static_cast<int>(std::count(all.begin(), all.begin() + group.rank(), all[group.rank()]));
+  const auto sharers = static_cast<int>(std::ranges::count(all, all[group.rank()]));
+  const Cpus share = ShareOf(host, candidates, index, sharers);
+  const int cores = sharers > 1 && share == candidates ? 1 : UsableCores(host, share, world.local_size);
+  if (threads == 0 && !(absl::SimpleAtoi(Lookup(host.environment, "OMP_NUM_THREADS"), &threads) && threads > 0)) threads = cores;
+
+  at::set_num_threads(threads);
+  // OpenMP's threads would otherwise spin for 200 ms after each kernel, on cores that the loader and Gloo need.
+  if (!host.environment.contains("KMP_BLOCKTIME")) kmp_set_blocktime(threads <= cores ? 1 : 0);
+  at::parallel_for(0, threads, 1, [](int64_t, int64_t) {});  // Starts them, for they do not inherit a binding.
+  // A lone rank keeps the whole machine, and so does one that was told to use more than its share.
+  if (world.size > 1 && threads <= std::ssize(share)) BindTo(share);
+  return cores;
+}
+
+absl::Status PrepareFabric(const Host& host, const World& world, const DeviceChoice& choice, bool require_efa) {
+  if (require_efa && !choice.gpu) {
+    return BadInput("parallel.require_efa is true, but only NCCL can use EFA, and this job runs on ", choice.description, ".");
+  }
+  if (!choice.gpu || (world.local_size == world.size && !require_efa)) return absl::OkStatus();
+  Efa efa = FindEfa(host);
+  LoadEfa(efa, host, require_efa);
+  if (efa.devices == 0) {
+    return require_efa ? BadInput("parallel.require_efa is true, and ", HostName(), " has no EFA device.") : absl::OkStatus();
+  }
+  if (world.rank == 0) {
+    for (const std::string& line : OutdatedSettings(host.environment)) LOG(WARNING) << line;
+  }
+  if (efa.obstacles.empty()) {
+    LOG(INFO) << "NCCL is set to use EFA, through " << efa.plugin.string() << ".";
+    return absl::OkStatus();
+  }
+  const std::string text = absl::StrCat(HostName(), " has EFA, but NCCL would fall back to TCP: ", absl::StrJoin(efa.obstacles, " Also, "));
+  if (require_efa) return BadInput(text);
+  if (world.local_rank == 0) LOG(WARNING) << text << " parallel.require_efa=true makes this an error.";
+  return absl::OkStatus();
+}
+
+// Each step frees and allocates the same activations. Returning them to the kernel makes each step fault them in again.
+void KeepFreedMemory() {
+  mallopt(M_MMAP_MAX, 0);
+  mallopt(M_TRIM_THRESHOLD, -1);
+}
+
+}  // namespace
+
+absl::StatusOr<DeviceChoice> ChooseDevice(TrainConfig::Device wanted, int local_rank, const Host& host) {
+  if (wanted == TrainConfig::cpu) return DeviceChoice{.description = "the CPU"};
+  const bool built_with_cuda = !CudaVersion().empty();
+  if (built_with_cuda) {
+    ASSIGN_OR_RETURN(const Driver driver, ChooseDriver(host));
+    RETURN_IF_ERROR(LoadDriver(driver, host));
+    const absl::StatusOr<std::vector<Gpu>> gpus = ListGpus();
+    if (!gpus.ok()) return ExplainDriverError(driver, gpus.status());
+    if (!gpus->empty()) {
+      // With --gpus-per-task each rank sees only its own, as number 0.
+      const int index = local_rank % static_cast<int>(gpus->size());
+      const Gpu& gpu = (*gpus)[index];
+      if (gpu.capability < 70) return BadInput(gpu.name, " is older than the V100, the oldest GPU that dalle2 supports.");
+      return DeviceChoice{UseGpu(index), gpu, absl::StrCat(gpu.name, " (", driver.Describe(), ")")};
+    }
+  }
+  ASSIGN_OR_RETURN(const std::string reason, WhyNoGpu(wanted, built_with_cuda, host));
+  return DeviceChoice{.description = "the CPU, as " + reason};
+}
+
+absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice) {
+  const std::vector<std::string> all = group.AllGather(choice.gpu ? choice.gpu->uuid : "");
+  const auto first = std::ranges::find(all, all[group.rank()]) - all.begin();
+  absl::Status status;
+  if (!choice.gpu && !std::ranges::all_of(all, &std::string::empty)) {
+    status = BadInput(HostName(), " would use ", choice.description, ", and other ranks have GPUs. Leave that node out.");
+  } else if (choice.gpu && first != group.rank()) {
+    status = BadInput("this rank and rank ", first, " have the same GPU on ", HostName(), ". Start one rank for each GPU.");
+  }
+  return Agree(group, status);
+}
+
+absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
+  SetLoggingRank(world.rank, world.size);
+  KeepFreedMemory();
+  const Host host = Host::Real();
+  Job job;
+  ASSIGN_OR_RETURN(job.group, Connect(world, std::chrono::seconds(config.parallel().timeout_s())));
+  const absl::StatusOr<DeviceChoice> choice = ChooseDevice(config.train().device(), world.local_rank, host);
+  RETURN_IF_ERROR(Agree(*job.group, choice.status()));
+  RETURN_IF_ERROR(CheckDevicesDiffer(*job.group, *choice));
+  const absl::StatusOr<at::ScalarType> precision = ChoosePrecision(config.train().precision(), choice->gpu);
+  RETURN_IF_ERROR(Agree(*job.group, precision.status()));
+  RETURN_IF_ERROR(Agree(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
+  const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
+
+  job.device = choice->device;
+  job.precision = *precision;
+  job.data_threads = config.data().has_threads() ? config.data().threads() : std::min(cores, 16);
+  const char* precision_name = job.precision == at::kFloat ? "fp32" : job.precision == at::kHalf ? "fp16" : "bf16";
+  LOG(INFO) << "Running on " << choice->description << ": "
+            << (world.size == 1 ? "1 rank" : absl::StrCat(world.size, " ranks from ", world.launcher)) << ", "
+            << at::get_num_threads() << (at::get_num_threads() == 1 ? " thread" : " threads")
+            << (world.size == 1 ? ", " : " each, ") << precision_name << ".";
+  return job;
+}
+
+}  // namespace dalle2

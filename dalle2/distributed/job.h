@@ -1,0 +1,40 @@
+// Makes this process a rank of a job: it meets the others, and takes its device, its cores and its network.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/torch.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/distributed/communicator.h"
+#include "dalle2/distributed/gpu.h"
+#include "dalle2/distributed/host.h"
+#include "dalle2/distributed/world.h"
+
+namespace dalle2 {
+
+struct DeviceChoice {
+  at::Device device = at::kCPU;
+  std::optional<Gpu> gpu;
+  std::string description;  // "the CPU, as no GPU was found"
+};
+
+// Loads the driver and selects this rank's GPU among those that it can see.
+absl::StatusOr<DeviceChoice> ChooseDevice(TrainConfig::Device wanted, int local_rank, const Host& host);
+
+// An error if two ranks have one GPU, or if only some have one.
+absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice);
+
+struct Job {
+  std::unique_ptr<Communicator> group = GroupOfOne();
+  at::Device device = at::kCPU;
+  at::ScalarType precision = at::kFloat;
+  int data_threads = 1;
+};
+
+// All ranks succeed or fail together, once they have met.
+absl::StatusOr<Job> JoinJob(const World& world, const Config& config);
+
+}  // namespace dalle2

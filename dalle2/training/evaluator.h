@@ -1,0 +1,45 @@
+// Held-out losses and sample grids, as things that all ranks do together. They use the same samples and the same noise
+// every time, and leave no trace in training.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "dalle2/tracking/metrics_log.h"
+#include "dalle2/training/stepper.h"
+#include "dalle2/training/task.h"
+
+namespace dalle2 {
+
+// On all ranks, from rank 0.
+absl::StatusOr<Dataset::Count> CountTogether(Communicator& group, const Dataset& data, Split split, int64_t limit);
+
+class Evaluator {
+ public:
+  // `should_stop` is asked before each pass of the network, and must agree on all ranks. If it says so, the method
+  // that is running returns absl::CancelledError.
+  Evaluator(const Task& task, const Job& job, const Dataset& data, Stepper& stepper, std::function<bool()> should_stop)
+      : task_(task), job_(job), data_(data), stepper_(stepper), should_stop_(std::move(should_stop)) {}
+
+  // Adds val_loss and val_loss_ema, or test_loss and test_loss_ema. It adds nothing for an empty split.
+  absl::Status AddLosses(Split split, Metrics& metrics);
+
+  absl::Status WriteGrid(const Path& path);
+
+ private:
+  absl::StatusOr<Reading> PlanReading(Split split, int64_t& samples);
+  absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
+  absl::StatusOr<TensorMap> GridSamples();
+
+  const Task& task_;
+  const Job& job_;
+  const Dataset& data_;
+  Stepper& stepper_;
+  std::function<bool()> should_stop_;
+  std::map<Split, Dataset::Count> counts_;
+  std::optional<TensorMap> grid_samples_;
+};
+
+}  // namespace dalle2

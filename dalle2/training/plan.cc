@@ -1,0 +1,67 @@
+#include "dalle2/training/plan.h"
+
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+namespace {
+
+constexpr int64_t kUsualCadence = 1000;
+
+bool Every(int64_t step, int64_t steps) { return steps > 0 && step % steps == 0; }
+
+}  // namespace
+
+absl::Status CheckTrainConfig(const Config& config) {
+  const TrainConfig& train = config.train();
+  if (!train.has_global_batch_size() && !train.has_batch_size_per_rank()) {
+    return BadInput("train.global_batch_size is not set. Give the samples of one step, over all ranks.");
+  }
+  if (!train.has_steps() && !train.has_epochs()) return BadInput("the run has no length. Set train.steps or train.epochs.");
+  const OptimizerConfig& optimizer = config.optimizer();
+  if (optimizer.min_lr() > 0 && (optimizer.cosine_decay_steps() == 0 || optimizer.min_lr() > optimizer.lr())) {
+    return BadInput("optimizer.min_lr needs optimizer.cosine_decay_steps, and must be at most optimizer.lr.");
+  }
+  return absl::OkStatus();
+}
+
+bool NeedsSampleCount(const TrainConfig& train) { return !train.has_steps() && !train.has_epoch_samples(); }
+
+Plan::Plan(const Config& config, int64_t train_samples) : config_(config), epoch_samples_(0), last_step_(config.train().steps()) {
+  const TrainConfig& train = config.train();
+  if (train.has_steps()) return;
+  epoch_samples_ = train.has_epoch_samples() ? train.epoch_samples() : train_samples;
+  last_step_ = (epoch_samples_ * train.epochs() + train.global_batch_size() - 1) / train.global_batch_size();
+}
+
+bool Plan::Passes(int64_t step, int64_t samples) const {
+  const int64_t batch = config_.train().global_batch_size();
+  return samples > 0 && step * batch / samples > (step - 1) * batch / samples;
+}
+
+bool Plan::Saves(int64_t step) const {
+  const CheckpointConfig& checkpoint = config_.checkpoint();
+  if (!checkpoint.has_every_steps() && !checkpoint.has_every_samples()) return Every(step, kUsualCadence);
+  return Every(step, checkpoint.every_steps()) || Passes(step, checkpoint.every_samples());
+}
+
+bool Plan::Evaluates(int64_t step, bool has_cadence, int64_t every_steps) const {
+  if (step == last_step_) return true;
+  if (has_cadence) return Every(step, every_steps);
+  // A small data set's epochs are short, and drawing after each would take longer than training.
+  constexpr int64_t kFewestSteps = 100;
+  const int64_t fewest_samples = kFewestSteps * config_.train().global_batch_size();
+  if (epoch_samples_ == 0) return Every(step, kUsualCadence);
+  return Passes(step, (fewest_samples + epoch_samples_ - 1) / epoch_samples_ * epoch_samples_);
+}
+
+bool Plan::Validates(int64_t step) const {
+  const ValidationConfig& validation = config_.validation();
+  return validation.samples() > 0 && Evaluates(step, validation.has_every_steps(), validation.every_steps());
+}
+
+bool Plan::Draws(int64_t step) const {
+  const GridConfig& grid = config_.grid();
+  return grid.pictures() > 0 && Evaluates(step, grid.has_every_steps(), grid.every_steps());
+}
+
+}  // namespace dalle2

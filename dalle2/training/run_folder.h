@@ -1,0 +1,23 @@
+// The output folder: whose run it holds, and that only one job writes to it. Only rank 0 uses this.
+#pragma once
+
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/io/file.h"
+
+namespace dalle2 {
+
+// Creates the folder and locks it until the result is destroyed, or the process ends in any way.
+absl::StatusOr<File> LockRunFolder(const Path& folder);
+
+// The config of the run that the folder holds, if that has got as far as logging or saving a step.
+absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
+
+// Sets the global batch size where the config gives it by rank, and checks that the config goes on with `earlier`.
+absl::Status SettleConfig(Config& config, const std::optional<Config>& earlier, int ranks, const Path& folder);
+
+absl::Status WriteResolvedConfig(const Path& folder, const Config& config);
+
+}  // namespace dalle2

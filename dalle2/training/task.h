@@ -1,0 +1,31 @@
+// All that the trainer knows of a model family. //dalle2/tasks makes one from a config.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/rng.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/data/source.h"
+#include "dalle2/io/file.h"
+#include "dalle2/nn/network.h"
+
+namespace dalle2 {
+
+struct Task {
+  Config config;  // With the model's defaults written out.
+  Network network;
+  std::shared_ptr<const Objective> objective;
+
+  // Rank 0 calls the first, which may write into the run's folder. Then all ranks call the second.
+  std::function<absl::Status(const Path& run_folder)> prepare_data;
+  std::function<absl::StatusOr<std::unique_ptr<Dataset>>(const Path& run_folder)> open_data;
+  // Logs what the user should know about data like this batch, which is on the host.
+  std::function<void(const TensorMap& batch)> remark_on;
+
+  // A picture in [0, 1] for each sample of the batch.
+  std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> draw;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,230 @@
+#include "dalle2/training/trainer.h"
+
+#include <cmath>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/tracking/metrics_log.h"
+#include "dalle2/tracking/progress.h"
+#include "dalle2/training/evaluator.h"
+#include "dalle2/training/plan.h"
+#include "dalle2/training/run_folder.h"
+#include "dalle2/training/snapshots.h"
+#include "dalle2/training/stepper.h"
+
+namespace dalle2 {
+namespace {
+
+// A step's line has this once its evaluation is complete.
+constexpr const char* kEvaluationTime = "evaluation_s";
+
+class Trainer {
+ public:
+  Trainer(const Task& task, const Job& job, const RunOptions& options, const Dataset& data, Plan plan)
+      : task_(task),
+        job_(job),
+        group_(*job.group),
+        options_(options),
+        data_(data),
+        plan_(std::move(plan)),
+        history_(options.folder),
+        stepper_(task, job),
+        evaluator_(task, job, data, stepper_, [this] { return ShouldStop(); }) {}
+
+  absl::StatusOr<Ending> Run() {
+    RETURN_IF_ERROR(Start());
+    const int64_t stop_at = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
+    if (step_ >= stop_at) LOG(INFO) << "No step is left to take.";
+    Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
+    for (const int64_t first = step_ + 1; step_ < stop_at && !(stopping_ && saved_step_ == step_);) {
+      const Stopwatch waiting;
+      ASSIGN_OR_RETURN(const Batch batch, source_->Next());
+      progress.AddDataWait(waiting.Seconds());
+      if (++step_ == 1 && group_.rank() == 0) task_.remark_on(batch.tensors);
+      const Stepper::Outcome outcome = stepper_.Step(step_, batch.tensors);
+      cursor_ = batch.cursor;
+
+      const bool logs = plan_.Logs(step_) || step_ == stop_at || plan_.Validates(step_) || plan_.Draws(step_);
+      save_due_ = ShouldStop() || save_due_ || plan_.Saves(step_) || step_ == stop_at;
+      if (!logs && !save_due_ && step_ != first) continue;
+
+      // Only from here on does the host wait for the device.
+      ASSIGN_OR_RETURN(const bool finite, Report(outcome, progress, logs, step_ == first || step_ == stop_at));
+      const Stopwatch pause;
+      RETURN_IF_ERROR(Evaluate());
+      // A save that falls on a step whose loss is not finite waits for the next sound one.
+      if ((save_due_ || stopping_) && finite) RETURN_IF_ERROR(Save());
+      progress.AddPause(pause.Seconds());
+    }
+    if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
+    return Finish();
+  }
+
+ private:
+  bool ShouldStop() { return stopping_ = stopping_ || AnyRank(group_, options_.stop_requested()); }
+
+  absl::Status Start() {
+    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadSnapshot(group_, history_, stepper_.State()));
+    if (saved) {
+      saved_step_ = step_ = saved->step();
+      cursor_ = saved->cursor();
+      LOG(INFO) << "Resuming from " << history_.Folder(step_).string() << ".";
+    } else {
+      stepper_.Initialize();
+    }
+    absl::StatusOr<std::unique_ptr<Source>> source = data_.Open({.global_batch = task_.config.train().global_batch_size(),
+                                                                 .rank = group_.rank(),
+                                                                 .ranks = group_.size(),
+                                                                 .threads = job_.data_threads,
+                                                                 .batches_done = step_,
+                                                                 .cursor = cursor_});
+    RETURN_IF_ERROR(Agree(group_, source.status()));
+    source_ = *std::move(source);
+    RETURN_IF_ERROR(OnRankZero(group_, [&]() -> absl::Status {
+      RETURN_IF_ERROR(WriteResolvedConfig(options_.folder, task_.config));
+      ASSIGN_OR_RETURN(log_, MetricsLog::Open(options_.folder / "metrics.jsonl", step_));
+      return absl::OkStatus();
+    }));
+    // A signal may have cut short the evaluation of the step that was saved.
+    if (step_ > 0 && !AnyRank(group_, log_ && log_->Has(step_, kEvaluationTime))) RETURN_IF_ERROR(Evaluate());
+    return absl::OkStatus();
+  }
+
+  // Returns whether the step's loss is finite.
+  absl::StatusOr<bool> Report(const Stepper::Outcome& outcome, Progress& progress, bool logs, bool always_print) {
+    const at::Tensor values = at::stack({outcome.loss, outcome.grad_norm, outcome.skipped_in_a_row}).cpu();
+    const auto loss = values[0].item<double>();
+    const auto skipped = values[2].item<int64_t>();
+    const Progress::Speed speed = progress.Measure(step_);
+    progress.Print(loss, speed, always_print);
+    if (logs && log_) {
+      RETURN_IF_ERROR(log_->Append(step_, {{"samples", step_ * task_.config.train().global_batch_size()},
+                                           {"loss", loss},
+                                           {"lr", outcome.lr},
+                                           {"grad_norm", values[1].item<double>()},
+                                           {"samples_per_s", speed.samples_per_s},
+                                           {"data_wait_s", speed.data_wait_s}}));
+    }
+    if (skipped >= task_.config.train().max_skipped_steps()) {
+      return Diverged(absl::StrCat("the loss or the gradients were not finite in the last ", skipped, " steps"));
+    }
+    // fp16 finds its loss scale by overflowing now and then.
+    if (skipped > 0 && group_.rank() == 0 && !(job_.precision == at::kHalf && std::isfinite(loss))) {
+      LOG(WARNING) << "step " << step_ << " was skipped: its loss or its gradients are not finite.";
+    }
+    return std::isfinite(loss);
+  }
+
+  absl::Status Diverged(const std::string& what) {
+    return Agree(group_, Failure(what, ", so step ", step_, " is not saved. ",
+                                 saved_step_ > 0 ? absl::StrCat("The checkpoint of step ", saved_step_, " is intact. ") : "",
+                                 "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
+  }
+
+  absl::Status Evaluate() {
+    if (!plan_.Validates(step_) && !plan_.Draws(step_)) return absl::OkStatus();
+    const Stopwatch time;
+    const Path grid = options_.folder / "samples" / absl::StrCat("step_", step_, ".png");
+    Metrics metrics;
+    absl::Status status;
+    if (plan_.Validates(step_)) status = evaluator_.AddLosses(Split::kVal, metrics);
+    if (status.ok() && plan_.Validates(step_) && step_ == plan_.last_step()) status = evaluator_.AddLosses(Split::kTest, metrics);
+    if (status.ok() && plan_.Draws(step_)) status = evaluator_.WriteGrid(grid);
+    if (absl::IsCancelled(status)) return absl::OkStatus();
+    RETURN_IF_ERROR(status);
+
+    std::string line = absl::StrCat("step ", step_);
+    for (const auto& [name, value] : metrics) absl::StrAppendFormat(&line, "  %s %.4f", name, std::get<double>(value));
+    LOG(INFO) << line << (plan_.Draws(step_) ? "  " + grid.string() : "");
+    metrics.emplace_back(kEvaluationTime, time.Seconds());
+    return log_ ? log_->Amend(step_, metrics) : absl::OkStatus();
+  }
+
+  absl::Status Save() {
+    RETURN_IF_ERROR(OnRankZero(group_, [&] { return log_->Sync(); }));
+    Manifest manifest;
+    manifest.set_build(options_.build);
+    manifest.set_step(step_);
+    *manifest.mutable_config() = task_.config;
+    *manifest.mutable_cursor() = cursor_;
+    RETURN_IF_ERROR(SaveSnapshot(group_, history_, manifest, stepper_.State()));
+    saved_step_ = step_;
+    save_due_ = false;
+    LOG(INFO) << "Saved " << history_.Folder(step_).string() << ".";
+    return absl::OkStatus();
+  }
+
+  Ending Finish() {
+    if (const std::string skipped = data_.SkippedSummary(); !skipped.empty()) LOG(WARNING) << "Skipped " << skipped << ".";
+    if (!stopping_) return Ending::kDone;
+    LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";
+    return Ending::kInterrupted;
+  }
+
+  const Task& task_;
+  const Job& job_;
+  Communicator& group_;
+  const RunOptions& options_;
+  const Dataset& data_;
+  const Plan plan_;
+  const CheckpointHistory history_;
+  Stepper stepper_;
+  Evaluator evaluator_;
+  std::unique_ptr<Source> source_;
+  std::optional<MetricsLog> log_;  // On rank 0.
+
+  int64_t step_ = 0;
+  int64_t saved_step_ = 0;
+  DataCursor cursor_;
+  bool save_due_ = false;
+  bool stopping_ = false;
+};
+
+// Claims the folder on rank 0, and gives every rank the config with its global batch settled.
+absl::Status ClaimFolder(Communicator& group, const Path& folder, Config& config, std::optional<File>& lock) {
+  ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(group, [&]() -> absl::StatusOr<std::string> {
+                     ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
+                     ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
+                     RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
+                     return config.SerializeAsString();
+                   }));
+  Config first;
+  CHECK(first.ParseFromString(bytes));
+  absl::Status status = SettleConfig(config, first, group.size(), folder);
+  if (!status.ok()) {
+    status = BadInput("its config differs from rank 0's (", absl::StrJoin(LastingDifferences(first, config), "; "),
+                      "). Start all ranks with one command.");
+  }
+  // Cadences must agree too, or some ranks would wait for a save that the others never make.
+  *first.mutable_data() = config.data();
+  config = first;
+  return Agree(group, status);
+}
+
+absl::StatusOr<Plan> MakePlan(Communicator& group, const Config& config, const Dataset& data) {
+  if (!NeedsSampleCount(config.train())) return Plan(config, 0);
+  ASSIGN_OR_RETURN(const Dataset::Count count, CountTogether(group, data, Split::kTrain, INT64_MAX));
+  LOG(INFO) << "An epoch has " << (count.estimated ? "about " : "") << WithCommas(count.samples) << " samples.";
+  return Plan(config, count.samples);
+}
+
+}  // namespace
+
+absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options) {
+  Communicator& group = *job.group;
+  std::optional<File> lock;
+  RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock));
+  RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
+  const absl::StatusOr<std::unique_ptr<Dataset>> data = task.open_data(options.folder);
+  RETURN_IF_ERROR(Agree(group, data.status()));
+  RETURN_IF_ERROR(OnRankZero(group, [&] { return (*data)->Check(); }));
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, **data));
+  LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for " << WithCommas(plan.last_step())
+            << " steps of " << task.config.train().global_batch_size() << " samples, in " << options.folder.string() << ".";
+  return Trainer(task, job, options, **data, std::move(plan)).Run();
+}
+
+}  // namespace dalle2

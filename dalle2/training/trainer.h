@@ -1,0 +1,27 @@
+// The training loop, for every model family.
+#pragma once
+
+#include <functional>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "dalle2/distributed/job.h"
+#include "dalle2/io/file.h"
+#include "dalle2/training/task.h"
+
+namespace dalle2 {
+
+struct RunOptions {
+  Path folder;
+  int64_t max_steps = 0;  // Stop and save at this step. 0: at the run's end.
+  std::string build;      // For the manifests.
+  // Whether this process was asked to stop. One rank's word is enough.
+  std::function<bool()> stop_requested = [] { return false; };
+};
+
+enum class Ending { kDone, kInterrupted };
+
+// Starts the run, or goes on with the one in the folder. All ranks call it.
+absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options);
+
+}  // namespace dalle2
