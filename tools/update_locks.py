@@ -33,7 +33,9 @@ def solve(solver: str, spec: Path) -> str:
         sys.exit(f"{spec.name} does not solve:\n{done.stdout}{done.stderr}")
     packages = sorted(json.loads(done.stdout)["actions"]["LINK"], key=lambda package: package["name"])
     rows = [f"conda-forge {p['name']} {p['version']} {p['build']} {p['sha256']}\n" for p in packages]
-    return f"# tools/update_locks wrote this from {spec.name}: channel, name, version, build, SHA-256.\n" + "".join(rows)
+    return f"# tools/update_locks wrote this from {spec.name}: channel, name, version, build, SHA-256.\n" + "".join(
+        rows
+    )
 
 
 def main(solver: str, *names: str) -> None:

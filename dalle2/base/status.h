@@ -8,8 +8,8 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 
-#define RETURN_IF_ERROR(expression)                                                      \
-  do {                                                                                   \
+#define RETURN_IF_ERROR(expression)                                                             \
+  do {                                                                                          \
     if (::absl::Status dalle2_status = (expression); !dalle2_status.ok()) return dalle2_status; \
   } while (false)
 
@@ -17,8 +17,8 @@
 #define DALLE2_JOIN(a, b) DALLE2_JOIN_TOKENS(a, b)
 
 // NOLINTBEGIN(bugprone-macro-parentheses): `target` may be a declaration.
-#define ASSIGN_OR_RETURN(target, expression)                                               \
-  auto DALLE2_JOIN(result_, __LINE__) = (expression);                                      \
+#define ASSIGN_OR_RETURN(target, expression)                                                \
+  auto DALLE2_JOIN(result_, __LINE__) = (expression);                                       \
   if (!DALLE2_JOIN(result_, __LINE__).ok()) return DALLE2_JOIN(result_, __LINE__).status(); \
   target = *std::move(DALLE2_JOIN(result_, __LINE__))
 // NOLINTEND(bugprone-macro-parentheses)

@@ -14,7 +14,8 @@ absl::StatusOr<std::vector<int64_t>> CheckpointHistory::Steps() const {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(root_));
   for (const std::string& name : names) {
     int64_t step = 0;
-    if (absl::SimpleAtoi(absl::StripPrefix(name, "step_"), &step) && Folder(step).filename() == name) steps.push_back(step);
+    if (absl::SimpleAtoi(absl::StripPrefix(name, "step_"), &step) && Folder(step).filename() == name)
+      steps.push_back(step);
   }
   std::ranges::sort(steps, std::greater<>());
   return steps;

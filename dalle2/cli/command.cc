@@ -33,7 +33,8 @@ void PrintHelp(const Command& command) {
   std::cout << command.help << "\nFlags:\n";
   for (const auto& flag : FlagsOf(command)) {
     const bool plain = flag.default_value.empty() || flag.default_value == "0" || flag.default_value == "false";
-    std::cout << absl::StrFormat("  --%-16s %s%s\n", flag.name, flag.description, plain ? "" : " Default: " + flag.default_value + ".");
+    std::cout << absl::StrFormat("  --%-16s %s%s\n", flag.name, flag.description,
+                                 plain ? "" : " Default: " + flag.default_value + ".");
   }
 }
 
@@ -54,7 +55,8 @@ absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, cons
     if (flag == flags.end()) {
       std::vector<std::string> names;
       for (const auto& known : flags) names.push_back("--" + known.name);
-      const std::string hint = absl::StrContains(name, '.') ? " A config key takes no dashes." : DidYouMean("--" + name, names);
+      const std::string hint =
+          absl::StrContains(name, '.') ? " A config key takes no dashes." : DidYouMean("--" + name, names);
       return BadInput(command.name, " has no flag --", name, ".", hint.empty() ? " See --help." : hint);
     }
     std::string value = "true";
@@ -92,7 +94,8 @@ absl::StatusOr<int> Run(const Command& command, const std::vector<std::string>& 
   try {
     return command.run(rest);
   } catch (const c10::OutOfMemoryError& error) {
-    return Failure(error.what_without_backtrace(), " Try a smaller train.micro_batch_size, or parallel.recompute=true.");
+    return Failure(error.what_without_backtrace(),
+                   " Try a smaller train.micro_batch_size, or parallel.recompute=true.");
   } catch (const c10::Error& error) {
     return Failure(error.what_without_backtrace());
   } catch (const std::exception& error) {
@@ -121,7 +124,8 @@ void RunCommand(const Command& command, int argc, char** argv) {
 bool FlagIsSet(const char* name) { return !gflags::GetCommandLineFlagInfoOrDie(name).is_default; }
 
 std::string BuildIdentity() {
-  const std::string gpu = CudaVersion().empty() ? "no CUDA, no NCCL" : absl::StrCat("CUDA ", CudaVersion(), ", NCCL ", NcclVersion());
+  const std::string gpu =
+      CudaVersion().empty() ? "no CUDA, no NCCL" : absl::StrCat("CUDA ", CudaVersion(), ", NCCL ", NcclVersion());
   return absl::StrCat("dalle2 ", Commit(), " (LibTorch ", TORCH_VERSION, ", ", gpu, ")");
 }
 

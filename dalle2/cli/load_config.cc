@@ -16,12 +16,14 @@ absl::StatusOr<std::string> ReadConfigText(const Path& file) {
   }
   ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
   if (absl::StrContains(text, '\0')) {
-    return BadInput(file.string(), " is not UTF-8 text. If an editor saved it as UTF-16 or \"Unicode\", save it as UTF-8.");
+    return BadInput(file.string(),
+                    " is not UTF-8 text. If an editor saved it as UTF-16 or \"Unicode\", save it as UTF-8.");
   }
   return std::string(absl::StripPrefix(text, "\xEF\xBB\xBF"));
 }
 
-absl::StatusOr<Config> LoadConfig(const Path& file, const std::vector<std::string>& overrides, std::vector<std::string>& notes) {
+absl::StatusOr<Config> LoadConfig(const Path& file, const std::vector<std::string>& overrides,
+                                  std::vector<std::string>& notes) {
   const std::string demo = absl::StrCat("configs/", kDemoName, ".textproto");
   const absl::StatusOr<std::string> text = file.empty() ? std::string(BuiltInFiles().at(demo)) : ReadConfigText(file);
   RETURN_IF_ERROR(At("--config", text.status()));

@@ -17,7 +17,8 @@ absl::StatusOr<std::string> ReadConfigText(const Path& file);
 
 // Reads Protobuf text or a DALLE2-pytorch JSON config, known by its content, and applies the overrides. An empty path
 // is the demo. Adds a line to `notes` for each JSON key that has no effect.
-absl::StatusOr<Config> LoadConfig(const Path& file, const std::vector<std::string>& overrides, std::vector<std::string>& notes);
+absl::StatusOr<Config> LoadConfig(const Path& file, const std::vector<std::string>& overrides,
+                                  std::vector<std::string>& notes);
 
 // Where a run goes if the user does not say: runs/NAME, after the config.
 Path DefaultRunFolder(const Path& file);

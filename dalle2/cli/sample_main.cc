@@ -15,7 +15,8 @@
 #include "gflags/gflags.h"
 
 DEFINE_string(checkpoint, "", "A run's folder, for its newest checkpoint, or one checkpoints/step_N.");
-DEFINE_string(out, "", "A folder for N.png, a .png for a grid, or a .npy for [pictures, channels, size, size] in 0..1.");
+DEFINE_string(out, "",
+              "A folder for N.png, a .png for a grid, or a .npy for [pictures, channels, size, size] in 0..1.");
 DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim].");
 DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, text_embed_dim], if the decoder reads text.");
 DEFINE_string(init_noise, "", "A .npy of [pictures, channels, size, size] to start from, instead of the seed's noise.");
@@ -43,7 +44,8 @@ absl::StatusOr<Config> SamplingConfig(Config config, const std::vector<std::stri
   config.clear_parallel();
   for (const std::string& text : overrides) {
     const auto allowed = [&](const char* start) { return text.starts_with(start); };
-    if (!std::ranges::any_of(std::array{"decoder.sampler.", "train.device=", "train.precision=", "train.threads="}, allowed)) {
+    if (!std::ranges::any_of(std::array{"decoder.sampler.", "train.device=", "train.precision=", "train.threads="},
+                             allowed)) {
       return BadInput("'", text, "' has no meaning for sampling. See --help.");
     }
   }
@@ -57,15 +59,18 @@ absl::StatusOr<Config> SamplingConfig(Config config, const std::vector<std::stri
 // Finds a wrong --out before the drawing, and not after it.
 absl::Status CheckOutput(const Path& out, const std::string& extension) {
   const bool one_file = extension == ".png" || extension == ".npy";
-  if (extension == ".jpg" || extension == ".jpeg" || extension == ".webp") return BadInput("pictures are written as .png.");
+  if (extension == ".jpg" || extension == ".jpeg" || extension == ".webp")
+    return BadInput("pictures are written as .png.");
   if (one_file && IsFolder(out)) return BadInput(out.string(), " is a folder. Give another name.");
   const Path folder = one_file ? out.parent_path() : out;
   RETURN_IF_ERROR(MakeFolders(folder));
-  return access(folder.empty() ? "." : folder.c_str(), W_OK) == 0 ? absl::OkStatus() : FileError("write to", folder, errno);
+  return access(folder.empty() ? "." : folder.c_str(), W_OK) == 0 ? absl::OkStatus()
+                                                                  : FileError("write to", folder, errno);
 }
 
 absl::StatusOr<int> RunSample(const std::vector<std::string>& overrides) {
-  if (FLAGS_checkpoint.empty() || FLAGS_out.empty()) return BadInput("sample needs --checkpoint and --out. See --help.");
+  if (FLAGS_checkpoint.empty() || FLAGS_out.empty())
+    return BadInput("sample needs --checkpoint and --out. See --help.");
   if (FLAGS_count < 1 || FLAGS_batch_size < 1) return BadInput("--count and --batch_size must be at least 1.");
   ASSIGN_OR_RETURN(const Path folder, FindCheckpoint(FLAGS_checkpoint));
   ASSIGN_OR_RETURN(CheckpointReader checkpoint, CheckpointReader::Open(folder));
@@ -77,12 +82,14 @@ absl::StatusOr<int> RunSample(const std::vector<std::string>& overrides) {
 
   Tensors kept;
   const auto sink = [&](int64_t first, const at::Tensor& pictures) -> absl::Status {
-    if (!pictures.isfinite().all().item<bool>()) return Failure("the pictures are not finite. Try a lower --cond_scale, or fp32.");
+    if (!pictures.isfinite().all().item<bool>())
+      return Failure("the pictures are not finite. Try a lower --cond_scale, or fp32.");
     if (extension == ".png" || extension == ".npy") {
       kept.push_back(pictures);
       return absl::OkStatus();
     }
-    for (int64_t i = 0; i < pictures.size(0); ++i) RETURN_IF_ERROR(WritePicture(out / absl::StrFormat("%05d.png", first + i), pictures[i]));
+    for (int64_t i = 0; i < pictures.size(0); ++i)
+      RETURN_IF_ERROR(WritePicture(out / absl::StrFormat("%05d.png", first + i), pictures[i]));
     return absl::OkStatus();
   };
   const DrawRequest request = {FLAGS_image_embeds, FLAGS_text_encodings, FLAGS_init_noise, FLAGS_count,
@@ -92,7 +99,8 @@ absl::StatusOr<int> RunSample(const std::vector<std::string>& overrides) {
     const at::Tensor all = at::cat(kept).contiguous();
     const auto columns = std::min(all.size(0), std::max<int64_t>(8, std::llround(std::sqrt(all.size(0)))));
     RETURN_IF_ERROR(extension == ".npy"
-                        ? WriteFileAtomically(out, EncodeNpy(all.sizes().vec(), {all.data_ptr<float>(), static_cast<size_t>(all.numel())}))
+                        ? WriteFileAtomically(out, EncodeNpy(all.sizes().vec(),
+                                                             {all.data_ptr<float>(), static_cast<size_t>(all.numel())}))
                         : WritePicture(out, all.size(0) == 1 ? all[0] : MakeGrid(all, columns)));
   }
   LOG(INFO) << "Wrote " << out.string() << ".";
@@ -102,4 +110,6 @@ absl::StatusOr<int> RunSample(const std::vector<std::string>& overrides) {
 }  // namespace
 }  // namespace dalle2
 
-int main(int argc, char** argv) { dalle2::RunCommand({"sample", dalle2::kHelp, __FILE__, dalle2::RunSample}, argc, argv); }
+int main(int argc, char** argv) {
+  dalle2::RunCommand({"sample", dalle2::kHelp, __FILE__, dalle2::RunSample}, argc, argv);
+}

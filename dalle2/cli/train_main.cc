@@ -41,16 +41,15 @@ void RequestStop(int signal) {
 }
 
 void CatchStopSignals() {
-  sigset_t none;
-  sigemptyset(&none);
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) std::signal(signal, RequestStop);
-  sigprocmask(SIG_SETMASK, &none, nullptr);
+  UnblockSignals();
 }
 
 absl::StatusOr<Path> ConfigFile() {
   std::string file;
   for (const std::string& given : {FLAGS_config, FLAGS_config_file, FLAGS_config_path}) {
-    if (!given.empty() && !file.empty()) return BadInput("--config, --config_file and --config_path are one flag. Give one.");
+    if (!given.empty() && !file.empty())
+      return BadInput("--config, --config_file and --config_path are one flag. Give one.");
     if (!given.empty()) file = given;
   }
   return file;
@@ -62,7 +61,8 @@ absl::StatusOr<int> DryRun(Task task, int ranks) {
   const bool ema = task.config.ema().enabled();
   std::cout << "parameters: " << WithCommas(parameters) << " in " << task.network.Parameters().size() << " tensors and "
             << task.network.blocks().size() << " blocks\n"
-            << "batch: " << task.config.train().global_batch_size() << " samples on " << ranks << (ranks == 1 ? " rank\n" : " ranks\n")
+            << "batch: " << task.config.train().global_batch_size() << " samples on " << ranks
+            << (ranks == 1 ? " rank\n" : " ranks\n")
             << "memory of each rank, without activations: " << FormatBytes(4 * parameters * (ema ? 5 : 4))
             << " (weights, gradients, Adam's moments" << (ema ? ", EMA)\n" : ")\n")
             << "each checkpoint: " << FormatBytes(4 * parameters * (ema ? 4 : 3)) << "\n";
@@ -70,7 +70,7 @@ absl::StatusOr<int> DryRun(Task task, int ranks) {
 }
 
 absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** argv) {
-  if (FLAGS_nproc < 1 || FLAGS_nproc > 1024) return BadInput("--nproc is ", FLAGS_nproc, ". It must be from 1 to 1024.");
+  if (FLAGS_nproc < 1) return BadInput("--nproc must be at least 1.");
   if (FlagIsSet("max_steps") && FLAGS_max_steps < 1) return BadInput("--max_steps must be at least 1.");
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(const Path file, ConfigFile());

@@ -32,13 +32,15 @@ void TranslateUnet(JsonSection unet, bool unconditional, Config& config) {
   unet.Map("checkpoint_during_training", "parallel.recompute");
   unet.MapTheRest(*UnetConfig::descriptor(), "decoder.unet.");
   if (!unconditional && config.decoder().unet().image_embed_dim() == 0) {
-    unet.Refuse("image_embed_dim", "is missing. Give the length of the image embeddings, or set decoder.unconditional.");
+    unet.Refuse("image_embed_dim",
+                "is missing. Give the length of the image embeddings, or set decoder.unconditional.");
   }
   unet.Finish();
 }
 
 void TranslateDiffusion(JsonSection& decoder, Config& config) {
-  for (const std::string key : {"timesteps", "loss_type", "learned_variance_constrain_frac", "vb_loss_weight", "p2_loss_weight_k"}) {
+  for (const std::string key :
+       {"timesteps", "loss_type", "learned_variance_constrain_frac", "vb_loss_weight", "p2_loss_weight_k"}) {
     decoder.Map(key, "decoder.diffusion." + key);
   }
   for (const std::string key : {"beta_schedule", "learned_variance", "p2_loss_weight_gamma"}) {
@@ -67,7 +69,8 @@ size_t TranslateDecoder(JsonSection decoder, Translation& out) {
   const Json& sizes = decoder.Take("image_sizes");
   if (size.is_null() == sizes.is_null()) decoder.Refuse("image_sizes", "or image_size must be given, and not both.");
   decoder.Set("image_size", size, "data.image_size");
-  decoder.Set("image_sizes", sizes.is_array() && !sizes.empty() ? *std::min_element(sizes.begin(), sizes.end()) : sizes, "data.image_size");
+  decoder.Set("image_sizes", sizes.is_array() && !sizes.empty() ? *std::min_element(sizes.begin(), sizes.end()) : sizes,
+              "data.image_size");
 
   const bool unconditional = decoder.Bool("unconditional", decoder.Take("unconditional"), false);
   const Json& unets = decoder.Take("unets");
@@ -80,12 +83,15 @@ size_t TranslateDecoder(JsonSection decoder, Translation& out) {
   for (const auto* key : {"clip", "clip_adapter_overrides"}) {
     decoder.NoEffect(key, "CLIP is not run here yet, so embeddings and text encodings must be stored with the data.");
   }
-  for (const auto* key : {"clip_denoised", "clip_x_start"}) decoder.NoEffect(key, "samples are always clipped, as in Python.");
-  for (const auto* key : {"random_crop_sizes", "use_noise_for_lowres_cond", "use_blur_for_lowres_cond", "lowres_downsample_first",
-                          "blur_prob", "blur_sigma", "blur_kernel_size", "lowres_noise_sample_level"}) {
+  for (const auto* key : {"clip_denoised", "clip_x_start"})
+    decoder.NoEffect(key, "samples are always clipped, as in Python.");
+  for (const auto* key :
+       {"random_crop_sizes", "use_noise_for_lowres_cond", "use_blur_for_lowres_cond", "lowres_downsample_first",
+        "blur_prob", "blur_sigma", "blur_kernel_size", "lowres_noise_sample_level"}) {
     decoder.NoEffect(key, "it is for upsamplers, and this run trains the first U-Net.");
   }
-  if (!decoder.Take("vae").empty()) decoder.Refuse("vae", "is set, and latent diffusion is not supported yet. Remove it.");
+  if (!decoder.Take("vae").empty())
+    decoder.Refuse("vae", "is set, and latent diffusion is not supported yet. Remove it.");
   if (!decoder.Bool("auto_normalize_img", decoder.Take("auto_normalize_img"), true)) {
     decoder.Refuse("auto_normalize_img", "is false, and pictures are always scaled to [-1, 1] here. Remove it.");
   }
@@ -105,15 +111,19 @@ void TranslateCrop(JsonSection crop, Config& config) {
     }
   }
   const int side = config.data().image_size();
-  if (const Json& size = crop.Take("size"); !size.is_null() && size != side && size != Json{side, side} && size != Json::array({side})) {
+  if (const Json& size = crop.Take("size");
+      !size.is_null() && size != side && size != Json{side, side} && size != Json::array({side})) {
     crop.Note("size", absl::StrCat("has no effect: the crop is resized straight to the U-Net's ", side, " pixels."));
   }
-  for (const auto* key : {"interpolation", "antialias"}) crop.NoEffect(key, "resizing is always bilinear and antialiased.");
+  for (const auto* key : {"interpolation", "antialias"})
+    crop.NoEffect(key, "resizing is always bilinear and antialiased.");
   crop.Finish();
 }
 
 void TranslatePreprocessing(JsonSection steps, Config& config) {
-  const auto is_on = [&](const std::string& key) { return steps.Take(key).is_object() || steps.Bool(key, steps.Take(key), false); };
+  const auto is_on = [&](const std::string& key) {
+    return steps.Take(key).is_object() || steps.Bool(key, steps.Take(key), false);
+  };
   if (is_on("RandomResizedCrop")) {
     if (steps.Take("RandomResizedCrop").is_object()) {
       TranslateCrop(steps.Section("RandomResizedCrop"), config);
@@ -122,7 +132,8 @@ void TranslatePreprocessing(JsonSection steps, Config& config) {
     }
   }
   if (is_on("RandomHorizontalFlip")) config.mutable_data()->set_flip(true);
-  if (const Json& flip = steps.Take("RandomHorizontalFlip"); flip.is_object() && !flip.empty() && flip != Json{{"p", 0.5}}) {
+  if (const Json& flip = steps.Take("RandomHorizontalFlip");
+      flip.is_object() && !flip.empty() && flip != Json{{"p", 0.5}}) {
     steps.Note("RandomHorizontalFlip", "has settings with no effect: half of the pictures are flipped, as in Python.");
   }
   steps.Take("ToTensor");
@@ -130,7 +141,9 @@ void TranslatePreprocessing(JsonSection steps, Config& config) {
 }
 
 void TranslateShards(JsonSection& data, Config& config) {
-  const auto integer = [&](const std::string& key, int64_t absent) { return data.Integer(key, data.Take(key), absent); };
+  const auto integer = [&](const std::string& key, int64_t absent) {
+    return data.Integer(key, data.Take(key), absent);
+  };
   constexpr int64_t kNoEnd = 9999999;  // Python's default.
   const int64_t first = integer("start_shard", 0);
   const int64_t last = integer("end_shard", kNoEnd);
@@ -138,7 +151,8 @@ void TranslateShards(JsonSection& data, Config& config) {
   const Json& url = data.Take("webdataset_base_url");
   if (!url.is_string()) return data.Refuse("webdataset_base_url", "must be a path with {} for the shard's number.");
   if (last < first) return data.Refuse("end_shard", "is below start_shard. It is the number of the last shard.");
-  const std::string range = absl::StrFormat("{%0*d..%s}", width, first, last == kNoEnd ? "" : absl::StrFormat("%0*d", width, last));
+  const std::string range =
+      absl::StrFormat("{%0*d..%s}", width, first, last == kNoEnd ? "" : absl::StrFormat("%0*d", width, last));
   config.mutable_data()->set_url(absl::StrReplaceAll(url.get<std::string>(), {{"{}", range}}));
   if (absl::StrContains(url.get<std::string>(), "{}")) return;
   for (const auto* key : {"start_shard", "end_shard"}) data.NoEffect(key, "webdataset_base_url has no {}.");
@@ -171,7 +185,8 @@ void CheckStages(JsonSection& train, size_t unets) {
   Json first_only = Json::array({true});
   while (first_only.size() < unets) first_only.push_back(false);
   if (mask == first_only) return;
-  train.Refuse("unet_training_mask", absl::StrCat("must be ", first_only.dump(), ": only a cascade's first U-Net can be trained so far."));
+  train.Refuse("unet_training_mask",
+               absl::StrCat("must be ", first_only.dump(), ": only a cascade's first U-Net can be trained so far."));
 }
 
 void TranslateTrain(JsonSection train, size_t unets, Config& config) {
@@ -191,9 +206,11 @@ void TranslateTrain(JsonSection train, size_t unets, Config& config) {
   train.MapFirst("wd", "optimizer.weight_decay");
   train.MapFirst("cosine_decay_max_steps", "optimizer.cosine_decay_steps");
   for (const std::string key : {"lr", "eps", "warmup_steps", "max_grad_norm"}) train.MapFirst(key, "optimizer." + key);
-  if (train.object().contains("max_grad_norm") && train.Take("max_grad_norm").is_null()) config.mutable_optimizer()->set_max_grad_norm(0);
+  if (train.object().contains("max_grad_norm") && train.Take("max_grad_norm").is_null())
+    config.mutable_optimizer()->set_max_grad_norm(0);
   train.Map("use_ema", "ema.enabled");
-  for (const std::string key : {"beta", "update_every", "update_after_step", "inv_gamma", "power"}) train.Map("ema_" + key, "ema." + key);
+  for (const std::string key : {"beta", "update_every", "update_after_step", "inv_gamma", "power"})
+    train.Map("ema_" + key, "ema." + key);
   if (train.Bool("amp", train.Take("amp"), false)) config.mutable_train()->set_precision(TrainConfig::amp);
   if (train.Bool("save_all", train.Take("save_all"), false)) config.mutable_checkpoint()->set_keep_last(0);
 
@@ -202,7 +219,8 @@ void TranslateTrain(JsonSection train, size_t unets, Config& config) {
   } else {
     train.NoEffect("device", "each rank takes a GPU if there is one, as in Python. train.device=cuda insists on it.");
   }
-  for (const auto* key : {"find_unused_parameters", "static_graph"}) train.NoEffect(key, "no parameter is unused here.");
+  for (const auto* key : {"find_unused_parameters", "static_graph"})
+    train.NoEffect(key, "no parameter is unused here.");
   train.NoEffect("save_latest", "the newest checkpoints are always kept.");
   train.NoEffect("save_best", "the newest checkpoints are kept, and checkpoint.keep_last says how many.");
   train.NoEffect("save_immediately", "the output folder is tested before step 1.");
@@ -212,7 +230,8 @@ void TranslateTrain(JsonSection train, size_t unets, Config& config) {
 // Starting from scratch in silence would waste the user's run.
 void TranslateLoad(JsonSection load, const std::string& source_key) {
   if (!load.Take(source_key).is_null() && !load.Bool("only_auto_resume", load.Take("only_auto_resume"), false)) {
-    load.Refuse(source_key, "names a Python checkpoint, and those cannot be read yet. Set it to null to train from scratch.");
+    load.Refuse(source_key,
+                "names a Python checkpoint, and those cannot be read yet. Set it to null to train from scratch.");
   }
 }
 
@@ -226,10 +245,12 @@ void TranslateOutputs(JsonSection& root) {
   TranslateLoad(root.Section("load"), "source");
   JsonSection tracker = root.Section("tracker");
   TranslateLoad(tracker.Section("load"), "load_from");
-  for (const auto* key : {"data_path", "overwrite_data_path"}) tracker.NoEffect(key, "everything goes into --output_dir.");
+  for (const auto* key : {"data_path", "overwrite_data_path"})
+    tracker.NoEffect(key, "everything goes into --output_dir.");
   const std::string_view no_tracker = "metrics go to the console and to metrics.jsonl only, so far.";
   if (tracker.Section("log").Take("log_type") != "console") tracker.NoEffect("log", no_tracker);
-  for (const auto* key : {"tracker_type", "wandb_entity", "wandb_project", "wandb_run_id", "verbose"}) tracker.NoEffect(key, no_tracker);
+  for (const auto* key : {"tracker_type", "wandb_entity", "wandb_project", "wandb_run_id", "verbose"})
+    tracker.NoEffect(key, no_tracker);
   if (!tracker.Take("save").empty()) tracker.NoEffect("save", "checkpoints go into --output_dir only.");
   tracker.Finish();
 }

@@ -14,7 +14,8 @@ namespace {
 // As the value of a key=value override. Python reads 1e6 and "8" where it wants a whole number.
 std::string AsOverride(const Json& value) {
   if (value.is_string()) return value;
-  if (value.is_array()) return absl::StrJoin(value, ",", [](std::string* out, const Json& item) { *out += AsOverride(item); });
+  if (value.is_array())
+    return absl::StrJoin(value, ",", [](std::string* out, const Json& item) { *out += AsOverride(item); });
   if (value.is_number_float() && std::abs(value.get<double>()) < 1e18 && std::trunc(value.get<double>()) == value) {
     return absl::StrCat(value.get<int64_t>());
   }
@@ -46,7 +47,8 @@ absl::StatusOr<Json> ParseJson(std::string_view text) {
 JsonSection::JsonSection(Json object, std::string path, Translation& out)
     : object_(std::move(object)), path_(std::move(path)), out_(out) {
   if (object_.is_object()) return;
-  if (!object_.is_null()) out_.status.Update(BadInput(path_.empty() ? "the file" : path_, " must be an object, {...}."));
+  if (!object_.is_null())
+    out_.status.Update(BadInput(path_.empty() ? "the file" : path_, " must be an object, {...}."));
   object_ = Json::object();
 }
 
@@ -93,9 +95,13 @@ void JsonSection::NoEffect(const std::string& key, std::string_view why) {
   if (!Take(key).is_null()) Note(key, absl::StrCat("has no effect: ", why));
 }
 
-void JsonSection::Note(const std::string& key, std::string_view text) { out_.notes.push_back(absl::StrCat(PathOf(key), " ", text)); }
+void JsonSection::Note(const std::string& key, std::string_view text) {
+  out_.notes.push_back(absl::StrCat(PathOf(key), " ", text));
+}
 
-void JsonSection::Refuse(const std::string& key, std::string_view text) { out_.status.Update(BadInput(PathOf(key), " ", text)); }
+void JsonSection::Refuse(const std::string& key, std::string_view text) {
+  out_.status.Update(BadInput(PathOf(key), " ", text));
+}
 
 void JsonSection::Finish() {
   for (const auto& [key, value] : object_.items()) {

@@ -49,7 +49,8 @@ absl::Status UnknownKey(std::string_view key, const Descriptor& root) {
   std::vector<std::string> keys;
   ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor&) { keys.push_back(known); });
   const std::string hint = DidYouMean(key, keys);
-  return BadInput("unknown key ", key, ".", hint.empty() ? absl::StrCat(" ", root.file()->name(), " lists all.") : hint);
+  return BadInput("unknown key ", key, ".",
+                  hint.empty() ? absl::StrCat(" ", root.file()->name(), " lists all.") : hint);
 }
 
 std::string Expected(const FieldDescriptor& field) {
@@ -129,9 +130,9 @@ absl::Status CheckBoundsUnder(const Message& message, const std::string& prefix)
     const std::string key = absl::StrCat(prefix, field->name());
     for (int i = 0; i < (field->is_repeated() ? reflection.FieldSize(message, field) : 1); ++i) {
       if (field->message_type() != nullptr) {
-        RETURN_IF_ERROR(CheckBoundsUnder(
-            field->is_repeated() ? reflection.GetRepeatedMessage(message, field, i) : reflection.GetMessage(message, field),
-            key + "."));
+        RETURN_IF_ERROR(CheckBoundsUnder(field->is_repeated() ? reflection.GetRepeatedMessage(message, field, i)
+                                                              : reflection.GetMessage(message, field),
+                                         key + "."));
       } else if (const std::optional<double> value = Number(message, *field, i)) {
         RETURN_IF_ERROR(CheckNumber(key, *value, field->options()));
       } else if (field->enum_type() != nullptr && !field->is_repeated() &&
@@ -187,7 +188,8 @@ absl::Status ParseText(std::string_view text, std::string_view source, Message& 
   if (parts.size() == 5 && absl::StrContains(parts[2], "no field named")) {
     std::string key = parts[3];
     ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor& field) {
-      if (field.message_type() != nullptr && field.message_type()->full_name() == parts[1]) key = known + "." + parts[3];
+      if (field.message_type() != nullptr && field.message_type()->full_name() == parts[1])
+        key = known + "." + parts[3];
     });
     error.message = UnknownKey(key, root).message();
   } else if (parts.size() == 5 && absl::StrContains(parts[0], "Unknown enumeration value")) {

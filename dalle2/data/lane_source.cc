@@ -96,7 +96,8 @@ class LaneSource : public Source {
     TensorMap& tensors = pending.batch.tensors;
     tensors["image"] = at::empty({share_, config_.image_size(), config_.image_size(), spec.channels}, at::kByte);
     if (spec.image_embed_dim > 0) tensors["image_embed"] = at::empty({share_, spec.image_embed_dim});
-    if (spec.text_embed_dim > 0) tensors["text_encodings"] = at::empty({share_, plan_.read.text_tokens, spec.text_embed_dim});
+    if (spec.text_embed_dim > 0)
+      tensors["text_encodings"] = at::empty({share_, plan_.read.text_tokens, spec.text_embed_dim});
 
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
       const int lane = LaneOfSlot(slot, number, reading_.global_batch, plan_.lanes) - first_lane_;

@@ -36,7 +36,9 @@ constexpr std::array kOutlines = {
     Outline{"square", [](double x, double y) { return std::max(std::abs(x), std::abs(y)) < 0.9; }},
     Outline{"triangle", [](double x, double y) { return y < 1 && 2 * std::abs(x) < y + 1; }},
     Outline{"cross",
-            [](double x, double y) { return std::max(std::abs(x), std::abs(y)) < 1 && std::min(std::abs(x), std::abs(y)) < 0.3; }},
+            [](double x, double y) {
+              return std::max(std::abs(x), std::abs(y)) < 1 && std::min(std::abs(x), std::abs(y)) < 0.3;
+            }},
 };
 constexpr int64_t kKinds = kSizes.size() * kColours.size() * kOutlines.size();
 constexpr int64_t kEmbedDim = kSizes.size() + kColours.size() + kOutlines.size();
@@ -65,7 +67,8 @@ std::string EncodeEmbeddings(int64_t rows) {
   std::vector<float> values(rows * kEmbedDim);
   for (int64_t row = 0; row < rows; ++row) {
     const Kind kind(row);
-    for (const size_t column : {kind.size, kSizes.size() + kind.colour, kSizes.size() + kColours.size() + kind.outline}) {
+    for (const size_t column :
+         {kind.size, kSizes.size() + kind.colour, kSizes.size() + kColours.size() + kind.outline}) {
       values[row * kEmbedDim + column] = std::numbers::inv_sqrt3_v<float>;
     }
   }
@@ -80,7 +83,8 @@ Image Draw(const Kind& kind, uint64_t seed) {
   Image image = {kSide, kSide, 3, std::vector<uint8_t>(kSide * kSide * 3, kBackground)};
   for (int y = 0; y < kSide; ++y) {
     for (int x = 0; x < kSide; ++x) {
-      if (kOutlines[kind.outline].contains(((x + 0.5) / kSide - centre_x) / radius, ((y + 0.5) / kSide - centre_y) / radius)) {
+      if (kOutlines[kind.outline].contains(((x + 0.5) / kSide - centre_x) / radius,
+                                           ((y + 0.5) / kSide - centre_y) / radius)) {
         std::ranges::copy(kColours[kind.colour].rgb, &image.pixels[3 * (y * kSide + x)]);
       }
     }
@@ -101,7 +105,8 @@ absl::Status WriteShapes(const Path& folder) {
       members.emplace_back(key + ".txt", Kind(row).Caption());
     }
     RETURN_IF_ERROR(WriteFileAtomically(folder / absl::StrFormat("%05d.tar", shard), EncodeTar(members)));
-    RETURN_IF_ERROR(WriteFileAtomically(folder / absl::StrFormat("img_emb_%05d.npy", shard), EncodeEmbeddings(kShardRows)));
+    RETURN_IF_ERROR(
+        WriteFileAtomically(folder / absl::StrFormat("img_emb_%05d.npy", shard), EncodeEmbeddings(kShardRows)));
   }
   RETURN_IF_ERROR(WriteFileAtomically(folder / "kinds.npy", EncodeEmbeddings(kKinds)));
   std::string captions;

@@ -51,7 +51,8 @@ std::vector<std::string> Glob(const std::string& pattern) {
   glob_t found{};
   const std::string escaped = absl::StrReplaceAll(pattern, {{"\\", "\\\\"}, {"[", "\\["}, {"?", "\\?"}});
   std::vector<std::string> paths;
-  if (glob(escaped.c_str(), GLOB_NOSORT, nullptr, &found) == 0) paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  if (glob(escaped.c_str(), GLOB_NOSORT, nullptr, &found) == 0)
+    paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   globfree(&found);
   std::ranges::sort(paths);
   return paths;
@@ -125,7 +126,8 @@ absl::StatusOr<std::vector<std::string>> TarPaths(const std::string& url) {
 }
 
 // By shard number. Where a folder holds several series, `usual_prefix` picks one.
-absl::StatusOr<std::map<int64_t, Path>> EmbeddingFiles(const Path& folder, std::string_view usual_prefix, bool only_usual) {
+absl::StatusOr<std::map<int64_t, Path>> EmbeddingFiles(const Path& folder, std::string_view usual_prefix,
+                                                       bool only_usual) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   std::map<std::string, std::map<int64_t, Path>, std::less<>> series;
   for (const std::string& name : names) {
@@ -146,7 +148,8 @@ absl::Status AttachEmbeddings(const DataConfig& config, bool text, std::vector<S
   const std::string_view key = text ? "data.text_embeddings_url" : "data.image_embeddings_url";
   const std::string& url = text ? config.text_embeddings_url() : config.image_embeddings_url();
   ASSIGN_OR_RETURN(const Path folder, url.empty() ? shards[0].tar.parent_path() : LocalPath(key, url));
-  const absl::StatusOr<std::map<int64_t, Path>> files = EmbeddingFiles(folder, text ? "text_emb_" : "img_emb_", url.empty());
+  const absl::StatusOr<std::map<int64_t, Path>> files =
+      EmbeddingFiles(folder, text ? "text_emb_" : "img_emb_", url.empty());
   if (!files.ok()) return At(key, files.status());
   if (files->empty()) {
     if (!url.empty()) return BadInput(key, ": ", url, " holds no .npy file whose name ends in a shard's number.");
@@ -159,8 +162,9 @@ absl::Status AttachEmbeddings(const DataConfig& config, bool text, std::vector<S
   for (Shard& shard : shards) {
     const std::optional<NumberedName> name = SplitNumber(shard.tar.filename().string());
     if (!name || !numbers.insert(name->number).second) {
-      return BadInput(shard.tar.string(), " needs a number of its own at the end of its name, to pair it with a file in ",
-                      folder.string(), ".");
+      return BadInput(shard.tar.string(),
+                      " needs a number of its own at the end of its name, to pair it with a file in ", folder.string(),
+                      ".");
     }
     if (const auto file = files->find(name->number); file != files->end()) {
       (text ? shard.text_embeddings : shard.image_embeddings) = file->second;
@@ -194,7 +198,8 @@ absl::StatusOr<std::vector<std::string>> ExpandBraces(const std::string& pattern
     int64_t last = 0;
     const bool has_first = ends.size() == 2 && absl::SimpleAtoi(ends[0], &first) && first >= 0;
     if (has_first && ends[1].empty()) last = LargestExisting(before, after, first);
-    if (!has_first || !(ends[1].empty() || absl::SimpleAtoi(ends[1], &last)) || last < first || last - first >= kMostShards) {
+    if (!has_first || !(ends[1].empty() || absl::SimpleAtoi(ends[1], &last)) || last < first ||
+        last - first >= kMostShards) {
       return BadInput("data.url has {", inside, "}. Write a range such as {00000..00099}, or a list such as {a,b}.");
     }
     choices.clear();
@@ -218,8 +223,9 @@ absl::StatusOr<std::vector<Shard>> ListShards(const DataConfig& config, const Sa
     std::error_code error;
     const auto bytes = static_cast<int64_t>(std::filesystem::file_size(path, error));
     if (error == std::errc::no_such_file_or_directory && paths.size() > 1) {
-      const std::string fault = absl::StrCat(path.string(), " is missing (data.url covers ", Path(paths[0]).filename().string(),
-                                             " to ", Path(paths.back()).filename().string(), ").");
+      const std::string fault =
+          absl::StrCat(path.string(), " is missing (data.url covers ", Path(paths[0]).filename().string(), " to ",
+                       Path(paths.back()).filename().string(), ").");
       if (!config.skip_missing_shards()) return BadInput(fault, " Fix the range, or set ", kSkipCure, ".");
       LOG_FIRST_N(WARNING, 10) << fault << " It is left out.";
       continue;

@@ -51,8 +51,9 @@ absl::StatusOr<ShardEmbeddings> ShardEmbeddings::Open(const Shard& shard, const 
   ShardEmbeddings files;
   ASSIGN_OR_RETURN(files.image, OpenRows(shard.image_embeddings, {options.spec.image_embed_dim},
                                          "Set decoder.unet.image_embed_dim to the length of the embeddings."));
-  ASSIGN_OR_RETURN(files.text, OpenRows(shard.text_embeddings, {options.text_tokens, options.spec.text_embed_dim},
-                                        "All files must be [rows, tokens, decoder.unet.text_embed_dim], with the same tokens."));
+  ASSIGN_OR_RETURN(files.text,
+                   OpenRows(shard.text_embeddings, {options.text_tokens, options.spec.text_embed_dim},
+                            "All files must be [rows, tokens, decoder.unet.text_embed_dim], with the same tokens."));
   return files;
 }
 
@@ -127,7 +128,8 @@ std::nullopt_t ShardReader::Skip(const Group& group, std::string_view kind, std:
   return std::nullopt;
 }
 
-absl::StatusOr<std::optional<std::vector<float>>> ShardReader::Row(const Group& group, const std::optional<NpyRows>& rows,
+absl::StatusOr<std::optional<std::vector<float>>> ShardReader::Row(const Group& group,
+                                                                   const std::optional<NpyRows>& rows,
                                                                    const Path& file) const {
   int64_t row = 0;
   if (!absl::SimpleAtoi(RowDigits(group.key, options_.index_width), &row)) {
@@ -146,7 +148,8 @@ absl::StatusOr<std::optional<std::vector<float>>> ShardReader::Row(const Group& 
 
 absl::StatusOr<std::optional<Record>> ShardReader::Join(Group group) const {
   if (!group.picture) return Skip(group, "samples with no picture", "it has no .jpg, .png or .webp of up to 256 MiB");
-  if (!LooksLikeImage(*group.picture)) return Skip(group, "unreadable pictures", DecodeImage(*group.picture).status().message());
+  if (!LooksLikeImage(*group.picture))
+    return Skip(group, "unreadable pictures", DecodeImage(*group.picture).status().message());
   Record record = {.name = absl::StrCat(group.key, " in ", shard_.tar.string()), .picture = *std::move(group.picture)};
 
   if (!shard_.image_embeddings.empty()) {
@@ -154,13 +157,14 @@ absl::StatusOr<std::optional<Record>> ShardReader::Join(Group group) const {
     if (!row) return std::nullopt;
     record.image_embed = *std::move(row);
   } else if (options_.spec.image_embed_dim > 0) {
-    if (!group.embedding) return Skip(group, "missing embeddings", "it has no .npy, and data.image_embeddings_url is not set");
+    if (!group.embedding)
+      return Skip(group, "missing embeddings", "it has no .npy, and data.image_embeddings_url is not set");
     absl::StatusOr<NpyArray> array = DecodeNpy(*group.embedding);
     if (!array.ok()) return Skip(group, "unreadable embeddings", absl::StrCat("its .npy: ", array.status().message()));
     if (std::ssize(array->values) != options_.spec.image_embed_dim) {
       return Skip(group, "unreadable embeddings",
-                  absl::StrCat("its .npy has shape ", FormatShape(array->shape), ", and decoder.unet.image_embed_dim is ",
-                               options_.spec.image_embed_dim));
+                  absl::StrCat("its .npy has shape ", FormatShape(array->shape),
+                               ", and decoder.unet.image_embed_dim is ", options_.spec.image_embed_dim));
     }
     record.image_embed = std::move(array->values);
   }
@@ -170,7 +174,8 @@ absl::StatusOr<std::optional<Record>> ShardReader::Join(Group group) const {
   if (!shard_.text_embeddings.empty()) {
     ASSIGN_OR_RETURN(std::optional<std::vector<float>> row, Row(group, embeddings_.text, shard_.text_embeddings));
     if (!row) return std::nullopt;
-    if (!IsUsable(*row)) return Skip(group, "zero or non-finite embeddings", "its text encodings are all zeros, or not finite");
+    if (!IsUsable(*row))
+      return Skip(group, "zero or non-finite embeddings", "its text encodings are all zeros, or not finite");
     record.text_encodings = *std::move(row);
   }
   return record;

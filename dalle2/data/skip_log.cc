@@ -20,7 +20,8 @@ void SkipLog::Note(std::string_view kind, std::string_view fault) {
   std::string text(fault);
   std::ranges::replace_if(text, [](unsigned char c) { return c < ' '; }, '?');
   if (tally.count == 1) tally.first = text;
-  LOG(WARNING) << "skipping " << text << (tally.count == kWarnings ? absl::StrCat(". Further ", kind, " are only counted.") : ".");
+  LOG(WARNING) << "skipping " << text
+               << (tally.count == kWarnings ? absl::StrCat(". Further ", kind, " are only counted.") : ".");
 }
 
 std::string SkipLog::Summary() const {

@@ -55,7 +55,8 @@ void FitPicture(const Image& image, const DataConfig& config, std::optional<uint
   }
   at::Tensor pixels = View(image.pixels.data(), image.width, image.height, image.channels, from);
   if (from.width != to.width || from.height != to.height) {
-    pixels = at::_upsample_bilinear2d_aa(pixels.contiguous(at::MemoryFormat::ChannelsLast), {to.height, to.width}, false);
+    pixels =
+        at::_upsample_bilinear2d_aa(pixels.contiguous(at::MemoryFormat::ChannelsLast), {to.height, to.width}, false);
   }
   if (seed && config.flip() && Hash(*seed, "flip") % 2 == 1) pixels = pixels.flip(3);
   View(out, size, size, image.channels, to).copy_(pixels);

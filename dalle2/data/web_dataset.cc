@@ -50,7 +50,8 @@ class WebDataset : public Dataset {
   }
 
   absl::StatusOr<Count> CountSamples(Split split, int64_t limit) const override {
-    if ((split == Split::kVal && config_.splits().val() == 0) || (split == Split::kTest && config_.splits().test() == 0)) {
+    if ((split == Split::kVal && config_.splits().val() == 0) ||
+        (split == Split::kTest && config_.splits().test() == 0)) {
       return Count{0, false};
     }
     std::vector<const Shard*> shards = ShardsOf(split);
@@ -83,21 +84,26 @@ class WebDataset : public Dataset {
                      .resample = config_.resample() && reading.training};
     const auto shard_count = std::ssize(plan.shards);
     if (reading.training && config_.lanes() > shard_count) {
-      return BadInput("data.lanes is ", config_.lanes(), ", and there are ", shard_count, " training shards. Lower it.");
+      return BadInput("data.lanes is ", config_.lanes(), ", and there are ", shard_count,
+                      " training shards. Lower it.");
     }
     const auto usual = std::clamp<int64_t>(std::bit_ceil<uint64_t>(reading.global_batch / 8), 32, 256);
-    plan.lanes = reading.exactly > 0 ? 1 : static_cast<int>(std::min(config_.has_lanes() ? config_.lanes() : usual, shard_count));
+    plan.lanes = reading.exactly > 0
+                     ? 1
+                     : static_cast<int>(std::min(config_.has_lanes() ? config_.lanes() : usual, shard_count));
     // Two windows of each lane are in memory: the one in use and the next.
     plan.window_bytes = kWindowBytes / 2 / plan.lanes;
     plan.window_samples = std::max(config_.shuffle_samples() / plan.lanes, 1);
-    if (reading.exactly > 0) plan.window_samples = std::min(plan.window_samples, std::max<int64_t>(reading.exactly, 256));
+    if (reading.exactly > 0)
+      plan.window_samples = std::min(plan.window_samples, std::max<int64_t>(reading.exactly, 256));
 
     Reading start = reading;
     uint64_t fingerprint = 0;
     for (const Shard* shard : plan.shards) fingerprint = Hash(fingerprint, shard->id);
     if (reading.batches_done > 0 && reading.cursor.fingerprint() != fingerprint) {
       return BadInput("data.url has other training shards (", shard_count, ") than when the checkpoint was saved (",
-                      reading.cursor.shards(), "). Point it at the same shards, or start a new run in another --output_dir.");
+                      reading.cursor.shards(),
+                      "). Point it at the same shards, or start a new run in another --output_dir.");
     }
     start.cursor.set_fingerprint(fingerprint);
     start.cursor.set_shards(shard_count);
@@ -150,17 +156,20 @@ absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
     return BadInput("decoder.unet.channels is ", spec.channels, ". Pictures are read as grey (1) or colour (3).");
   }
   if (spec.image_embed_dim == 0 && !config.image_embeddings_url().empty()) {
-    return BadInput("data.image_embeddings_url is set, and the U-Net takes no embedding. Set "
-                    "decoder.unet.image_embed_dim, or clear the URL.");
+    return BadInput(
+        "data.image_embeddings_url is set, and the U-Net takes no embedding. Set "
+        "decoder.unet.image_embed_dim, or clear the URL.");
   }
   if (spec.text_embed_dim == 0 && !config.text_embeddings_url().empty()) {
-    return BadInput("data.text_embeddings_url is set, and the U-Net takes no text. Set "
-                    "decoder.unet.cond_on_text_encodings=true, or clear the URL.");
+    return BadInput(
+        "data.text_embeddings_url is set, and the U-Net takes no text. Set "
+        "decoder.unet.cond_on_text_encodings=true, or clear the URL.");
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::unique_ptr<Dataset>> OpenWebDataset(const DataConfig& config, const SampleSpec& spec, uint64_t seed) {
+absl::StatusOr<std::unique_ptr<Dataset>> OpenWebDataset(const DataConfig& config, const SampleSpec& spec,
+                                                        uint64_t seed) {
   RETURN_IF_ERROR(CheckDataConfig(config, spec));
   ASSIGN_OR_RETURN(std::vector<Shard> shards, ListShards(config, spec));
   int64_t text_tokens = 0;

@@ -13,6 +13,7 @@ namespace dalle2 {
 // The rules of DataConfig that need no data.
 absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec);
 
-absl::StatusOr<std::unique_ptr<Dataset>> OpenWebDataset(const DataConfig& config, const SampleSpec& spec, uint64_t seed);
+absl::StatusOr<std::unique_ptr<Dataset>> OpenWebDataset(const DataConfig& config, const SampleSpec& spec,
+                                                        uint64_t seed);
 
 }  // namespace dalle2

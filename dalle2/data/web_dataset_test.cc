@@ -52,7 +52,9 @@ std::vector<int> Read(const Dataset& dataset, Reading& reading, int batches) {
   return samples;
 }
 
-std::vector<int> ReadFromStart(const Dataset& dataset, Reading reading, int batches) { return Read(dataset, reading, batches); }
+std::vector<int> ReadFromStart(const Dataset& dataset, Reading reading, int batches) {
+  return Read(dataset, reading, batches);
+}
 
 std::set<int> Distinct(const Dataset& dataset, Split split = Split::kTrain) {
   const std::vector<int> samples = ReadFromStart(dataset, {.split = split, .global_batch = 216, .exactly = 216}, 1);
@@ -224,7 +226,8 @@ TEST_F(FaultTest, AWrongShapeInAnyFileIsRefusedAtTheStart) {
 TEST_F(FaultTest, EmbeddingsMayBeInTheTars) {
   EXPECT_THAT(Open(set, {"image_embeddings_url="}), IsBadInput("data.image_embeddings_url is not set"));
   const std::vector<float> values = set.EmbeddingsOf(1);
-  members.insert(members.begin(), {"000010000.npy", EncodeNpy(std::array{ShardSet::kEmbedDim}, {values.data(), ShardSet::kEmbedDim})});
+  members.insert(members.begin(),
+                 {"000010000.npy", EncodeNpy(std::array{ShardSet::kEmbedDim}, {values.data(), ShardSet::kEmbedDim})});
   Put(set.tar(1), EncodeTar(members));
   EXPECT_THAT(Distinct(*Open(set, {"image_embeddings_url="}).value()), ElementsAre(8));
 }
@@ -254,7 +257,8 @@ std::vector<uint8_t> Fit(const Image& image, const Strings& options, std::option
 TEST(TransformTest, CropsPadsAndFlips) {
   const Image wide = {4, 2, 1, {1, 2, 3, 4, 5, 6, 7, 8}};
   EXPECT_THAT(Fit(wide, {"image_size=2", "flip=true"}), ElementsAre(2, 3, 6, 7));
-  EXPECT_THAT(Fit(wide, {"image_size=4", "fit=pad"}), ElementsAre(255, 255, 255, 255, 1, 2, 3, 4, 5, 6, 7, 8, 255, 255, 255, 255));
+  EXPECT_THAT(Fit(wide, {"image_size=4", "fit=pad"}),
+              ElementsAre(255, 255, 255, 255, 1, 2, 3, 4, 5, 6, 7, 8, 255, 255, 255, 255));
   std::set<std::vector<uint8_t>> seen;
   for (uint64_t seed = 0; seed < 16; ++seed) seen.insert(Fit(wide, {"image_size=2", "flip=true"}, seed));
   EXPECT_THAT(seen, ElementsAre(ElementsAre(2, 3, 6, 7), ElementsAre(3, 2, 7, 6)));

@@ -36,7 +36,8 @@ at::Tensor PixelLogLikelihood(const at::Tensor& x, const Gaussian& p) {
 }
 
 // In bits for each dimension. It trains the variance only (Nichol and Dhariwal, 2021, section 3.1).
-at::Tensor VariationalBound(const DiffusionProcess& process, const at::Tensor& output, const DiffusionExample& example) {
+at::Tensor VariationalBound(const DiffusionProcess& process, const at::Tensor& output,
+                            const DiffusionExample& example) {
   const auto& [x0, t, noise, noisy] = example;
   const Gaussian model = process.Reverse(output, process.EstimateStart(output.detach(), noisy, t), noisy, t);
   const at::Tensor kl = MeanPerSample(KlDivergence(process.Posterior(x0, noisy, t), model));

@@ -26,7 +26,9 @@ double Beta(DiffusionConfig::Schedule schedule, double t, double steps) {
     case DiffusionConfig::jsd:
       return 1 / (steps - t);
     default: {  // Nichol and Dhariwal (2021), equation 17.
-      const auto f = [steps](double u) { return std::pow(std::cos((u / steps + 0.008) / 1.008 * std::numbers::pi / 2), 2); };
+      const auto f = [steps](double u) {
+        return std::pow(std::cos((u / steps + 0.008) / 1.008 * std::numbers::pi / 2), 2);
+      };
       return std::min(1 - f(t + 1) / f(t), kLargestBeta);
     }
   }
@@ -38,7 +40,8 @@ absl::StatusOr<DiffusionProcess> DiffusionProcess::Create(const DiffusionConfig&
   std::vector<double> betas(config.timesteps());
   for (int t = 0; t < config.timesteps(); ++t) betas[t] = Beta(config.beta_schedule(), t, config.timesteps());
   if (config.beta_schedule() != DiffusionConfig::jsd && betas.back() >= 1) {
-    return BadInput("timesteps is ", config.timesteps(), ", and the ", DiffusionConfig::Schedule_Name(config.beta_schedule()),
+    return BadInput("timesteps is ", config.timesteps(), ", and the ",
+                    DiffusionConfig::Schedule_Name(config.beta_schedule()),
                     " schedule needs more than 20. Raise it, or choose the cosine schedule.");
   }
   return DiffusionProcess(config, betas, device);
@@ -86,10 +89,12 @@ at::Tensor DiffusionProcess::Prediction(const at::Tensor& output) const {
   return (config_.learned_variance() ? output.slice(1, 0, output.size(1) / 2) : output).to(at::kFloat);
 }
 
-at::Tensor DiffusionProcess::EstimateStart(const at::Tensor& output, const at::Tensor& noisy, const at::Tensor& t) const {
+at::Tensor DiffusionProcess::EstimateStart(const at::Tensor& output, const at::Tensor& noisy,
+                                           const at::Tensor& t) const {
   at::Tensor prediction = Prediction(output);
   if (config_.prediction() == DiffusionConfig::x_start) return prediction;
-  if (config_.prediction() == DiffusionConfig::v) return At(kSignal, t, noisy) * noisy - At(kNoise, t, noisy) * prediction;
+  if (config_.prediction() == DiffusionConfig::v)
+    return At(kSignal, t, noisy) * noisy - At(kNoise, t, noisy) * prediction;
   return At(kInverseSignal, t, noisy) * noisy - At(kNoiseOverSignal, t, noisy) * prediction;
 }
 

@@ -11,8 +11,9 @@ at::Tensor Threshold(const at::Tensor& x0, const SamplerConfig& config) {
   // Saharia et al. (2022), section 2.3. at::quantile would make the host wait for the device.
   const at::Tensor sorted = std::get<0>(x0.flatten(1).abs().sort(1));
   const double rank = config.dynamic_thresholding_percentile() * static_cast<double>(sorted.size(1) - 1);
-  const at::Tensor quantile = at::lerp(sorted.select(1, static_cast<int64_t>(std::floor(rank))),
-                                       sorted.select(1, static_cast<int64_t>(std::ceil(rank))), rank - std::floor(rank));
+  const at::Tensor quantile =
+      at::lerp(sorted.select(1, static_cast<int64_t>(std::floor(rank))),
+               sorted.select(1, static_cast<int64_t>(std::ceil(rank))), rank - std::floor(rank));
   const at::Tensor limit = PerSample(quantile.clamp_min(1), x0);
   return at::clamp(x0, -limit, limit) / limit;
 }

@@ -15,7 +15,9 @@ namespace {
 
 using StorePtr = c10::intrusive_ptr<c10d::Store>;
 
-StorePtr Under(const std::string& prefix, const StorePtr& store) { return c10::make_intrusive<c10d::PrefixStore>(prefix, store); }
+StorePtr Under(const std::string& prefix, const StorePtr& store) {
+  return c10::make_intrusive<c10d::PrefixStore>(prefix, store);
+}
 
 class C10dGroup : public Communicator {
  public:
@@ -50,7 +52,8 @@ class C10dGroup : public Communicator {
     std::vector<Tensors> all = {at::empty({size(), longest}, at::kByte).unbind()};
     gloo_->allgather(all, own)->wait();
     std::vector<std::string> result(size());
-    for (int i = 0; i < size(); ++i) result[i].assign(static_cast<const char*>(all[0][i].data_ptr()), sizes[i].item<int64_t>());
+    for (int i = 0; i < size(); ++i)
+      result[i].assign(static_cast<const char*>(all[0][i].data_ptr()), sizes[i].item<int64_t>());
     return result;
   }
 
@@ -83,8 +86,8 @@ absl::Status WaitForAll(c10d::Store& store, const World& world, std::chrono::sec
     for (int rank = 0; rank < world.size && absent.size() < 16; ++rank) {
       if (!store.check({Arrival(rank)})) absent.push_back(rank);
     }
-    return Failure("of ", world.size, " ranks, these did not arrive within ", timeout.count(), " s: ",
-                   absl::StrJoin(absent, ", "), ". See their output, or raise parallel.timeout_s.");
+    return Failure("of ", world.size, " ranks, these did not arrive within ", timeout.count(),
+                   " s: ", absl::StrJoin(absent, ", "), ". See their output, or raise parallel.timeout_s.");
   }
 }
 
@@ -120,8 +123,8 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(const World& world, std::c
   try {
     store = Under("dalle2/" + world.attempt, c10::make_intrusive<c10d::TCPStore>(world.master_host, options));
   } catch (const c10::DistError& error) {
-    return Failure("cannot reach rank 0 at ", world.master_host, ":", world.master_port, ": ", error.what_without_backtrace(),
-                   " Check MASTER_ADDR, MASTER_PORT and the firewall.");
+    return Failure("cannot reach rank 0 at ", world.master_host, ":", world.master_port, ": ",
+                   error.what_without_backtrace(), " Check MASTER_ADDR, MASTER_PORT and the firewall.");
   }
   RETURN_IF_ERROR(WaitForAll(*store, world, timeout));
   ASSIGN_OR_RETURN(const std::string address, OwnAddress(*store, world));

@@ -30,7 +30,8 @@ bool AnyRank(Communicator& group, bool condition) {
 
 absl::Status Agree(Communicator& group, const absl::Status& status) {
   if (!AnyRank(group, !status.ok())) return absl::OkStatus();
-  const std::vector<std::string> all = group.AllGather(static_cast<char>(status.code()) + std::string(status.message()));
+  const std::vector<std::string> all =
+      group.AllGather(static_cast<char>(status.code()) + std::string(status.message()));
   const auto first = std::ranges::find_if(all, [](const std::string& bytes) { return bytes[0] != 0; });
   absl::Status agreed(static_cast<absl::StatusCode>((*first)[0]), first->substr(1));
   if (first != all.begin()) agreed = At(absl::StrCat("rank ", first - all.begin()), agreed);
@@ -38,7 +39,8 @@ absl::Status Agree(Communicator& group, const absl::Status& status) {
   return agreed;
 }
 
-absl::StatusOr<std::string> FromRankZero(Communicator& group, const std::function<absl::StatusOr<std::string>()>& work) {
+absl::StatusOr<std::string> FromRankZero(Communicator& group,
+                                         const std::function<absl::StatusOr<std::string>()>& work) {
   const absl::StatusOr<std::string> result = group.rank() == 0 ? work() : "";
   RETURN_IF_ERROR(Agree(group, result.status()));
   return group.AllGather(*result)[0];

@@ -17,7 +17,8 @@ namespace {
 std::vector<Cpus> Cores(const Host& host, const Cpus& cpus) {
   std::map<int, Cpus> by_first;
   for (const int cpu : cpus) {
-    const Cpus siblings = ParseCpuList(host.Read(absl::StrCat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list")));
+    const Cpus siblings =
+        ParseCpuList(host.Read(absl::StrCat("/sys/devices/system/cpu/cpu", cpu, "/topology/thread_siblings_list")));
     by_first[siblings.empty() ? cpu : siblings[0]].push_back(cpu);
   }
   std::vector<Cpus> cores;
@@ -29,10 +30,12 @@ std::vector<Cpus> Cores(const Host& host, const Cpus& cpus) {
 // In cores, or 0 for none. A container sees its own cgroup at the root, of version 2 or 1.
 double CpuQuota(const Host& host) {
   std::pair<std::string, std::string> text = absl::StrSplit(host.Read("/sys/fs/cgroup/cpu.max"), ' ');
-  if (text.first.empty()) text = {host.Read("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"), host.Read("/sys/fs/cgroup/cpu/cpu.cfs_period_us")};
+  if (text.first.empty())
+    text = {host.Read("/sys/fs/cgroup/cpu/cpu.cfs_quota_us"), host.Read("/sys/fs/cgroup/cpu/cpu.cfs_period_us")};
   double quota = 0;
   double period = 0;
-  return absl::SimpleAtod(text.first, &quota) && absl::SimpleAtod(text.second, &period) && quota > 0 ? quota / period : 0;
+  return absl::SimpleAtod(text.first, &quota) && absl::SimpleAtod(text.second, &period) && quota > 0 ? quota / period
+                                                                                                     : 0;
 }
 
 Cpus AllowedCpus(const Host& host) {
@@ -58,7 +61,9 @@ Cpus ParseCpuList(std::string_view list) {
     const std::pair<std::string_view, std::string_view> ends = absl::StrSplit(range, '-');
     int first = 0;
     int last = 0;
-    if (!absl::SimpleAtoi(ends.first, &first) || !absl::SimpleAtoi(ends.second.empty() ? ends.first : ends.second, &last)) continue;
+    if (!absl::SimpleAtoi(ends.first, &first) ||
+        !absl::SimpleAtoi(ends.second.empty() ? ends.first : ends.second, &last))
+      continue;
     for (int cpu = first; cpu <= last && cpu < CPU_SETSIZE; ++cpu) cpus.push_back(cpu);
   }
   return cpus;
@@ -72,7 +77,8 @@ Cpus CandidateCpus(const Host& host, const std::string& gpu_pci_address) {
   }
   if (gpu_pci_address.empty()) return allowed;
   Cpus near;
-  std::ranges::set_intersection(allowed, ParseCpuList(host.Read("/sys/bus/pci/devices/" + gpu_pci_address + "/local_cpulist")),
+  std::ranges::set_intersection(allowed,
+                                ParseCpuList(host.Read("/sys/bus/pci/devices/" + gpu_pci_address + "/local_cpulist")),
                                 std::back_inserter(near));
   return near.empty() ? allowed : near;
 }
@@ -83,7 +89,8 @@ Cpus ShareOf(const Host& host, const Cpus& cpus, int index, int ranks) {
   const auto each = static_cast<int>(cores.size()) / ranks;
   if (each == 0) return cpus;
   Cpus share;
-  for (int core = index * each; core < (index + 1) * each; ++core) share.insert(share.end(), cores[core].begin(), cores[core].end());
+  for (int core = index * each; core < (index + 1) * each; ++core)
+    share.insert(share.end(), cores[core].begin(), cores[core].end());
   std::ranges::sort(share);
   return share;
 }
@@ -100,7 +107,8 @@ void BindTo(const Cpus& cpus) {
   for (const int cpu : cpus) CPU_SET(cpu, &set);
   for (const std::filesystem::path& task : Host().List("/proc/self/task")) {
     // Binding is for speed only, so a refusal is no error.
-    if (int thread = 0; absl::SimpleAtoi(task.filename().string(), &thread)) sched_setaffinity(thread, sizeof set, &set);
+    if (int thread = 0; absl::SimpleAtoi(task.filename().string(), &thread))
+      sched_setaffinity(thread, sizeof set, &set);
   }
 }
 

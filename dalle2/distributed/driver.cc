@@ -15,7 +15,7 @@ namespace dalle2 {
 namespace {
 
 constexpr int kOldestDriver = 525;
-constexpr int kCompatDriver = 575;       // That of cuda-compat 12.9.
+constexpr int kCompatDriver = 575;        // That of cuda-compat 12.9.
 constexpr int kOldestCompatBranch = 470;  // The oldest long-term branch that any cuda-compat 12 ran on.
 constexpr std::string_view kUseCpu = " To train on the CPU, set train.device=cpu.";
 
@@ -23,7 +23,8 @@ constexpr std::string_view kUseCpu = " To train on the CPU, set train.device=cpu
 std::string KernelModuleVersion(const Host& host) {
   const std::string text = host.Read("/proc/driver/nvidia/version");
   for (const std::string_view word : absl::StrSplit(text.substr(0, text.find('\n')), ' ', absl::SkipEmpty())) {
-    if (absl::StrContains(word, '.') && word.find_first_not_of("0123456789.") == std::string_view::npos) return std::string(word);
+    if (absl::StrContains(word, '.') && word.find_first_not_of("0123456789.") == std::string_view::npos)
+      return std::string(word);
   }
   return host.Read("/sys/module/nvidia/version");
 }
@@ -79,8 +80,8 @@ absl::StatusOr<Driver> ChooseDriver(const Host& host) {
   if (major >= kOldestDriver) {
     return BadInput("DALLE2_DRIVER is compat on driver ", version, ", but cuda-compat ", obstacle, ". Unset it.");
   }
-  return BadInput("this node has NVIDIA driver ", version, ", and CUDA 12 needs ", kOldestDriver, " or later. cuda-compat ",
-                  obstacle, ". Ask for a newer driver.", kUseCpu);
+  return BadInput("this node has NVIDIA driver ", version, ", and CUDA 12 needs ", kOldestDriver,
+                  " or later. cuda-compat ", obstacle, ". Ask for a newer driver.", kUseCpu);
 }
 
 absl::Status LoadDriver(const Driver& driver, const Host& host) {
@@ -97,8 +98,8 @@ absl::Status LoadDriver(const Driver& driver, const Host& host) {
 
 absl::Status ExplainDriverError(const Driver& driver, const absl::Status& error) {
   if (driver.kind == Driver::Kind::kCompat) {
-    return BadInput(error.message(), " This node has NVIDIA driver ", driver.version, ", which cuda-compat does not support. ",
-                    "Ask for driver ", kOldestDriver, " or later.", kUseCpu);
+    return BadInput(error.message(), " This node has NVIDIA driver ", driver.version,
+                    ", which cuda-compat does not support. ", "Ask for driver ", kOldestDriver, " or later.", kUseCpu);
   }
   return BadInput(error.message(), " This node has ", driver.Describe(), ", and CUDA 12 needs ", kOldestDriver,
                   " or later. Check that nvidia-smi works, and that LD_LIBRARY_PATH names no other libcuda.", kUseCpu);
@@ -121,7 +122,8 @@ absl::StatusOr<std::string> WhyNoGpu(TrainConfig::Device wanted, bool built_with
     reason = "CUDA_VISIBLE_DEVICES hides all GPUs";
   } else if (!version.empty()) {
     // A CUDA build on a GPU node: nobody means to train on its CPU.
-    return BadInput("this node has NVIDIA driver ", version, ", but no GPU is visible. Pass --nv to Apptainer or --gpus=all ",
+    return BadInput("this node has NVIDIA driver ", version,
+                    ", but no GPU is visible. Pass --nv to Apptainer or --gpus=all ",
                     "to Docker, ask Slurm for GPUs, and check CUDA_VISIBLE_DEVICES.", kUseCpu);
   } else if (HasNvidiaCard(host)) {
     reason = absl::StrCat("this node's GPU has no NVIDIA driver, and CUDA 12 needs ", kOldestDriver, " or later");

@@ -31,7 +31,8 @@ std::vector<fs::path> LibraryFolders(const Host& host) {
   for (const fs::path& prefix : prefixes) {
     folders.insert(folders.end(), {prefix, prefix / "lib", prefix / "lib64", prefix / "lib/x86_64-linux-gnu"});
   }
-  for (const std::string_view folder : absl::StrSplit(Lookup(host.environment, "LD_LIBRARY_PATH"), ':', absl::SkipEmpty())) {
+  for (const std::string_view folder :
+       absl::StrSplit(Lookup(host.environment, "LD_LIBRARY_PATH"), ':', absl::SkipEmpty())) {
     folders.emplace_back(folder);
   }
   return folders;
@@ -73,7 +74,8 @@ Efa FindEfa(const Host& host) {
   const auto count_in = [&](const fs::path& folder, const auto& is_efa) {
     return static_cast<int>(std::ranges::count_if(host.List(folder), is_efa));
   };
-  efa.devices = count_in("/sys/class/infiniband", [&](const fs::path& device) { return host.Read(device / "device/vendor") == kAmazonVendor; });
+  efa.devices = count_in("/sys/class/infiniband",
+                         [&](const fs::path& device) { return host.Read(device / "device/vendor") == kAmazonVendor; });
   if (efa.devices == 0) {
     efa.devices = count_in("/sys/bus/pci/devices", [&](const fs::path& device) {
       return host.Read(device / "vendor") == kAmazonVendor && host.Read(device / "device").starts_with("0xefa");
@@ -90,7 +92,8 @@ Efa FindEfa(const Host& host) {
     if (efa.plugin.empty()) efa.obstacles.push_back(absl::StrCat("the aws-ofi-nccl plugin is missing. ", kSupply));
   } else {
     efa.plugin = FindLibrary(host, {named, absl::StrCat("libnccl-net-", named, ".so")});
-    if (efa.plugin.empty()) efa.obstacles.push_back(absl::StrCat("NCCL_NET_PLUGIN is ", named, ", and there is no such plugin. Unset it."));
+    if (efa.plugin.empty())
+      efa.obstacles.push_back(absl::StrCat("NCCL_NET_PLUGIN is ", named, ", and there is no such plugin. Unset it."));
   }
   efa.libfabric = FindLibrary(host, {"libfabric.so.1"});
   if (efa.libfabric.empty()) efa.obstacles.push_back(absl::StrCat("libfabric is missing. ", kSupply));
@@ -125,7 +128,8 @@ void LoadEfa(Efa& efa, const Host& host, bool require) {
   if (plugin == nullptr) return;
   // A plugin exports a table for each version of NCCL's interface, and its first member is the network's name.
   for (int interface = 16; interface >= 6; --interface) {
-    const auto* name = static_cast<const char* const*>(dlsym(plugin, absl::StrCat("ncclNetPlugin_v", interface).c_str()));
+    const auto* name =
+        static_cast<const char* const*>(dlsym(plugin, absl::StrCat("ncclNetPlugin_v", interface).c_str()));
     if (name == nullptr) continue;
     setenv("NCCL_NET_PLUGIN", host.At(efa.plugin).c_str(), 1);
     if (require) setenv("NCCL_NET", *name, 0);
@@ -137,13 +141,15 @@ void LoadEfa(Efa& efa, const Host& host, bool require) {
 std::vector<std::string> OutdatedSettings(const Environment& environment) {
   std::vector<std::string> lines;
   const auto note = [&](const char* name, std::string_view verdict) {
-    if (environment.contains(name)) lines.push_back(absl::StrCat(name, "=", environment.at(name), " ", verdict, ". Remove it."));
+    if (environment.contains(name))
+      lines.push_back(absl::StrCat(name, "=", environment.at(name), " ", verdict, ". Remove it."));
   };
   if (absl::EqualsIgnoreCase(Lookup(environment, "NCCL_PROTO"), "simple")) {
     note("NCCL_PROTO", "turns off NCCL's low-latency protocols, which the EFA plugin now chooses itself");
   }
   note("NCCL_TREE_THRESHOLD", "no longer exists");
-  for (const char* name : {"FI_EFA_USE_DEVICE_RDMA", "FI_EFA_FORK_SAFE", "FI_EFA_ENABLE_SHM_TRANSFER"}) note(name, "is no longer needed");
+  for (const char* name : {"FI_EFA_USE_DEVICE_RDMA", "FI_EFA_FORK_SAFE", "FI_EFA_ENABLE_SHM_TRANSFER"})
+    note(name, "is no longer needed");
   if (Lookup(environment, "FI_PROVIDER") == "efa") note("FI_PROVIDER", "is no longer needed");
   return lines;
 }

@@ -1,5 +1,8 @@
 #include "dalle2/distributed/gloo_backend.h"
 
+#include <iostream>
+
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_split.h"
 #include "torch/csrc/distributed/c10d/ProcessGroupGloo.hpp"
 
@@ -14,6 +17,8 @@ c10::intrusive_ptr<c10d::Backend> MakeGlooBackend(const c10::intrusive_ptr<c10d:
   for (const std::string& name : interfaces) options->devices.push_back(Gloo::createDeviceForInterface(name));
   if (interfaces.empty()) options->devices.push_back(Gloo::createDeviceForHostname(address));
   options->threads = 2 * static_cast<int>(options->devices.size());
+  // Each rank would announce its connections on standard output.
+  const absl::Cleanup restore = [buffer = std::cout.rdbuf(nullptr)] { std::cout.rdbuf(buffer); };
   return c10::make_intrusive<Gloo>(store, world.rank, world.size, options);
 }
 

@@ -22,7 +22,8 @@ std::string NcclVersion() {
 
 absl::StatusOr<std::vector<Gpu>> ListGpus() {
   const auto failed = [](cudaError_t error) {
-    return BadInput("CUDA ", CudaVersion(), " cannot start: ", cudaGetErrorString(error), " (error ", static_cast<int>(error), ").");
+    return BadInput("CUDA ", CudaVersion(), " cannot start: ", cudaGetErrorString(error), " (error ",
+                    static_cast<int>(error), ").");
   };
   std::vector<Gpu> gpus;
   int driver = 0;

@@ -33,7 +33,8 @@ int TakeCores(Communicator& group, const Host& host, const DeviceChoice& choice,
   const auto sharers = static_cast<int>(std::ranges::count(all, all[group.rank()]));
   const Cpus share = ShareOf(host, candidates, index, sharers);
   const int cores = sharers > 1 && share == candidates ? 1 : UsableCores(host, share, world.local_size);
-  if (threads == 0 && !(absl::SimpleAtoi(Lookup(host.environment, "OMP_NUM_THREADS"), &threads) && threads > 0)) threads = cores;
+  if (threads == 0 && !(absl::SimpleAtoi(Lookup(host.environment, "OMP_NUM_THREADS"), &threads) && threads > 0))
+    threads = cores;
 
   at::set_num_threads(threads);
   // OpenMP's threads would otherwise spin for 200 ms after each kernel, on cores that the loader and Gloo need.
@@ -46,13 +47,15 @@ int TakeCores(Communicator& group, const Host& host, const DeviceChoice& choice,
 
 absl::Status PrepareFabric(const Host& host, const World& world, const DeviceChoice& choice, bool require_efa) {
   if (require_efa && !choice.gpu) {
-    return BadInput("parallel.require_efa is true, but only NCCL can use EFA, and this job runs on ", choice.description, ".");
+    return BadInput("parallel.require_efa is true, but only NCCL can use EFA, and this job runs on ",
+                    choice.description, ".");
   }
   if (!choice.gpu || (world.local_size == world.size && !require_efa)) return absl::OkStatus();
   Efa efa = FindEfa(host);
   LoadEfa(efa, host, require_efa);
   if (efa.devices == 0) {
-    return require_efa ? BadInput("parallel.require_efa is true, and ", HostName(), " has no EFA device.") : absl::OkStatus();
+    return require_efa ? BadInput("parallel.require_efa is true, and ", HostName(), " has no EFA device.")
+                       : absl::OkStatus();
   }
   if (world.rank == 0) {
     for (const std::string& line : OutdatedSettings(host.environment)) LOG(WARNING) << line;
@@ -61,7 +64,8 @@ absl::Status PrepareFabric(const Host& host, const World& world, const DeviceCho
     LOG(INFO) << "NCCL is set to use EFA, through " << efa.plugin.string() << ".";
     return absl::OkStatus();
   }
-  const std::string text = absl::StrCat(HostName(), " has EFA, but NCCL would fall back to TCP: ", absl::StrJoin(efa.obstacles, " Also, "));
+  const std::string text =
+      absl::StrCat(HostName(), " has EFA, but NCCL would fall back to TCP: ", absl::StrJoin(efa.obstacles, " Also, "));
   if (require_efa) return BadInput(text);
   if (world.local_rank == 0) LOG(WARNING) << text << " parallel.require_efa=true makes this an error.";
   return absl::OkStatus();
@@ -87,7 +91,8 @@ absl::StatusOr<DeviceChoice> ChooseDevice(TrainConfig::Device wanted, int local_
       // With --gpus-per-task each rank sees only its own, as number 0.
       const int index = local_rank % static_cast<int>(gpus->size());
       const Gpu& gpu = (*gpus)[index];
-      if (gpu.capability < 70) return BadInput(gpu.name, " is older than the V100, the oldest GPU that dalle2 supports.");
+      if (gpu.capability < 70)
+        return BadInput(gpu.name, " is older than the V100, the oldest GPU that dalle2 supports.");
       return DeviceChoice{UseGpu(index), gpu, absl::StrCat(gpu.name, " (", driver.Describe(), ")")};
     }
   }
@@ -100,9 +105,11 @@ absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice)
   const auto first = std::ranges::find(all, all[group.rank()]) - all.begin();
   absl::Status status;
   if (!choice.gpu && !std::ranges::all_of(all, &std::string::empty)) {
-    status = BadInput(HostName(), " would use ", choice.description, ", and other ranks have GPUs. Leave that node out.");
+    status =
+        BadInput(HostName(), " would use ", choice.description, ", and other ranks have GPUs. Leave that node out.");
   } else if (choice.gpu && first != group.rank()) {
-    status = BadInput("this rank and rank ", first, " have the same GPU on ", HostName(), ". Start one rank for each GPU.");
+    status =
+        BadInput("this rank and rank ", first, " have the same GPU on ", HostName(), ". Start one rank for each GPU.");
   }
   return Agree(group, status);
 }

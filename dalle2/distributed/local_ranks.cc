@@ -50,7 +50,8 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
       const auto rank = running.extract(pid);
       if (rank.empty() || failed) continue;
       if (WIFSIGNALED(status)) {
-        LOG(ERROR) << "local rank " << rank.mapped() << " on " << HostName() << " ended: " << strsignal(WTERMSIG(status)) << ".";
+        LOG(ERROR) << "local rank " << rank.mapped() << " on " << HostName()
+                   << " ended: " << strsignal(WTERMSIG(status)) << ".";
       }
       result = WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure;
       failed = result != kExitDone && result != kExitRunAgain;
@@ -64,7 +65,14 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
 
 bool IsLocalRank() { return getenv(kNprocIndexVariable) != nullptr; }
 
+void UnblockSignals() {
+  sigset_t none;
+  sigemptyset(&none);
+  sigprocmask(SIG_SETMASK, &none, nullptr);
+}
+
 absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool>& stop_requested) {
+  if (count < 1 || count > 1024) return BadInput("--nproc is ", count, ". It must be from 1 to 1024.");
   ASSIGN_OR_RETURN(const World outer, WorldFromEnvironment(CurrentEnvironment()));
   Listener store = {-1, 0};
   if (outer.size == 1) {

@@ -10,6 +10,9 @@ namespace dalle2 {
 // Whether this process is one of those copies.
 bool IsLocalRank();
 
+// Lets through the signals that a local rank starts with blocked. Call it once their handlers are in place.
+void UnblockSignals();
+
 // Returns the job's exit status. SIGTERM, SIGUSR1 and SIGINT are passed on. If a rank fails, the others are killed; if
 // this process is killed, all are. The ranks start with those signals blocked, so none is lost before its handler.
 // `stop_requested` says whether one came before this call.

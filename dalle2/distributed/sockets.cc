@@ -18,7 +18,8 @@ namespace {
 using Addresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
 
 absl::StatusOr<Addresses> Resolve(const std::string& host, int port, int type) {
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_family = host == "localhost" ? AF_INET : AF_UNSPEC, .ai_socktype = type};
+  const addrinfo hints = {
+      .ai_flags = AI_NUMERICSERV, .ai_family = host == "localhost" ? AF_INET : AF_UNSPEC, .ai_socktype = type};
   addrinfo* found = nullptr;
   if (const int error = getaddrinfo(host.c_str(), absl::StrCat(port).c_str(), &hints, &found); error != 0) {
     return BadInput("cannot resolve '", host, "', where the ranks are to meet: ", gai_strerror(error),
@@ -78,7 +79,9 @@ absl::StatusOr<std::string> AddressTowards(const std::string& host) {
   return BadInput("this node has no route to ", host, ". Set MASTER_ADDR to an address of rank 0 that it can reach.");
 }
 
-bool IsLoopbackName(const std::string& host) { return host == "localhost" || host == "::1" || host.starts_with("127."); }
+bool IsLoopbackName(const std::string& host) {
+  return host == "localhost" || host == "::1" || host.starts_with("127.");
+}
 
 std::string HostName() {
   std::array<char, 256> name{};

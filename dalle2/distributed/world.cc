@@ -33,7 +33,8 @@ absl::StatusOr<int> Integer(const Environment& environment, std::string_view nam
   int value = 0;
   const std::string text = Lookup(environment, name);
   if (absl::SimpleAtoi(text, &value) && value >= least && value <= most) return value;
-  return BadInput("the environment variable ", name, " is '", text, "'. It must be a number from ", least, " to ", most, ".");
+  return BadInput("the environment variable ", name, " is '", text, "'. It must be a number from ", least, " to ", most,
+                  ".");
 }
 
 // The batch script's shell and salloc's have SLURM_PROCID too. Their steps have no number, or one just below 2^32.
@@ -58,7 +59,8 @@ absl::StatusOr<int> SlurmTasksHere(const Environment& environment) {
     const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(absl::StripSuffix(run, ")"), "(x");
     int tasks = 0;
     int nodes = 1;
-    if (!absl::SimpleAtoi(parts.first, &tasks) || !(parts.second.empty() || absl::SimpleAtoi(parts.second, &nodes))) break;
+    if (!absl::SimpleAtoi(parts.first, &tasks) || !(parts.second.empty() || absl::SimpleAtoi(parts.second, &nodes)))
+      break;
     node -= nodes;
     if (node < 0) return tasks;
   }
@@ -82,12 +84,14 @@ absl::Status ReadRanks(const Launcher& launcher, const Environment& environment,
 }
 
 absl::Status FindMaster(const Environment& environment, World& world) {
-  const std::string nodes = Lookup(environment, world.launcher == "srun" ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST");
+  const std::string nodes =
+      Lookup(environment, world.launcher == "srun" ? "SLURM_STEP_NODELIST" : "SLURM_JOB_NODELIST");
   if (const std::string host = Lookup(environment, "MASTER_ADDR"); !host.empty()) {
     world.master_host = host;
   } else if (world.local_size < world.size) {
     if (nodes.empty()) {
-      return BadInput(world.launcher, " started ranks on several nodes, and MASTER_ADDR is not set. Set it to the name of ",
+      return BadInput(world.launcher,
+                      " started ranks on several nodes, and MASTER_ADDR is not set. Set it to the name of ",
                       "rank 0's node, for all ranks (mpirun -x MASTER_ADDR=NODE, or -genv MASTER_ADDR NODE).");
     }
     ASSIGN_OR_RETURN(const std::vector<std::string> names, ExpandNodeList(nodes));
@@ -98,7 +102,8 @@ absl::Status FindMaster(const Environment& environment, World& world) {
   } else {
     // Jobs that share a node should not share a port. This range lies below the ephemeral one.
     uint64_t job = 0;
-    for (const char* name : {"SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}) job = Hash(job, Lookup(environment, name));
+    for (const char* name : {"SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"})
+      job = Hash(job, Lookup(environment, name));
     if (world.launcher == "srun") job = Hash(job, Lookup(environment, "SLURM_STEP_ID"));
     world.master_port = 20000 + static_cast<int>(job % 10000);
   }

@@ -27,7 +27,7 @@ struct World {
   // Where the ranks meet.
   std::string master_host = "127.0.0.1";
   int master_port = 0;
-  int master_socket = -1;       // If rank 0 inherits a socket that already listens there.
+  int master_socket = -1;        // If rank 0 inherits a socket that already listens there.
   bool launcher_serves = false;  // torchrun's agent is already listening there.
   std::string attempt;           // Keeps a restarted job from reading the last attempt's keys.
 };

@@ -41,7 +41,7 @@ File::~File() {
 }
 
 absl::StatusOr<int64_t> File::Size() const {
-  struct stat info {};
+  struct stat info{};
   if (fstat(descriptor_, &info) != 0) return FileError("read", path_, errno);
   return info.st_size;
 }

@@ -67,7 +67,8 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view bytes) {
   tjhandle codec = owner.get();
   const auto check = [&](int result) {
     const std::string_view text = tj3GetErrorStr(codec);
-    return result == 0 || IsHarmless(text, bytes) ? absl::OkStatus() : BadInput("its JPEG data is damaged (", text, ")");
+    return result == 0 || IsHarmless(text, bytes) ? absl::OkStatus()
+                                                  : BadInput("its JPEG data is damaged (", text, ")");
   };
   tj3Set(codec, TJPARAM_SCANLIMIT, 500);
   RETURN_IF_ERROR(check(tj3DecompressHeader(codec, Data(bytes), bytes.size())));

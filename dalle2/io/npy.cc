@@ -116,8 +116,8 @@ NpyRows::NpyRows(File file, NpyHeader header, int64_t file_bytes)
     : file_(std::move(file)),
       header_(std::move(header)),
       row_items_(Product(std::span(header_.shape).subspan(1))),
-      whole_rows_(std::min(header_.shape[0],
-                           (file_bytes - header_.data_offset) / std::max<int64_t>(row_items_ * header_.item_bytes, 1))) {}
+      whole_rows_(std::min(header_.shape[0], (file_bytes - header_.data_offset) /
+                                                 std::max<int64_t>(row_items_ * header_.item_bytes, 1))) {}
 
 absl::StatusOr<NpyRows> NpyRows::Open(const Path& path) {
   ASSIGN_OR_RETURN(File file, File::OpenToRead(path));

@@ -9,7 +9,8 @@ absl::StatusOr<File> CreateSafetensors(const Path& path, const std::vector<Safet
   nlohmann::json header = nlohmann::json::object();
   int64_t offset = 0;
   for (const SafetensorsEntry& entry : entries) {
-    header[entry.key] = {{"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {offset, offset + entry.bytes}}};
+    header[entry.key] = {
+        {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {offset, offset + entry.bytes}}};
     offset += entry.bytes;
   }
   std::string text = header.dump();

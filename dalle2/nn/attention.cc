@@ -10,7 +10,8 @@ at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) { return x.unflatten(2
 at::Tensor MergeHeads(const at::Tensor& x) { return x.transpose(1, 2).flatten(2); }
 
 // `kv` is [batch, tokens, 2 * heads * head_dim], keys first. `null_kv` is [2, head_dim].
-at::Tensor AttendWithNull(at::Tensor q, const at::Tensor& kv, const at::Tensor& null_kv, const AttentionOptions& options) {
+at::Tensor AttendWithNull(at::Tensor q, const at::Tensor& kv, const at::Tensor& null_kv,
+                          const AttentionOptions& options) {
   const int64_t heads = q.size(1);
   const auto with_null = [&](int64_t which) {
     const at::Tensor null = null_kv[which].to(kv.scalar_type()).expand({kv.size(0), heads, 1, -1});

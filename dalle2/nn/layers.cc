@@ -45,7 +45,8 @@ at::Tensor GroupNorm::Forward(const at::Tensor& x) const {
 }
 
 LayerNorm::LayerNorm(int64_t dim)
-    : weight_(AddParameter("weight", {dim}, Init::Constant(1))), bias_(AddParameter("bias", {dim}, Init::Constant(0))) {}
+    : weight_(AddParameter("weight", {dim}, Init::Constant(1))),
+      bias_(AddParameter("bias", {dim}, Init::Constant(0))) {}
 
 at::Tensor LayerNorm::Forward(const at::Tensor& x) const {
   return at::layer_norm(x, x.size(-1), *weight_, *bias_, kEpsilon);

@@ -20,7 +20,8 @@ std::vector<NamedParameter> Module::Parameters(const std::string& prefix) {
   std::vector<NamedParameter> all;
   all.reserve(parameters_.size());
   for (const auto& [name, parameter] : parameters_) all.push_back({stem + name, parameter.get()});
-  for (const auto& [name, child] : children_) std::ranges::move(child->Parameters(stem + name), std::back_inserter(all));
+  for (const auto& [name, child] : children_)
+    std::ranges::move(child->Parameters(stem + name), std::back_inserter(all));
   return all;
 }
 

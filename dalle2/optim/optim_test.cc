@@ -9,7 +9,9 @@ namespace dalle2 {
 namespace {
 
 at::Tensor Scalar(double value) { return at::full({}, value); }
-at::Tensor Padded(const at::Tensor& values) { return at::constant_pad_nd(values.flatten(), {0, 1024 - values.numel()}); }
+at::Tensor Padded(const at::Tensor& values) {
+  return at::constant_pad_nd(values.flatten(), {0, 1024 - values.numel()});
+}
 at::Tensor Joined(const Tensors& buffers) { return at::cat({buffers[0].slice(0, 0, 20), buffers[1].slice(0, 0, 4)}); }
 
 // Between the recorded steps come steps that are not finite. They must leave no trace.

@@ -32,12 +32,14 @@ absl::StatusOr<at::Tensor> ReadRows(std::string_view flag, const Path& path, con
   if (shape.size() == row_shape.size()) shape.insert(shape.begin(), 1);
   const auto fits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
   if (shape.empty() || array->values.empty() || !std::ranges::equal(std::span(shape).subspan(1), row_shape, fits)) {
-    return BadInput(flag, ": ", path.string(), " has shape ", FormatShape(array->shape), ", and this decoder needs rows of ",
+    return BadInput(flag, ": ", path.string(), " has shape ", FormatShape(array->shape),
+                    ", and this decoder needs rows of ",
                     absl::StrReplaceAll(FormatShape(row_shape), {{"-1", "tokens"}}), ".");
   }
   at::Tensor rows = at::from_blob(array->values.data(), shape).clone();
   if (const at::Tensor bad = ~rows.isfinite().flatten(1).all(1); bad.any().item<bool>()) {
-    return BadInput(flag, ": row ", bad.nonzero()[0].item<int64_t>(), " of ", path.string(), " is not finite. Remove it.");
+    return BadInput(flag, ": row ", bad.nonzero()[0].item<int64_t>(), " of ", path.string(),
+                    " is not finite. Remove it.");
   }
   return rows;
 }
@@ -46,9 +48,12 @@ absl::StatusOr<at::Tensor> ReadRows(std::string_view flag, const Path& path, con
 absl::StatusOr<TensorMap> ReadInputs(const Decoder& decoder, const DrawRequest& request) {
   const SampleSpec spec = SpecOf(decoder.config().unet());
   TensorMap inputs;
-  const auto condition = [&](const char* name, std::string_view flag, const Path& path, const std::vector<int64_t>& shape) -> absl::Status {
-    if (shape.back() == 0) return path.empty() ? absl::OkStatus() : BadInput("this decoder takes no ", flag, ". Leave it out.");
-    if (path.empty()) return BadInput("this decoder needs ", flag, ": a .npy file whose last dimension is ", shape.back(), ".");
+  const auto condition = [&](const char* name, std::string_view flag, const Path& path,
+                             const std::vector<int64_t>& shape) -> absl::Status {
+    if (shape.back() == 0)
+      return path.empty() ? absl::OkStatus() : BadInput("this decoder takes no ", flag, ". Leave it out.");
+    if (path.empty())
+      return BadInput("this decoder needs ", flag, ": a .npy file whose last dimension is ", shape.back(), ".");
     ASSIGN_OR_RETURN(const at::Tensor rows, ReadRows(flag, path, shape));
     inputs[name] = rows.repeat_interleave(request.count, 0);
     return absl::OkStatus();
@@ -60,7 +65,8 @@ absl::StatusOr<TensorMap> ReadInputs(const Decoder& decoder, const DrawRequest& 
   }
   for (const auto& [name, rows] : inputs) {
     if (const auto& [first_name, first] = *inputs.begin(); rows.size(0) != first.size(0)) {
-      return BadInput(first_name, " gives ", first.size(0), " pictures, and ", name, " gives ", rows.size(0), ". They must agree.");
+      return BadInput(first_name, " gives ", first.size(0), " pictures, and ", name, " gives ", rows.size(0),
+                      ". They must agree.");
     }
   }
   return inputs;
@@ -69,27 +75,33 @@ absl::StatusOr<TensorMap> ReadInputs(const Decoder& decoder, const DrawRequest& 
 }  // namespace
 
 absl::StatusOr<Task> MakeDecoderTask(const Config& config, at::Device device) {
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder, Decoder::Create(config.decoder(), config.data().image_size(), device));
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder,
+                   Decoder::Create(config.decoder(), config.data().image_size(), device));
   const SampleSpec spec = SpecOf(decoder->config().unet());
   RETURN_IF_ERROR(CheckDataConfig(config.data(), spec));
   const bool built_in = config.data().url() == kShapesUrl;
 
   Task task = {.config = config, .network = BuildUnet(decoder->config().unet()), .objective = decoder};
   *task.config.mutable_decoder() = decoder->config();
-  task.prepare_data = [built_in](const Path& folder) { return built_in ? WriteShapes(folder / "data") : absl::OkStatus(); };
+  task.prepare_data = [built_in](const Path& folder) {
+    return built_in ? WriteShapes(folder / "data") : absl::OkStatus();
+  };
   task.open_data = [config, spec, built_in](const Path& folder) {
     DataConfig data = config.data();
     if (built_in) data.set_url(folder / "data");
     return OpenWebDataset(data, spec, config.seed());
   };
   task.remark_on = [decoder](const TensorMap& batch) { RemarkOnLengths(decoder->config(), batch); };
-  task.draw = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) { return decoder->Draw(batch, rng, infer); };
+  task.draw = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    return decoder->Draw(batch, rng, infer);
+  };
   return task;
 }
 
-absl::Status DrawWithDecoder(const Config& config, CheckpointReader& checkpoint, const DrawRequest& request, const Job& job,
-                             const PictureSink& sink) {
-  ASSIGN_OR_RETURN(const std::unique_ptr<Decoder> decoder, Decoder::Create(config.decoder(), config.data().image_size(), job.device));
+absl::Status DrawWithDecoder(const Config& config, CheckpointReader& checkpoint, const DrawRequest& request,
+                             const Job& job, const PictureSink& sink) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Decoder> decoder,
+                   Decoder::Create(config.decoder(), config.data().image_size(), job.device));
   ASSIGN_OR_RETURN(const TensorMap inputs, ReadInputs(*decoder, request));
   const Network network = BuildUnet(decoder->config().unet());
   const bool averaged = request.averaged && config.ema().enabled();
@@ -106,7 +118,9 @@ absl::Status DrawWithDecoder(const Config& config, CheckpointReader& checkpoint,
     const int64_t end = std::min(begin + request.batch_size, pictures);
     TensorMap batch = ToDevice(SliceBatch(inputs, begin, end), job.device);
     const Rng rng = Rng(request.seed, job.device).Fork("sample").ForSamples(begin, end - begin);
-    const auto infer = [&](const TensorMap& values) { return Infer(network, values, rng, {job.device, job.precision}); };
+    const auto infer = [&](const TensorMap& values) {
+      return Infer(network, values, rng, {job.device, job.precision});
+    };
     RETURN_IF_ERROR(sink(begin, decoder->Draw(batch, rng, infer, batch["init_noise"]).cpu()));
   }
   return absl::OkStatus();

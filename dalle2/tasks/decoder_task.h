@@ -19,7 +19,7 @@ struct DrawRequest {
   // .npy files, with a row for each condition. Those that the decoder does not take must be empty.
   Path image_embeds;
   Path text_encodings;
-  Path init_noise;  // Optional: a row for each picture.
+  Path init_noise;    // Optional: a row for each picture.
   int64_t count = 1;  // Pictures for each condition.
   int64_t batch_size = 1;
   uint64_t seed = 0;
@@ -30,7 +30,7 @@ struct DrawRequest {
 using PictureSink = std::function<absl::Status(int64_t first, const at::Tensor& pictures)>;
 
 // `config` is the checkpoint's, with the sampler that the user chose. Picture i depends on the seed and on i only.
-absl::Status DrawWithDecoder(const Config& config, CheckpointReader& checkpoint, const DrawRequest& request, const Job& job,
-                             const PictureSink& sink);
+absl::Status DrawWithDecoder(const Config& config, CheckpointReader& checkpoint, const DrawRequest& request,
+                             const Job& job, const PictureSink& sink);
 
 }  // namespace dalle2

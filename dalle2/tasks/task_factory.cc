@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/shapes.h"
 #include "dalle2/tasks/decoder_task.h"
 #include "dalle2/training/plan.h"
 
@@ -13,5 +14,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
   RETURN_IF_ERROR(CheckTrainConfig(config));
   return MakeDecoderTask(config, device);
 }
+
+bool IsBuiltInData(std::string_view url) { return url == kShapesUrl; }
 
 }  // namespace dalle2

@@ -35,7 +35,8 @@ at::Tensor Pattern(std::string_view name, at::IntArrayRef shape) {
   for (const char c : name) key = Mix(key ^ static_cast<uint8_t>(c));
   at::Tensor values = at::empty(shape);
   auto* data = values.data_ptr<float>();
-  for (int64_t i = 0, size = values.numel(); i < size; ++i) data[i] = static_cast<float>(Mix(key + i) >> 40) / (1 << 23) - 1;
+  for (int64_t i = 0, size = values.numel(); i < size; ++i)
+    data[i] = static_cast<float>(Mix(key + i) >> 40) / (1 << 23) - 1;
   return values;
 }
 
@@ -46,7 +47,8 @@ at::Tensor PatternWeight(const std::string& name, at::IntArrayRef shape) {
 }
 
 void BindPatternWeights(const std::vector<NamedParameter>& parameters) {
-  for (const auto& [name, parameter] : parameters) parameter->value = PatternWeight(name, parameter->shape).requires_grad_();
+  for (const auto& [name, parameter] : parameters)
+    parameter->value = PatternWeight(name, parameter->shape).requires_grad_();
 }
 
 testing::AssertionResult Close(const at::Tensor& actual, const at::Tensor& expected, double tolerance, double floor) {

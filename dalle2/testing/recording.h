@@ -28,7 +28,8 @@ at::Tensor PatternWeight(const std::string& name, at::IntArrayRef shape);
 void BindPatternWeights(const std::vector<NamedParameter>& parameters);
 
 // Whether no element is further off than `tolerance` times the largest expected magnitude, or times `floor`.
-testing::AssertionResult Close(const at::Tensor& actual, const at::Tensor& expected, double tolerance, double floor = 0);
+testing::AssertionResult Close(const at::Tensor& actual, const at::Tensor& expected, double tolerance,
+                               double floor = 0);
 
 // Expects exactly the recorded parameters, each with the recorded gradient.
 void ExpectRecordedGradients(std::vector<NamedParameter> parameters, const Recording& recording, double tolerance);

@@ -15,9 +15,12 @@ at::Tensor InRows(const at::Tensor& pictures, int64_t columns) {
 }  // namespace
 
 absl::Status WritePicture(const Path& path, const at::Tensor& picture) {
-  const at::Tensor bytes = (picture.nan_to_num().clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
+  const at::Tensor bytes =
+      (picture.nan_to_num().clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
   const uint8_t* data = bytes.data_ptr<uint8_t>();
-  const Image image = {static_cast<int>(bytes.size(1)), static_cast<int>(bytes.size(0)), static_cast<int>(bytes.size(2)),
+  const Image image = {static_cast<int>(bytes.size(1)),
+                       static_cast<int>(bytes.size(0)),
+                       static_cast<int>(bytes.size(2)),
                        {data, data + bytes.numel()}};
   RETURN_IF_ERROR(MakeFolders(path.parent_path()));
   return WriteFileAtomically(path, EncodePng(image));

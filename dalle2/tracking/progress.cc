@@ -21,8 +21,8 @@ Progress::Speed Progress::Measure(int64_t step) {
 void Progress::Print(double loss, const Speed& speed, bool always) {
   if (!always && since_print_.Seconds() < 2) return;
   since_print_ = {};
-  LOG(INFO) << absl::StrFormat("step %d/%d  loss %.4f  %.1f samples/s  %.0f%% waiting for data  %s left", step_, last_step_,
-                               loss, speed.samples_per_s, 100 * speed.data_wait_s / speed.seconds,
+  LOG(INFO) << absl::StrFormat("step %d/%d  loss %.4f  %.1f samples/s  %.0f%% waiting for data  %s left", step_,
+                               last_step_, loss, speed.samples_per_s, 100 * speed.data_wait_s / speed.seconds,
                                FormatSeconds(step_s_ * static_cast<double>(last_step_ - step_)));
 }
 

@@ -15,10 +15,12 @@ struct Interrupted : std::exception {};
 
 absl::StatusOr<Dataset::Count> CountTogether(Communicator& group, const Dataset& data, Split split, int64_t limit) {
   Dataset::Count count{};
-  ASSIGN_OR_RETURN(const std::string text, FromRankZero(group, [&]() -> absl::StatusOr<std::string> {
-                     ASSIGN_OR_RETURN(count, data.CountSamples(split, limit));
+  ASSIGN_OR_RETURN(const std::string text, FromRankZero(
+                                               group,
+                                               [&]() -> absl::StatusOr<std::string> {
+                                                 ASSIGN_OR_RETURN(count, data.CountSamples(split, limit));
                      return absl::StrCat(count.samples, count.estimated ? "~" : "");
-                   }));
+                                               }));
   return Dataset::Count{std::stoll(text), text.ends_with('~')};
 }
 
@@ -42,8 +44,10 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
   const int64_t plenty = 2 * std::min(task_.config.validation().samples(), INT64_MAX / 2);
   if (!counts_.contains(split)) {
     ASSIGN_OR_RETURN(counts_[split], CountTogether(*job_.group, data_, split, plenty));
-    if (counts_[split].samples == 0 && split == Split::kVal && task_.config.data().splits().val() > 0 && job_.group->rank() == 0) {
-      LOG(WARNING) << "no sample fell into the validation split, so there is no validation loss. Raise data.splits.val.";
+    if (counts_[split].samples == 0 && split == Split::kVal && task_.config.data().splits().val() > 0 &&
+        job_.group->rank() == 0) {
+      LOG(WARNING)
+          << "no sample fell into the validation split, so there is no validation loss. Raise data.splits.val.";
     }
   }
   const Dataset::Count& count = counts_[split];
@@ -74,7 +78,8 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
           const int64_t end = std::min(begin + stepper_.micro_batch(), share);
           const int64_t ordinal = number * reading.global_batch + reading.rank * share + begin;
           const Rng rng = Rng(0, job_.device).Fork("held out").ForSamples(ordinal, end - begin);
-          const Objective::Example example = task_.objective->Prepare(SliceBatch(input, begin, end), rng, number, infer);
+          const Objective::Example example =
+              task_.objective->Prepare(SliceBatch(input, begin, end), rng, number, infer);
           const at::Tensor losses = task_.objective->Loss(infer(example.inputs), example.targets);
           // The last batch is full like any other, and only its start counts.
           sums[kind].add_(losses.slice(0, 0, std::max<int64_t>(samples - ordinal, 0)).sum());
@@ -132,7 +137,8 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
   const std::vector<std::string> all = group.AllGather({static_cast<const char*>(drawn.data_ptr()), drawn.nbytes()});
   return OnRankZero(group, [&] {
     const at::Tensor joined = at::empty({group.size() * share, real.size(1), real.size(2), real.size(3)});
-    for (int rank = 0; rank < group.size(); ++rank) std::memcpy(joined[rank * share].data_ptr(), all[rank].data(), drawn.nbytes());
+    for (int rank = 0; rank < group.size(); ++rank)
+      std::memcpy(joined[rank * share].data_ptr(), all[rank].data(), drawn.nbytes());
     return WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, pictures)));
   });
 }

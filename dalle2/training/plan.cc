@@ -16,7 +16,8 @@ absl::Status CheckTrainConfig(const Config& config) {
   if (!train.has_global_batch_size() && !train.has_batch_size_per_rank()) {
     return BadInput("train.global_batch_size is not set. Give the samples of one step, over all ranks.");
   }
-  if (!train.has_steps() && !train.has_epochs()) return BadInput("the run has no length. Set train.steps or train.epochs.");
+  if (!train.has_steps() && !train.has_epochs())
+    return BadInput("the run has no length. Set train.steps or train.epochs.");
   const OptimizerConfig& optimizer = config.optimizer();
   if (optimizer.min_lr() > 0 && (optimizer.cosine_decay_steps() == 0 || optimizer.min_lr() > optimizer.lr())) {
     return BadInput("optimizer.min_lr needs optimizer.cosine_decay_steps, and must be at most optimizer.lr.");
@@ -26,7 +27,8 @@ absl::Status CheckTrainConfig(const Config& config) {
 
 bool NeedsSampleCount(const TrainConfig& train) { return !train.has_steps() && !train.has_epoch_samples(); }
 
-Plan::Plan(const Config& config, int64_t train_samples) : config_(config), epoch_samples_(0), last_step_(config.train().steps()) {
+Plan::Plan(const Config& config, int64_t train_samples)
+    : config_(config), epoch_samples_(0), last_step_(config.train().steps()) {
   const TrainConfig& train = config.train();
   if (train.has_steps()) return;
   epoch_samples_ = train.has_epoch_samples() ? train.epoch_samples() : train_samples;

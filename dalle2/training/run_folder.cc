@@ -27,7 +27,8 @@ absl::StatusOr<File> LockRunFolder(const Path& folder) {
   absl::StatusOr<File> lock = File::OpenToAppend(folder / ".lock");
   RETURN_IF_ERROR(At("--output_dir", lock.status()));
   if (flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0) return lock;
-  if (errno == EWOULDBLOCK) return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another --output_dir.");
+  if (errno == EWOULDBLOCK)
+    return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another --output_dir.");
   LOG(WARNING) << "the file system of " << folder.string() << " has no locks, so nothing keeps a second job out of it.";
   return lock;
 }
@@ -42,7 +43,8 @@ absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
   }
   if (steps.empty() && !HasContents(folder / "metrics.jsonl") && !HasContents(folder / "samples")) return std::nullopt;
   if (!Exists(folder / kConfigName)) {
-    return BadInput(folder.string(), " holds results, and no ", kConfigName, " that says whose. Give another --output_dir.");
+    return BadInput(folder.string(), " holds results, and no ", kConfigName,
+                    " that says whose. Give another --output_dir.");
   }
   ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / kConfigName));
   Config config;

@@ -48,7 +48,8 @@ absl::Status SaveSnapshot(Communicator& group, const CheckpointHistory& history,
   RETURN_IF_ERROR(OnRankZero(group, [&] { return history.Begin(); }));
   const TensorMap share = ShareToWrite(state, group);
   absl::StatusOr<Manifest> part = Manifest();
-  if (!share.empty()) part = WriteTensors(history.Draft(), absl::StrFormat("part-%05d.safetensors", group.rank()), share);
+  if (!share.empty())
+    part = WriteTensors(history.Draft(), absl::StrFormat("part-%05d.safetensors", group.rank()), share);
   if (absl::Status written = Agree(group, part.status()); !written.ok()) {
     if (group.rank() == 0) RemoveTree(history.Draft()).IgnoreError();
     return written;
@@ -70,10 +71,12 @@ absl::Status SaveSnapshot(Communicator& group, const CheckpointHistory& history,
 
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,
                                                      const TensorMap& state) {
-  ASSIGN_OR_RETURN(const std::string listed, FromRankZero(group, [&]() -> absl::StatusOr<std::string> {
-                     ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());
-                     return absl::StrJoin(steps, " ");
-                   }));
+  ASSIGN_OR_RETURN(const std::string listed, FromRankZero(
+                                                 group,
+                                                 [&]() -> absl::StatusOr<std::string> {
+                                                   ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());
+                                                   return absl::StrJoin(steps, " ");
+                                                 }));
   std::vector<std::pair<int64_t, absl::Status>> damaged;
   for (const std::string_view word : absl::StrSplit(listed, ' ', absl::SkipEmpty())) {
     const int64_t step = std::stoll(std::string(word));
@@ -88,7 +91,8 @@ absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const 
     RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
       for (const auto& [newer, fault] : damaged) {
         ASSIGN_OR_RETURN(const Path aside, history.SetAside(newer));
-        LOG(WARNING) << fault.message() << " That checkpoint is now " << aside.string() << ", and an older one is used.";
+        LOG(WARNING) << fault.message() << " That checkpoint is now " << aside.string()
+                     << ", and an older one is used.";
       }
       return absl::OkStatus();
     }));
@@ -96,7 +100,8 @@ absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const 
   }
   if (damaged.empty()) return std::nullopt;
   return OnRankZero(group, [&] {
-    return BadInput(damaged[0].second.message(), " No checkpoint of this run is whole. Restore one, or give another --output_dir.");
+    return BadInput(damaged[0].second.message(),
+                    " No checkpoint of this run is whole. Restore one, or give another --output_dir.");
   });
 }
 

@@ -7,7 +7,8 @@ namespace {
 
 std::vector<AdamW::Slice> SlicesOf(const ParameterStore& store) {
   std::vector<AdamW::Slice> slices;
-  for (const ParameterStore::Slice& slice : store.slices()) slices.push_back({slice.weights, slice.gradients, slice.decays});
+  for (const ParameterStore::Slice& slice : store.slices())
+    slices.push_back({slice.weights, slice.gradients, slice.decays});
   return slices;
 }
 
@@ -23,7 +24,8 @@ Stepper::Stepper(const Task& task, const Job& job)
     : task_(task),
       job_(job),
       rng_(Rng(task.config.seed(), job.device).Fork("train")),
-      store_(task.network, *job.group, job.device, static_cast<int64_t>(task.config.parallel().bucket_mib() * (1 << 20))),
+      store_(task.network, *job.group, job.device,
+             static_cast<int64_t>(task.config.parallel().bucket_mib() * (1 << 20))),
       executor_(task.network, store_, {job.device, job.precision, task.config.parallel().recompute()}),
       optimizer_(task.config.optimizer(), SlicesOf(store_)),
       scaler_(job.precision == at::kHalf, job.device) {

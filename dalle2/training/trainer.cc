@@ -36,7 +36,8 @@ class Trainer {
 
   absl::StatusOr<Ending> Run() {
     RETURN_IF_ERROR(Start());
-    const int64_t stop_at = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
+    const int64_t stop_at =
+        options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
     if (step_ >= stop_at) LOG(INFO) << "No step is left to take.";
     Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
     for (const int64_t first = step_ + 1; step_ < stop_at && !(stopping_ && saved_step_ == step_);) {
@@ -75,12 +76,13 @@ class Trainer {
     } else {
       stepper_.Initialize();
     }
-    absl::StatusOr<std::unique_ptr<Source>> source = data_.Open({.global_batch = task_.config.train().global_batch_size(),
-                                                                 .rank = group_.rank(),
-                                                                 .ranks = group_.size(),
-                                                                 .threads = job_.data_threads,
-                                                                 .batches_done = step_,
-                                                                 .cursor = cursor_});
+    absl::StatusOr<std::unique_ptr<Source>> source =
+        data_.Open({.global_batch = task_.config.train().global_batch_size(),
+                    .rank = group_.rank(),
+                    .ranks = group_.size(),
+                    .threads = job_.data_threads,
+                    .batches_done = step_,
+                    .cursor = cursor_});
     RETURN_IF_ERROR(Agree(group_, source.status()));
     source_ = *std::move(source);
     RETURN_IF_ERROR(OnRankZero(group_, [&]() -> absl::Status {
@@ -119,9 +121,10 @@ class Trainer {
   }
 
   absl::Status Diverged(const std::string& what) {
-    return Agree(group_, Failure(what, ", so step ", step_, " is not saved. ",
-                                 saved_step_ > 0 ? absl::StrCat("The checkpoint of step ", saved_step_, " is intact. ") : "",
-                                 "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
+    return Agree(group_,
+                 Failure(what, ", so step ", step_, " is not saved. ",
+                         saved_step_ > 0 ? absl::StrCat("The checkpoint of step ", saved_step_, " is intact. ") : "",
+                         "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
   absl::Status Evaluate() {
@@ -131,7 +134,8 @@ class Trainer {
     Metrics metrics;
     absl::Status status;
     if (plan_.Validates(step_)) status = evaluator_.AddLosses(Split::kVal, metrics);
-    if (status.ok() && plan_.Validates(step_) && step_ == plan_.last_step()) status = evaluator_.AddLosses(Split::kTest, metrics);
+    if (status.ok() && plan_.Validates(step_) && step_ == plan_.last_step())
+      status = evaluator_.AddLosses(Split::kTest, metrics);
     if (status.ok() && plan_.Draws(step_)) status = evaluator_.WriteGrid(grid);
     if (absl::IsCancelled(status)) return absl::OkStatus();
     RETURN_IF_ERROR(status);
@@ -158,7 +162,8 @@ class Trainer {
   }
 
   Ending Finish() {
-    if (const std::string skipped = data_.SkippedSummary(); !skipped.empty()) LOG(WARNING) << "Skipped " << skipped << ".";
+    if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
+      LOG(WARNING) << "Skipped " << skipped << ".";
     if (!stopping_) return Ending::kDone;
     LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";
     return Ending::kInterrupted;
@@ -185,12 +190,15 @@ class Trainer {
 
 // Claims the folder on rank 0, and gives every rank the config with its global batch settled.
 absl::Status ClaimFolder(Communicator& group, const Path& folder, Config& config, std::optional<File>& lock) {
-  ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(group, [&]() -> absl::StatusOr<std::string> {
-                     ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
-                     ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
-                     RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
-                     return config.SerializeAsString();
-                   }));
+  ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(
+                                                group,
+                                                [&]() -> absl::StatusOr<std::string> {
+                                                  ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
+                                                  ASSIGN_OR_RETURN(const std::optional<Config> earlier,
+                                                                   ConfigOfRun(folder));
+                                                  RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
+                                                  return config.SerializeAsString();
+                                                }));
   Config first;
   CHECK(first.ParseFromString(bytes));
   absl::Status status = SettleConfig(config, first, group.size(), folder);
@@ -222,8 +230,9 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   RETURN_IF_ERROR(Agree(group, data.status()));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return (*data)->Check(); }));
   ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, **data));
-  LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for " << WithCommas(plan.last_step())
-            << " steps of " << task.config.train().global_batch_size() << " samples, in " << options.folder.string() << ".";
+  LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
+            << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
+            << " samples, in " << options.folder.string() << ".";
   return Trainer(task, job, options, **data, std::move(plan)).Run();
 }
 

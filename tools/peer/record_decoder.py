@@ -36,7 +36,13 @@ DECODERS: dict[str, Options] = {
     "efficient_text": {
         "unet": IMAGE
         | TEXT
-        | {"max_text_len": 9, "cond_dim": 12, "memory_efficient": True, "sparse_attn": True, "self_attn": [False, True]},
+        | {
+            "max_text_len": 9,
+            "cond_dim": 12,
+            "memory_efficient": True,
+            "sparse_attn": True,
+            "self_attn": [False, True],
+        },
         "diffusion": {"timesteps": 24, "beta_schedule": "linear", "prediction": "v", "vb_loss_weight": 0.5},
         "sampler": {"cond_scale": 1.5},
     },

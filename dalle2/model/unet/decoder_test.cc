@@ -71,7 +71,8 @@ TEST_P(ParityTest, SamplesMatchTheOriginal) {
   EXPECT_TRUE(Close(pictures, recording.tensors["sample"], kTolerance));
 }
 
-INSTANTIATE_TEST_SUITE_P(Recorded, ParityTest, testing::ValuesIn(kDecoders), [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Recorded, ParityTest, testing::ValuesIn(kDecoders),
+                         [](const auto& info) { return info.param; });
 
 TEST(UnetTest, AnUpsamplerMatchesTheOriginal) {
   UnetConfig config;
@@ -106,7 +107,8 @@ TEST(UnetTest, TheRecordingsSwitchEveryOption) {
   LoadRecording(RecordingPath("upsampler"), *config.mutable_unet());
   note(config.unet());
   for (const auto* type : {UnetConfig::descriptor(), DiffusionConfig::descriptor(), SamplerConfig::descriptor()}) {
-    for (int i = 0; i < type->field_count(); ++i) EXPECT_TRUE(used.contains(type->field(i)->name())) << type->field(i)->name();
+    for (int i = 0; i < type->field_count(); ++i)
+      EXPECT_TRUE(used.contains(type->field(i)->name())) << type->field(i)->name();
   }
 }
 

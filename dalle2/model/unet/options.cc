@@ -25,7 +25,8 @@ absl::Status ForEachLevel(std::string_view name, RepeatedField<T>& list, T usual
 
 absl::Status CheckKernels(std::string_view name, const RepeatedField<int32_t>& kernels, int stride, int64_t channels) {
   for (const int kernel : kernels) {
-    if (kernel % 2 != stride % 2) return BadInput(name, " has ", kernel, ". Sizes must be ", stride == 1 ? "odd." : "even.");
+    if (kernel % 2 != stride % 2)
+      return BadInput(name, " has ", kernel, ". Sizes must be ", stride == 1 ? "odd." : "even.");
   }
   if (std::ranges::min(CrossEmbedWidths(channels, kernels.size())) < 1) {
     return BadInput(name, " has more kernels than ", channels, " channels can be shared among. Give fewer.");

@@ -124,10 +124,12 @@ class UnetBuilder {
   void Head(const Map& x) {
     Names reads = {x.name};
     if (config_.lowres_cond()) reads.emplace_back("lowres");
-    const auto module = std::make_shared<Conv2d>(
-        x.channels + (config_.lowres_cond() ? config_.channels() : 0), config_.channels_out(),
-        ConvOptions{.kernel = config_.final_conv_kernel_size(), .init = Init::Constant(0)});
-    const auto forward = [module](const Tensors& in, const Rng&) { return Tensors{module->Forward(ConcatChannels(in))}; };
+    const auto module =
+        std::make_shared<Conv2d>(x.channels + (config_.lowres_cond() ? config_.channels() : 0), config_.channels_out(),
+                                 ConvOptions{.kernel = config_.final_conv_kernel_size(), .init = Init::Constant(0)});
+    const auto forward = [module](const Tensors& in, const Rng&) {
+      return Tensors{module->Forward(ConcatChannels(in))};
+    };
     network_.Add({"to_out", reads, {"output"}, forward, module->Parameters("to_out"), module});
   }
 
@@ -185,7 +187,8 @@ class UnetBuilder {
   }
 
   template <typename Attention>
-  Map Residual(const std::string& name, const std::string& prefix, const Map& x, const std::shared_ptr<Attention>& module) {
+  Map Residual(const std::string& name, const std::string& prefix, const Map& x,
+               const std::shared_ptr<Attention>& module) {
     return AddBlock(name, prefix, module, {x.name}, x.channels,
                     [module](const Tensors& in) { return in[0] + ToMap(module->Forward(ToTokens(in[0])), in[0]); });
   }
@@ -200,7 +203,9 @@ class UnetBuilder {
 
   Map AddBlock(const std::string& name, const std::string& prefix, const std::shared_ptr<Module>& module,
                const Names& reads, int64_t channels, std::function<at::Tensor(const Tensors&)> function) {
-    const auto forward = [function = std::move(function)](const Tensors& in, const Rng&) { return Tensors{function(in)}; };
+    const auto forward = [function = std::move(function)](const Tensors& in, const Rng&) {
+      return Tensors{function(in)};
+    };
     network_.Add({name, reads, {name}, forward, module->Parameters(prefix), module});
     return {name, channels};
   }

@@ -1,0 +1,182 @@
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <iostream>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "dalle2/base/exit_status.h"
+#include "dalle2/base/status.h"
+#include "dalle2/cli/built_in_files.h"
+#include "dalle2/cli/command.h"
+#include "dalle2/cli/load_config.h"
+#include "dalle2/cluster/slurm_script.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/tasks/task_factory.h"
+#include "dalle2/training/run_folder.h"
+#include "gflags/gflags.h"
+
+DEFINE_string(config, "", "The training config. Default: the demo.");
+DEFINE_string(output_dir, "", "A folder that all nodes share. Default: runs/NAME, after the config.");
+DEFINE_string(site, "generic", "aws_p4d, juwels_booster, juwels_v100, generic, or a file like those in configs/sites.");
+DEFINE_string(image, "", "The .sif to run. Default: the image that this runs in, or else this program itself.");
+DEFINE_int32(nodes, 1, "Nodes.");
+DEFINE_string(time, "", "The limit of one turn in the queue. The job then requeues itself. Default: the site's.");
+DEFINE_string(account, "", "The project to charge. Default: the site's.");
+DEFINE_string(partition, "", "Default: the site's.");
+DEFINE_bool(print, false, "Print the script instead of submitting it.");
+DEFINE_bool(dry_run, false, "The same as --print.");
+
+namespace dalle2 {
+namespace {
+
+namespace fs = std::filesystem;
+using Strings = std::vector<std::string>;
+
+constexpr std::string_view kHelp =
+    R"(Writes a Slurm script that trains until the run is done, requeueing itself, and submits it.
+
+Usage:    dalle2 launch --config=FILE --output_dir=DIR --site=NAME --nodes=N [flags] [key=value ...]
+Example:  dalle2 launch --config=decoder.json --output_dir=runs/a --site=aws_p4d --nodes=4 --image=dalle2.sif
+
+key=value overrides the config, and site.key=value the site (dalle2/config/site.proto).
+)";
+
+// Takes the site.key=value out of `overrides`.
+absl::StatusOr<Site> LoadSite(Strings& overrides) {
+  const std::string shipped = absl::StrCat("configs/sites/", FLAGS_site, ".textproto");
+  const bool is_shipped = BuiltInFiles().contains(shipped);
+  const absl::StatusOr<std::string> text =
+      is_shipped ? std::string(BuiltInFiles().at(shipped)) : ReadConfigText(FLAGS_site);
+  if (!text.ok()) return BadInput("--site: ", text.status().message(), " --help lists the sites that are built in.");
+  Site site;
+  RETURN_IF_ERROR(ParseText(*text, FLAGS_site, site));
+  Strings own;
+  std::erase_if(overrides, [&](std::string_view entry) {
+    if (!absl::ConsumePrefix(&entry, "site.")) return false;
+    own.emplace_back(entry);
+    return true;
+  });
+  RETURN_IF_ERROR(At("site", ApplyOverrides(own, site)));
+  if (!FLAGS_time.empty()) site.set_time(FLAGS_time);
+  if (!FLAGS_account.empty()) site.set_account(FLAGS_account);
+  if (!FLAGS_partition.empty()) site.set_partition(FLAGS_partition);
+  RETURN_IF_ERROR(At("site", CheckBounds(site)));
+  return site;
+}
+
+Path Absolute(const Path& path) { return (fs::absolute(path).lexically_normal() / "").parent_path(); }
+
+// The folders that a job must see to read `path`: as it is named, and where its links lead.
+void AddFoldersOf(Path path, std::vector<Path>& folders) {
+  path = Absolute(path);
+  while (!IsFolder(path) && !Exists(path)) path = path.parent_path();
+  for (const Path& name : {path, fs::canonical(path)}) folders.push_back(IsFolder(name) ? name : name.parent_path());
+}
+
+absl::Status ChooseProgram(const Config& config, SlurmJob& job) {
+  const Environment environment = CurrentEnvironment();
+  job.image = FLAGS_image;
+  for (const char* name : {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"}) {
+    if (job.image.empty()) job.image = Lookup(environment, name);
+  }
+  if (job.image.empty()) {
+    const Path here = fs::read_symlink("/proc/self/exe").parent_path();
+    job.program =
+        here.filename() == "libexec" ? Strings{here.parent_path() / "bin/dalle2", "train"} : Strings{here / "train"};
+    if (Exists(job.program[0])) return absl::OkStatus();
+    return BadInput(job.program[0], " is missing. Build //dalle2:train, or give --image.");
+  }
+  if (job.image.extension() == ".tar") {
+    return BadInput("--image is an OCI archive. Convert it once: apptainer build dalle2.sif oci-archive:", FLAGS_image);
+  }
+  // From inside a container, the image itself may be out of sight.
+  if (!Exists(job.image) && !FLAGS_image.empty() && !environment.contains("SINGULARITY_CONTAINER")) {
+    return BadInput("--image: ", FLAGS_image, " does not exist.");
+  }
+  job.image = Absolute(job.image);
+  job.program = {"/opt/dalle2/bin/dalle2", "train"};
+  job.folders = {job.working_folder, job.output_dir};
+  const DataConfig& data = config.data();
+  for (const std::string& url : {FLAGS_config, data.url(), data.image_embeddings_url(), data.text_embeddings_url()}) {
+    if (!url.empty() && !IsBuiltInData(url)) AddFoldersOf(absl::StripPrefix(url, "file://"), job.folders);
+  }
+  std::erase_if(job.folders, [](const Path& folder) { return folder.string().starts_with("/opt/dalle2/"); });
+  return absl::OkStatus();
+}
+
+// Finds now what would otherwise be found after hours in the queue.
+absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
+  ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
+  ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
+  RETURN_IF_ERROR(SettleConfig(task.config, earlier, ranks, output_dir));
+  if (IsBuiltInData(config.data().url())) return absl::OkStatus();
+  // Compute nodes may mount what a login node does not.
+  if (const absl::Status data = task.open_data(output_dir).status(); !data.ok()) {
+    LOG(WARNING) << data.message() << " The job will fail, unless the compute nodes see other files than this one.";
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<int> Submit(const Path& script) {
+  std::string path = script;
+  std::string program = "sbatch";
+  const std::array<char*, 3> arguments = {program.data(), path.data(), nullptr};
+  pid_t child = 0;
+  if (posix_spawnp(&child, "sbatch", nullptr, nullptr, arguments.data(), environ) != 0) {
+    return BadInput("the script is written, but there is no sbatch here, as inside an image. Submit it with: sbatch ",
+                    ShellQuote(path));
+  }
+  int status = 0;
+  if (waitpid(child, &status, 0) != child || status != 0)
+    return BadInput("sbatch refused ", path, ". Change the flags or the site profile as it says.");
+  LOG(INFO) << "The script is " << path << ", and the job's output goes beside it.";
+  return kExitDone;
+}
+
+absl::StatusOr<int> RunLaunch(Strings overrides) {
+  if (FLAGS_nodes < 1 || FLAGS_nodes > 65536) return BadInput("--nodes must be from 1 to 65536.");
+  ASSIGN_OR_RETURN(const Site site, LoadSite(overrides));
+  overrides.insert(overrides.begin(), site.overrides().begin(), site.overrides().end());
+  if (site.gpus_per_node() > 0) overrides.insert(overrides.begin(), "train.device=cuda");
+  Strings notes;
+  ASSIGN_OR_RETURN(const Config config, LoadConfig(FLAGS_config, overrides, notes));
+  for (const std::string& note : notes) LOG(WARNING) << note;
+  if (site.gpus_per_node() == 0 && config.train().device() == TrainConfig::cuda) {
+    return BadInput("train.device is cuda, and the site asks for no GPU. Give site.gpus_per_node=N.");
+  }
+
+  SlurmJob job = {
+      .nodes = FLAGS_nodes,
+      .working_folder = fs::current_path(),
+      .output_dir = Absolute(FLAGS_output_dir.empty() ? DefaultRunFolder(FLAGS_config) : Path(FLAGS_output_dir))};
+  job.name = "dalle2-" + job.output_dir.filename().string();
+  job.script = job.output_dir / "job.sbatch";
+  RETURN_IF_ERROR(CheckRun(config, FLAGS_nodes * RanksPerNode(site), job.output_dir));
+  RETURN_IF_ERROR(ChooseProgram(config, job));
+  if (!FLAGS_config.empty()) job.arguments.push_back("--config=" + FLAGS_config);
+  job.arguments.push_back("--output_dir=" + job.output_dir.string());
+  job.arguments.insert(job.arguments.end(), overrides.begin(), overrides.end());
+  ASSIGN_OR_RETURN(const std::string script, SlurmScript(site, job));
+  if (site.gpus_per_node() == 0)
+    LOG(INFO) << "The site asks for no GPU, so this job trains on CPUs. site.gpus_per_node=N changes that.";
+
+  // Slurm opens the job's output in it before the script runs, also if the user submits what was printed.
+  RETURN_IF_ERROR(At("--output_dir", MakeFolders(job.output_dir)));
+  if (FLAGS_print || FLAGS_dry_run) {
+    std::cout << script;
+    return kExitDone;
+  }
+  RETURN_IF_ERROR(LockRunFolder(job.output_dir).status());
+  RETURN_IF_ERROR(WriteFileAtomically(job.script, script));
+  return Submit(job.script);
+}
+
+}  // namespace
+}  // namespace dalle2
+
+int main(int argc, char** argv) {
+  dalle2::RunCommand({"launch", dalle2::kHelp, __FILE__, dalle2::RunLaunch}, argc, argv);
+}

@@ -1,0 +1,103 @@
+// What a GPU would run, on the mock accelerator.
+
+#include "dalle2/config/fields.h"
+#include "dalle2/io/npy.h"
+#include "dalle2/tasks/task_factory.h"
+#include "dalle2/testing/files.h"
+#include "dalle2/testing/mock_accelerator.h"
+#include "dalle2/testing/recording.h"
+#include "dalle2/testing/status.h"
+#include "dalle2/tests/runs.h"
+#include "dalle2/training/stepper.h"
+#include "dalle2/training/trainer.h"
+
+namespace dalle2 {
+namespace {
+
+TEST(MockTest, RefusesMixedDevicesAndCountsStalls) {
+  const at::Tensor x = at::ones({3}, MockAccelerator());
+  EXPECT_THROW(x + at::ones({3}), c10::Error);
+  const int64_t before = MockAcceleratorStalls();
+  const at::Tensor y = x * 2 + ToDevice(at::ones({3}), x.device());
+  EXPECT_EQ(MockAcceleratorStalls(), before);
+  EXPECT_EQ(y.sum().item<float>(), 9);
+  y.cpu().to(x.device());
+  y.nonzero();
+  EXPECT_EQ(MockAcceleratorStalls(), before + 4);
+}
+
+class AcceleratorTest : public testing::TestWithParam<Arguments> {
+ protected:
+  void SetUp() override {
+    ASSERT_OK(ParseText(TinyConfig(data), "", config));
+    ASSERT_OK(ApplyOverrides({"train.steps=7", "log.every_steps=5", "validation.every_steps=0"}, config));
+    ASSERT_OK(ApplyOverrides(GetParam(), config));
+    for (int shard = 0; shard < 3; ++shard) {
+      const at::Tensor text = Pattern(absl::StrCat("text", shard), {7, 3, 4});
+      Put(data.data() / absl::StrCat("text_emb_", shard, ".npy"),
+          EncodeNpy(text.sizes().vec(), {text.data_ptr<float>(), 7 * 3 * 4}));
+    }
+  }
+
+  const ShardSet data{3, 7};
+  Config config;
+};
+
+TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
+  const Path root = NewFolder();
+  ASSERT_OK(Train(MakeTask(config, at::kCPU).value(), Job(), {.folder = root / "cpu"}));
+
+  const Job job = {.device = MockAccelerator()};
+  std::vector<int64_t> stalls;  // After each step, and before it is logged.
+  RunOptions options = {.folder = root / "mock", .max_steps = 6, .stop_requested = [&] {
+                          stalls.push_back(MockAcceleratorStalls());
+                          return false;
+                        }};
+  ASSERT_OK(Train(MakeTask(config, job.device).value(), job, options));
+  ASSERT_EQ(stalls.size(), 6);
+  EXPECT_EQ(stalls[4] - stalls[1], 0) << "steps 3, 4 and 5";
+  EXPECT_EQ(stalls[5] - stalls[4], 1) << "logging step 5, and step 6";
+  options.max_steps = 0;
+  ASSERT_OK(Train(MakeTask(config, job.device).value(), job, options));
+
+  for (const char* name : {"loss", "grad_norm", "val_loss", "val_loss_ema"}) {
+    const double expected = Metric(root / "cpu", name).at(7);
+    EXPECT_NEAR(Metric(root / "mock", name).at(7), expected, 1e-4 * expected) << name;
+  }
+  const TensorMap state = SavedState(root / "mock");
+  for (const auto& [name, tensor] : SavedState(root / "cpu"))
+    EXPECT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << name;
+}
+
+TEST_P(AcceleratorTest, DrawsLikeTheCpuWithNoStall) {
+  Tensors pictures;
+  for (const at::Device device : {at::Device(at::kCPU), MockAccelerator()}) {
+    const Task task = MakeTask(config, device).value();
+    for (const auto& [name, parameter] : task.network.Parameters())
+      parameter->value = PatternWeight(name, parameter->shape).to(device);
+    const TensorMap batch = {{"image_embed", Pattern("embed", {2, ShardSet::kEmbedDim})},
+                             {"text_encodings", Pattern("text", {2, 3, 4})}};
+    const Rng rng = Rng(1, device).ForSamples(0, 2);
+    const int64_t before = MockAcceleratorStalls();
+    pictures.push_back(task.draw(ToDevice(batch, device), rng,
+                                 [&](const TensorMap& in) { return Infer(task.network, in, rng, {device}); }));
+    EXPECT_EQ(MockAcceleratorStalls(), before);
+    EXPECT_EQ(pictures.back().device(), device);
+  }
+  EXPECT_TRUE(Close(pictures[1], pictures[0], 1e-4));
+}
+
+INSTANTIATE_TEST_SUITE_P(
+    Decoder, AcceleratorTest,
+    testing::Values(
+        Arguments{"decoder.sampler.ddim_eta=0.5"},
+        Arguments{"train.micro_batch_size=4", "parallel.recompute=true",
+                  "decoder.diffusion={timesteps: 5 loss_type: huber p2_loss_weight_gamma: 1 prediction: x_start}",
+                  "decoder.sampler={dynamic_thresholding: true cond_scale: 2}", "decoder.unet.memory_efficient=true",
+                  "decoder.unet.cond_on_text_encodings=true", "decoder.unet.text_embed_dim=4",
+                  "decoder.unet.max_text_len=5", "decoder.unet.cosine_sim_self_attn=true",
+                  "decoder.unet.combine_upsample_fmaps=true", "decoder.unet.cross_embed_downsample=true",
+                  "decoder.unet.resnet_weight_standardization=true", "decoder.unet.pixel_shuffle_upsample=false"}));
+
+}  // namespace
+}  // namespace dalle2

@@ -1,0 +1,47 @@
+// A tiny run, and ways to look at what it left.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "dalle2/base/torch.h"
+#include "dalle2/io/file.h"
+#include "dalle2/testing/process.h"
+#include "dalle2/testing/shard_set.h"
+#include "gmock/gmock.h"
+
+namespace dalle2 {
+
+// A decoder with augmentation, self-conditioning, a learned variance, warm-up and an EMA that starts at once, so that
+// every kind of state is in play. It logs each of its 12 steps of 6 samples.
+std::string TinyConfig(const ShardSet& data);
+
+// Step to value, from metrics.jsonl. It fails the test if a step occurs twice.
+std::map<int, double> Metric(const Path& run, const std::string& name = "loss");
+
+// All tensors of the newest checkpoint.
+TensorMap SavedState(const Path& run);
+
+testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected);
+
+// Matches a Finished whose output holds `text`.
+MATCHER_P2(Ends, status, text, "") {  // NOLINT(readability-identifier-naming)
+  *result_listener << "status " << arg.status << " and output:\n" << arg.output;
+  return arg.status == status && arg.output.find(text) != std::string::npos;
+}
+
+// For tests of the commands: 21 samples in three shards, and a config file for them.
+class RunTest : public testing::Test {
+ protected:
+  RunTest();
+
+  Arguments TrainCommand(const std::string& run, const Arguments& more = {}) const;
+  Finished Train(const std::string& run, const Arguments& more = {}) const {
+    return Process(TrainCommand(run, more)).Wait();
+  }
+
+  const ShardSet data{3, 7};
+  const Path root;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,165 @@
+// A run is a function of its config: interruptions, ranks and threads do not change it. These are real processes.
+
+#include <csignal>
+#include <thread>
+
+#include "dalle2/checkpoint/history.h"
+#include "dalle2/distributed/sockets.h"
+#include "dalle2/testing/files.h"
+#include "dalle2/testing/recording.h"
+#include "dalle2/testing/status.h"
+#include "dalle2/tests/runs.h"
+
+namespace dalle2 {
+namespace {
+
+using ::testing::ElementsAre;
+
+class SameRunTest : public RunTest {
+ protected:
+  void ExpectSameBits(const std::string& run, const std::string& unbroken) const {
+    for (const char* name : {"loss", "lr", "grad_norm", "samples", "val_loss", "val_loss_ema", "test_loss"}) {
+      EXPECT_EQ(Metric(root / run, name), Metric(root / unbroken, name)) << name;
+    }
+    EXPECT_TRUE(SameBits(SavedState(root / run), SavedState(root / unbroken)));
+    const std::vector<std::string> grids = ListFolder(root / unbroken / "samples").value();
+    for (const std::string& grid : grids) {
+      EXPECT_EQ(Contents(root / run / "samples" / grid), Contents(root / unbroken / "samples" / grid));
+    }
+  }
+
+  void ExpectSameToRounding(const std::string& run, const std::string& unbroken) const {
+    for (const char* name : {"loss", "grad_norm", "val_loss", "val_loss_ema"}) {
+      const std::map<int, double> expected = Metric(root / unbroken, name);
+      const std::map<int, double> actual = Metric(root / run, name);
+      ASSERT_FALSE(expected.empty()) << name;
+      ASSERT_EQ(actual.size(), expected.size());
+      for (const auto& [step, value] : expected)
+        EXPECT_NEAR(actual.at(step), value, 2e-5 * value) << run << " " << name << " " << step;
+    }
+    const TensorMap state = SavedState(root / run);
+    for (const auto& [name, tensor] : SavedState(root / unbroken))
+      EXPECT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << run << " " << name;
+  }
+
+  size_t LoggedSteps(const std::string& run) const {
+    return std::ranges::count(ReadFile(root / run / "metrics.jsonl").value_or(""), '\n');
+  }
+};
+
+TEST_F(SameRunTest, StoppingAndResumingAcrossEpochsChangesNoBit) {
+  for (const std::string layout : {"--nproc=1", "--nproc=2", "train.threads=2"}) {
+    ASSERT_THAT(Train("whole" + layout, {layout}), Ends(0, "step 12/12"));
+    // An epoch is under three steps.
+    for (const char* stop : {"--max_steps=2", "--max_steps=7"})
+      ASSERT_THAT(Train(layout, {layout, stop}), Ends(0, "Saved"));
+    ASSERT_THAT(Train(layout, {layout, "data.threads=3"}), Ends(0, "Resuming"));
+    EXPECT_EQ(Metric(root / layout).size(), 12);
+    ExpectSameBits(layout, "whole" + layout);
+  }
+}
+
+TEST_F(SameRunTest, SignalsSaveAndKillsLoseNothing) {
+  const Arguments options = {"--nproc=2", "train.steps=60", "checkpoint.every_steps=3", "checkpoint.keep_last=2"};
+  ASSERT_THAT(Train("whole", options), Ends(0, ""));
+  size_t steps = 2;
+  for (const int signal : {SIGTERM, SIGKILL, SIGUSR1, SIGKILL, SIGINT}) {
+    Process job(TrainCommand("broken", options));
+    ASSERT_TRUE(Eventually([&] { return LoggedSteps("broken") >= steps; })) << job.Output();
+    // A kill comes while a checkpoint is being written.
+    if (signal == SIGKILL) ASSERT_TRUE(Eventually([&] { return Exists(root / "broken/checkpoints/.draft"); }));
+    const std::vector<pid_t> ranks = job.Children();
+    ASSERT_EQ(ranks.size(), 2);
+    // It is enough that one rank gets the signal.
+    kill(signal == SIGUSR1 ? ranks[1] : job.pid(), signal);
+    ASSERT_THAT(job.Wait(), signal == SIGKILL ? Ends(128 + SIGKILL, "") : Ends(75, "The same command resumes"));
+    for (const pid_t rank : ranks) {
+      ASSERT_TRUE(Eventually([&] { return ReadFile(absl::StrCat("/proc/", rank, "/cmdline")).value_or("").empty(); }));
+    }
+    if (signal != SIGKILL) EXPECT_EQ(CheckpointHistory(root / "broken").Steps()->front(), LoggedSteps("broken"));
+    steps = LoggedSteps("broken") + 2;
+  }
+  ASSERT_THAT(Train("broken", options), Ends(0, "Resuming"));
+  ExpectSameBits("broken", "whole");
+  EXPECT_THAT(ListFolder(root / "broken/checkpoints").value(), ElementsAre("step_57", "step_60"));
+}
+
+TEST_F(SameRunTest, ASignalCutsALongEvaluationShortAndTheResumeMakesItUp) {
+  const Arguments options = {"train.steps=2", "decoder.diffusion.timesteps=300", "decoder.sampler.steps="};
+  ASSERT_THAT(Train("whole", options), Ends(0, ""));
+  Process job(TrainCommand("broken", options));
+  ASSERT_TRUE(Eventually([&] { return LoggedSteps("broken") == 2; }));
+  kill(job.pid(), SIGTERM);
+  ASSERT_THAT(job.Wait(), Ends(75, "step_2"));
+  EXPECT_FALSE(Exists(root / "broken/samples/step_2.png"));
+  ASSERT_THAT(Train("broken", options), Ends(0, "step_2.png"));
+  ExpectSameBits("broken", "whole");
+}
+
+TEST_F(SameRunTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
+  ASSERT_THAT(Train("one"), Ends(0, ""));
+  const std::vector<Arguments> layouts = {{"train.micro_batch_size=4", "data.threads=4", "train.threads=2"},
+                                          {"--nproc=2", "train.micro_batch_size=2", "parallel.recompute=true"},
+                                          {"--nproc=3", "data.threads=2", "parallel.bucket_mib=16"}};
+  for (const Arguments& layout : layouts) {
+    ASSERT_THAT(Train(layout[0], layout), Ends(0, ""));
+    ExpectSameToRounding(layout[0], "one");
+  }
+  // A checkpoint names no rank.
+  ASSERT_THAT(Train("moved", layouts[2] + Arguments{"--max_steps=4"}), Ends(0, ""));
+  ASSERT_THAT(Train("moved", layouts[0] + Arguments{"--max_steps=8"}), Ends(0, "Resuming"));
+  ASSERT_THAT(Train("moved", layouts[1]), Ends(0, "Resuming"));
+  ExpectSameToRounding("moved", "one");
+}
+
+TEST_F(SameRunTest, RanksFromALaunchersVariablesMayEachStartMore) {
+  ASSERT_THAT(Train("local", {"--nproc=6", "train.steps=4"}), Ends(0, ""));
+  const Listener free_port = Listen("127.0.0.1", 0).value();
+  close(free_port.socket);
+  const auto variables = [&](const char* rank) {
+    return Environment{{"RANK", rank},
+                       {"WORLD_SIZE", "2"},
+                       {"MASTER_ADDR", "127.0.0.1"},
+                       {"MASTER_PORT", absl::StrCat(free_port.port)}};
+  };
+  Process first(TrainCommand("nested", {"--nproc=3", "train.steps=4"}), variables("0"));
+  Process second(TrainCommand("nested", {"--nproc=3", "train.steps=4"}), variables("1"));
+  ASSERT_THAT(first.Wait(), Ends(0, "6 ranks from torchrun and --nproc"));
+  ASSERT_THAT(second.Wait(), Ends(0, ""));
+  ExpectSameBits("nested", "local");
+}
+
+TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
+  ASSERT_THAT(Train("whole"), Ends(0, ""));
+  ASSERT_THAT(Train("run", {"--max_steps=9", "checkpoint.every_steps=3"}), Ends(0, ""));
+  const Path checkpoints = root / "run/checkpoints";
+  std::string bytes = Contents(checkpoints / "step_9/part-00000.safetensors");
+  bytes[bytes.size() - 100] ^= 1;
+  Put(checkpoints / "step_9/part-00000.safetensors", bytes);
+  Put(checkpoints / "step_6/manifest.textproto", Contents(checkpoints / "step_6/manifest.textproto").substr(0, 2000));
+  Put(root / "run/metrics.jsonl", Contents(root / "run/metrics.jsonl") + R"({"step":10,"lo)");
+  std::filesystem::rename(checkpoints / "step_3", root / "aside");
+  EXPECT_THAT(Train("run"), Ends(2, "No checkpoint of this run is whole"));
+  std::filesystem::rename(root / "aside", checkpoints / "step_3");
+  EXPECT_THAT(Train("run"), Ends(0, "part-00000.safetensors does not match its checksum"));
+  ExpectSameBits("run", "whole");
+  EXPECT_THAT(ListFolder(checkpoints).value(), ElementsAre("damaged_6", "damaged_9", "step_12", "step_3"));
+}
+
+TEST_F(SameRunTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
+  ASSERT_THAT(Train("fp32", {"train.steps=5"}), Ends(0, ""));
+  for (const std::string precision : {"bf16", "fp16"}) {
+    const Arguments options = {"train.steps=5", "train.precision=" + precision};
+    ASSERT_THAT(Train("whole" + precision, options), Ends(0, precision));
+    ASSERT_THAT(Train(precision, options + Arguments{"--max_steps=2"}), Ends(0, ""));
+    ASSERT_THAT(Train(precision, options), Ends(0, ""));
+    ExpectSameBits(precision, "whole" + precision);
+    for (const auto& [step, loss] : Metric(root / "fp32"))
+      EXPECT_NEAR(Metric(root / precision).at(step), loss, 0.02 * loss);
+    EXPECT_NE(Metric(root / precision), Metric(root / "fp32"));
+    EXPECT_TRUE(SavedState(root / precision).at("adam_m/init_conv.convs.0.weight").any().item<bool>());
+  }
+}
+
+}  // namespace
+}  // namespace dalle2
