@@ -63,7 +63,8 @@ absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, cons
     if (equals != std::string_view::npos) {
       value = text.substr(equals + 1);
     } else if (flag->type != "bool") {
-      if (++i == arguments.size() || arguments[i].starts_with("--")) return BadInput("--", name, " needs a value.");
+      ++i;
+      if (i == arguments.size() || arguments[i].starts_with("--")) return BadInput("--", name, " needs a value.");
       value = arguments[i];
     }
     // An empty value is most often a shell variable that was never set.

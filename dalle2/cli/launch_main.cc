@@ -7,6 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "dalle2/base/environment.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/cli/built_in_files.h"

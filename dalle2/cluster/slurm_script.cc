@@ -24,7 +24,7 @@ trap 'kill -USR1 "$step" 2> /dev/null' USR1
 trap : TERM
 train &
 step=$!
-while kill -0 "$step" 2> /dev/null; do wait "$step"; done # Each signal ends a wait early.
+while kill -0 "$step" 2> /dev/null; do sleep 0.2; done # `wait` would end at each signal, and can lose one.
 wait "$step"
 status=$?
 
@@ -135,7 +135,7 @@ std::string ShellQuote(std::string_view word) {
 }
 
 absl::StatusOr<int64_t> SlurmSeconds(std::string_view time) {
-  const absl::Status bad = BadInput("the time limit is '", time, "'. Write minutes, H:MM:SS or D-H:MM:SS.");
+  absl::Status bad = BadInput("the time limit is '", time, "'. Write minutes, H:MM:SS or D-H:MM:SS.");
   std::vector<int64_t> numbers;
   for (const std::string_view part : absl::StrSplit(time, absl::ByAnyChar("-:"))) {
     if (part.size() > 9 || !absl::SimpleAtoi(part, &numbers.emplace_back())) return bad;

@@ -59,7 +59,7 @@ std::vector<std::string> Glob(const std::string& pattern) {
 }
 
 int64_t LargestExisting(const std::string& before, const std::string& after, int64_t at_least) {
-  for (const std::string& path : Glob(before + "*" + after)) {
+  for (const std::string& path : Glob(absl::StrCat(before, "*", after))) {
     const std::string_view middle = absl::StripSuffix(absl::StripPrefix(path, before), after);
     if (int64_t number = 0; absl::SimpleAtoi(middle, &number)) at_least = std::max(at_least, number);
   }

@@ -94,7 +94,7 @@ absl::Status WaitForAll(c10d::Store& store, const World& world, std::chrono::sec
 // The address that other ranks reach this one at. Rank 0's own name may resolve to loopback on its node, as Debian has
 // it, and then it takes the address by which another node came.
 absl::StatusOr<std::string> OwnAddress(c10d::Store& store, const World& world) {
-  ASSIGN_OR_RETURN(const std::string own, AddressTowards(world.master_host));
+  ASSIGN_OR_RETURN(std::string own, AddressTowards(world.master_host));
   if (IsLoopbackName(world.master_host)) return own;
   if (!IsLoopbackName(own)) store.set("outside", own);
   if (store.add("addresses", 1) == world.size) store.set("addressed", "");

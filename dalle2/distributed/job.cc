@@ -33,8 +33,8 @@ int TakeCores(Communicator& group, const Host& host, const DeviceChoice& choice,
   const auto sharers = static_cast<int>(std::ranges::count(all, all[group.rank()]));
   const Cpus share = ShareOf(host, candidates, index, sharers);
   const int cores = sharers > 1 && share == candidates ? 1 : UsableCores(host, share, world.local_size);
-  if (threads == 0 && !(absl::SimpleAtoi(Lookup(host.environment, "OMP_NUM_THREADS"), &threads) && threads > 0))
-    threads = cores;
+  if (threads == 0 && !absl::SimpleAtoi(Lookup(host.environment, "OMP_NUM_THREADS"), &threads)) threads = 0;
+  if (threads < 1) threads = cores;
 
   at::set_num_threads(threads);
   // OpenMP's threads would otherwise spin for 200 ms after each kernel, on cores that the loader and Gloo need.

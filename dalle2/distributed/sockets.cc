@@ -71,7 +71,7 @@ absl::StatusOr<std::string> AddressTowards(const std::string& host) {
       if (address->ai_family != family) continue;
       const int probe = socket(family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
       const bool routed = connect(probe, address->ai_addr, address->ai_addrlen) == 0;
-      const std::string own = routed ? Describe(probe).first : "";
+      std::string own = routed ? Describe(probe).first : "";
       close(probe);
       if (routed) return own;
     }

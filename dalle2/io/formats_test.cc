@@ -106,6 +106,12 @@ TEST(TarTest, ReadsCompressedArchivesWithLongAndAccentedNames) {
   }
 }
 
+TEST(TarTest, ReadsArchivesThatWereJoined) {
+  Members members;
+  EXPECT_OK(ReadAll(FileWith(EncodeTar({{"a.txt", "a"}}) + EncodeTar({{"b.txt", "b"}})), members));
+  EXPECT_THAT(members, ElementsAre(Pair("a.txt", "a"), Pair("b.txt", "b")));
+}
+
 TEST(TarTest, NoticesACutAnywhereBeforeTheEndMarker) {
   const std::string bytes = EncodeTar({{"a.txt", std::string(600, 'a')}, {"b.txt", "b"}});
   for (const size_t size : {0, 100, 512, 900, 1536, 1700, 2048, 2560}) {

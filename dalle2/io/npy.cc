@@ -28,7 +28,7 @@ std::string_view After(std::string_view dict, std::string_view key) {
 }
 
 absl::StatusOr<std::vector<int64_t>> ParseShape(std::string_view text) {
-  const absl::Status unreadable = BadInput("its header has no readable shape. Write it again with numpy.save.");
+  absl::Status unreadable = BadInput("its header has no readable shape. Write it again with numpy.save.");
   if (!absl::ConsumePrefix(&text, "(")) return unreadable;
   std::vector<int64_t> shape;
   double elements = 1;
@@ -44,7 +44,7 @@ absl::StatusOr<NpyHeader> ParseHeader(std::string_view bytes) {
   if (bytes.substr(0, kMagic.size()) != kMagic.substr(0, bytes.size())) {
     return BadInput("it is not a .npy file. Write it with numpy.save.");
   }
-  const absl::Status cut = absl::DataLossError("it is cut short inside its header. Write or copy it again.");
+  absl::Status cut = absl::DataLossError("it is cut short inside its header. Write or copy it again.");
   if (bytes.size() < 12) return cut;
   const size_t length_bytes = bytes[6] == 1 ? 2 : 4;
   uint32_t length = 0;

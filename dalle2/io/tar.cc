@@ -19,6 +19,8 @@ absl::StatusOr<std::unique_ptr<TarReader>> TarReader::Open(const Path& path) {
   std::unique_ptr<TarReader> reader(new TarReader(std::move(file)));
   archive_read_support_format_tar(reader->archive_);
   archive_read_support_format_empty(reader->archive_);
+  // Otherwise all that follows a run of zeros would be dropped in silence, as after `cat a.tar b.tar`.
+  archive_read_set_format_option(reader->archive_, "tar", "read_concatenated_archives", "1");
   // Only filters that are built in: the others would run a program from the host.
   archive_read_support_filter_gzip(reader->archive_);
   archive_read_support_filter_bzip2(reader->archive_);

@@ -59,6 +59,7 @@ at::Tensor EmptyStrided(at::IntArrayRef size, at::IntArrayRef stride, std::optio
   return at::detail::empty_strided_generic(size, stride, &allocator, kKeys, c10::dtype_or_default(type));
 }
 
+// NOLINTBEGIN(bugprone-return-const-ref-from-parameter): the operator's signature.
 const at::Tensor& Resize(const at::Tensor& x, at::IntArrayRef size, std::optional<at::MemoryFormat> format) {
   if (x.sizes() == size) return x;
   x.unsafeGetTensorImpl()->set_sizes_contiguous(size);
@@ -69,6 +70,7 @@ const at::Tensor& Resize(const at::Tensor& x, at::IntArrayRef size, std::optiona
   }
   return x;
 }
+// NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor CopyFrom(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   if (kernel_depth == 0 && (to.is_cpu() || (from.is_cpu() && !non_blocking))) ++stalls;

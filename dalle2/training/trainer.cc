@@ -40,7 +40,7 @@ class Trainer {
         options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
     if (step_ >= stop_at) LOG(INFO) << "No step is left to take.";
     Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
-    for (const int64_t first = step_ + 1; step_ < stop_at && !(stopping_ && saved_step_ == step_);) {
+    for (const int64_t first = step_ + 1; step_ < stop_at && (!stopping_ || saved_step_ != step_);) {
       const Stopwatch waiting;
       ASSIGN_OR_RETURN(const Batch batch, source_->Next());
       progress.AddDataWait(waiting.Seconds());
@@ -114,7 +114,8 @@ class Trainer {
       return Diverged(absl::StrCat("the loss or the gradients were not finite in the last ", skipped, " steps"));
     }
     // fp16 finds its loss scale by overflowing now and then.
-    if (skipped > 0 && group_.rank() == 0 && !(job_.precision == at::kHalf && std::isfinite(loss))) {
+    const bool routine = job_.precision == at::kHalf && std::isfinite(loss);
+    if (skipped > 0 && group_.rank() == 0 && !routine) {
       LOG(WARNING) << "step " << step_ << " was skipped: its loss or its gradients are not finite.";
     }
     return std::isfinite(loss);

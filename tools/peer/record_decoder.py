@@ -74,7 +74,7 @@ DECODERS: dict[str, Options] = {
     },
     "unconditional": {
         "unet": SMALL | {"dim_mults": [1], "sparse_attn": True},
-        "diffusion": {"timesteps": 8, "vb_loss_weight": 0.01},
+        "diffusion": {"timesteps": 16},
         "sampler": {},
     },
     # The original can only run this with a batch of one.
