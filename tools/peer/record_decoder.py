@@ -43,7 +43,7 @@ DECODERS: dict[str, Options] = {
             "sparse_attn": True,
             "self_attn": [False, True],
         },
-        "diffusion": {"timesteps": 24, "beta_schedule": "linear", "prediction": "v", "vb_loss_weight": 0.5},
+        "diffusion": {"timesteps": 24, "beta_schedule": "linear", "prediction": "v", "vb_loss_weight": 0.01},
         "sampler": {"cond_scale": 1.5},
     },
     "cosine_attention": {
@@ -52,7 +52,7 @@ DECODERS: dict[str, Options] = {
         | {"max_text_len": 3, "cosine_sim_self_attn": True, "cosine_sim_cross_attn": True, "attn_dim_head": 32}
         | {"num_image_tokens": 2, "num_time_tokens": 3, "add_image_embeds_to_time": False},
         "diffusion": {"timesteps": 50, "beta_schedule": "quadratic", "prediction": "x_start", "loss_type": "l1"}
-        | {"learned_variance_constrain_frac": True, "vb_loss_weight": 0.5},
+        | {"learned_variance_constrain_frac": True, "vb_loss_weight": 0.05},
         "sampler": {"steps": 3, "ddim_eta": 0.7},
     },
     "other_convolutions": {
