@@ -26,17 +26,25 @@ std::string Heading(std::string_view body) {
   return absl::StrFormat("%s%d, crc32c %08x", kFirstWords, kCheckpointFormat, crc32c::Crc32c(body.data(), body.size()));
 }
 
+absl::StatusOr<File> CreateFor(const Path& path, const TensorMap& tensors) {
+  std::vector<SafetensorsEntry> entries;
+  for (const auto& [name, tensor] : tensors) entries.push_back({name, "F32", tensor.sizes().vec(), 4 * tensor.numel()});
+  return CreateSafetensors(path, entries);
+}
+
+std::string_view BytesOf(const at::Tensor& host) {
+  return {reinterpret_cast<const char*>(host.data_ptr<float>()), host.nbytes()};
+}
+
 }  // namespace
 
 absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const TensorMap& tensors) {
-  std::vector<SafetensorsEntry> entries;
-  for (const auto& [name, tensor] : tensors) entries.push_back({name, "F32", tensor.sizes().vec(), 4 * tensor.numel()});
-  ASSIGN_OR_RETURN(File file, CreateSafetensors(folder / file_name, entries));
+  ASSIGN_OR_RETURN(File file, CreateFor(folder / file_name, tensors));
   Manifest manifest;
   for (const auto& [name, tensor] : tensors) {
     const at::Tensor host = tensor.cpu().contiguous();
     if (!host.isfinite().all().item<bool>()) return Failure(name, " is no longer finite. Lower optimizer.lr.");
-    const std::string_view bytes(reinterpret_cast<const char*>(host.data_ptr<float>()), host.nbytes());
+    const std::string_view bytes = BytesOf(host);
     RETURN_IF_ERROR(file.Write(bytes));
     StoredTensor& stored = *manifest.add_tensors();
     stored.set_name(name);
@@ -50,6 +58,14 @@ absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& fil
   }
   RETURN_IF_ERROR(file.Sync());
   return manifest;
+}
+
+absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors) {
+  const Path partial = path.string() + ".partial";
+  ASSIGN_OR_RETURN(File file, CreateFor(partial, tensors));
+  for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(file.Write(BytesOf(tensor.cpu().contiguous())));
+  RETURN_IF_ERROR(file.Sync());
+  return RenameDurably(partial, path);
 }
 
 absl::Status WriteManifest(const Path& folder, const Manifest& manifest) {
@@ -123,6 +139,14 @@ absl::Status CheckpointReader::ReadInto(const TensorMap& tensors) {
     if (!host.is_same(tensor)) tensor.copy_(host);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<bool> CheckpointReader::ReadWeights(const TensorMap& weights, bool averaged) {
+  averaged = averaged && manifest_.config().ema().enabled();
+  TensorMap stored;
+  for (const auto& [name, tensor] : weights) stored[(averaged ? "ema/" : "weights/") + name] = tensor;
+  RETURN_IF_ERROR(ReadInto(stored));
+  return averaged;
 }
 
 }  // namespace dalle2

@@ -19,6 +19,9 @@ inline constexpr int kCheckpointFormat = 1;
 // It refuses values that are not finite.
 absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const TensorMap& tensors);
 
+// A file for others to read, which belongs to no checkpoint. It is replaced atomically.
+absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors);
+
 absl::Status WriteManifest(const Path& folder, const Manifest& manifest);
 absl::StatusOr<Manifest> ReadManifest(const Path& folder);
 
@@ -30,6 +33,10 @@ class CheckpointReader {
 
   // Fills each tensor, on any device, with the one of its name, and verifies the checksums.
   absl::Status ReadInto(const TensorMap& tensors);
+
+  // The same for a network's weights, by their plain names: their moving average if that is wanted and there is one.
+  // Returns whether it was read.
+  absl::StatusOr<bool> ReadWeights(const TensorMap& weights, bool averaged);
 
  private:
   CheckpointReader(Path folder, Manifest manifest) : folder_(std::move(folder)), manifest_(std::move(manifest)) {}

@@ -101,7 +101,8 @@ absl::Status ChooseProgram(const Config& config, SlurmJob& job) {
   job.program = {"/opt/dalle2/bin/dalle2", "train"};
   job.folders = {job.working_folder, job.output_dir};
   const DataConfig& data = config.data();
-  for (const std::string& url : {FLAGS_config, data.url(), data.image_embeddings_url(), data.text_embeddings_url()}) {
+  for (const std::string& url : {FLAGS_config, data.url(), data.image_embeddings_url(), data.text_embeddings_url(),
+                                 config.train().init_from()}) {
     if (!url.empty() && !IsBuiltInData(url)) AddFoldersOf(absl::StripPrefix(url, "file://"), job.folders);
   }
   std::erase_if(job.folders, [](const Path& folder) { return folder.string().starts_with("/opt/dalle2/"); });
@@ -154,7 +155,6 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
       .working_folder = fs::current_path(),
       .output_dir = Absolute(FLAGS_output_dir.empty() ? DefaultRunFolder(FLAGS_config) : Path(FLAGS_output_dir))};
   job.name = "dalle2-" + job.output_dir.filename().string();
-  job.script = job.output_dir / "job.sbatch";
   RETURN_IF_ERROR(CheckRun(config, FLAGS_nodes * RanksPerNode(site), job.output_dir));
   RETURN_IF_ERROR(ChooseProgram(config, job));
   if (!FLAGS_config.empty()) job.arguments.push_back("--config=" + FLAGS_config);
@@ -171,8 +171,9 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
     return kExitDone;
   }
   RETURN_IF_ERROR(LockRunFolder(job.output_dir).status());
-  RETURN_IF_ERROR(WriteFileAtomically(job.script, script));
-  return Submit(job.script);
+  const Path file = job.output_dir / "job.sbatch";
+  RETURN_IF_ERROR(WriteFileAtomically(file, script));
+  return Submit(file);
 }
 
 }  // namespace

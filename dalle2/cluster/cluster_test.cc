@@ -36,19 +36,17 @@ class ScriptTest : public testing::Test {
   }
 
   std::unique_ptr<Process> Start(Environment variables) const {
-    Put(job.script, SlurmScript(site, job).value());
+    Put(script, SlurmScript(site, job).value());
     variables.insert(
         {{"ROOT", root}, {"PATH", (root / "bin:/usr/bin:/bin").string()}, {"SLURM_JOB_ID", "7"}, {"STATE", "RUNNING"}});
-    return std::make_unique<Process>(Arguments{"bash", job.script}, variables);
+    return std::make_unique<Process>(Arguments{"bash", script}, variables);
   }
 
   const Path root = NewFolder();
+  const Path script = root / "job.sbatch";
   Site site;
-  SlurmJob job = {.name = "run",
-                  .working_folder = root / kAwkward,
-                  .output_dir = root / kAwkward,
-                  .script = root / "job.sbatch",
-                  .program = {"train"}};
+  SlurmJob job = {
+      .name = "run", .working_folder = root / kAwkward, .output_dir = root / kAwkward, .program = {"train"}};
 };
 
 TEST_F(ScriptTest, UsersTextStaysText) {
@@ -61,7 +59,7 @@ TEST_F(ScriptTest, UsersTextStaysText) {
   EXPECT_THAT(words, IsSupersetOf(Arguments{job.image, job.arguments[0], kAwkward}));
   EXPECT_EQ(std::ranges::count(words, "--mount"), 1);
   EXPECT_FALSE(Exists(job.working_folder / "ran"));
-  EXPECT_THAT(Contents(job.script), HasSubstr(R"(/a b'c\"d$(touch ran)`touch ran`;*,e:%%j#/slurm-%j.out")"));
+  EXPECT_THAT(Contents(script), HasSubstr(R"(/a b'c\"d$(touch ran)`touch ran`;*,e:%%j#/slurm-%j.out")"));
   site.set_partition("a\nrm -r ~");
   EXPECT_THAT(SlurmScript(site, job), IsBadInput("line break"));
 }
@@ -80,7 +78,7 @@ TEST_F(ScriptTest, OnlyASavedJobThatWasNotCancelledGoesOn) {
   EXPECT_EQ(Start({{"STATUS", "75"}, {"STATE", "COMPLETING"}})->Wait().status, 75);
   EXPECT_EQ(Contents(root / "calls"), "");
   EXPECT_EQ(Start({{"STATUS", "75"}, {"REFUSES", "1"}})->Wait().status, 0);
-  EXPECT_THAT(Contents(root / "calls"), HasSubstr("sbatch " + job.script.string()));
+  EXPECT_THAT(Contents(root / "calls"), HasSubstr("sbatch " + script.string()));
 }
 
 TEST_F(ScriptTest, GpusAreAskedForByNode) {

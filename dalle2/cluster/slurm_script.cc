@@ -34,7 +34,7 @@ if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T
   if scontrol requeue "$SLURM_JOB_ID"; then
     scontrol update JobId="$SLURM_JOB_ID" StartTime=now # Otherwise it waits two minutes.
   else
-    sbatch "$script" # This site does not requeue.
+    sbatch "$0" # This site does not requeue.
   fi
   exit
 fi
@@ -167,9 +167,8 @@ absl::StatusOr<std::string> SlurmScript(const Site& site, const SlurmJob& job) {
     *out += absl::StrJoin(line, " ", [](std::string* words, const std::string& word) { *words += ShellQuote(word); });
   });
   return absl::StrCat("#!/bin/bash\n# `dalle2 launch` wrote this. Submitting it again resumes the run.\n", directives,
-                      "\n", setup, exports, "script=", ShellQuote(job.script.string()), "\ncd ",
-                      ShellQuote(job.working_folder.string()), " || exit\n\ntrain() {\n  ", command, "\n}\n",
-                      kSupervision);
+                      "\n", setup, exports, "cd ", ShellQuote(job.working_folder.string()), " || exit\n\ntrain() {\n  ",
+                      command, "\n}\n", kSupervision);
 }
 
 }  // namespace dalle2

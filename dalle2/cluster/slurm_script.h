@@ -17,7 +17,6 @@ struct SlurmJob {
   int nodes = 1;
   Path working_folder;
   Path output_dir;
-  Path script;  // Where the script will be.
   // With an image, `program` is a command inside it, and `folders` are bound into it.
   Path image;
   std::vector<Path> folders;

@@ -60,6 +60,7 @@ void TranslateDiffusion(JsonSection& decoder, Config& config) {
 
 // Returns the number of U-Nets.
 size_t TranslateDecoder(JsonSection decoder, Translation& out) {
+  out.config.mutable_decoder()->set_normalize_image_embeds(false);  // So that weights mean the same in both programs.
   decoder.Map("channels", "decoder.unet.channels");
   decoder.Map("image_cond_drop_prob", "decoder.image_cond_drop_prob");
   decoder.Map("text_cond_drop_prob", "decoder.text_cond_drop_prob");
@@ -111,8 +112,8 @@ void TranslateCrop(JsonSection crop, Config& config) {
     }
   }
   const int side = config.data().image_size();
-  if (const Json& size = crop.Take("size");
-      !size.is_null() && size != side && size != Json{side, side} && size != Json::array({side})) {
+  const Json& size = crop.Take("size");
+  if (std::any_of(size.begin(), size.end(), [&](const Json& one) { return crop.Integer("size", one, side) != side; })) {
     crop.Note("size", absl::StrCat("has no effect: the crop is resized straight to the U-Net's ", side, " pixels."));
   }
   for (const auto* key : {"interpolation", "antialias"})
@@ -231,7 +232,8 @@ void TranslateTrain(JsonSection train, size_t unets, Config& config) {
 void TranslateLoad(JsonSection load, const std::string& source_key) {
   if (!load.Take(source_key).is_null() && !load.Bool("only_auto_resume", load.Take("only_auto_resume"), false)) {
     load.Refuse(source_key,
-                "names a Python checkpoint, and those cannot be read yet. Set it to null to train from scratch.");
+                "names a Python checkpoint. Set it to null. To go on from that checkpoint, first put it into the "
+                "output folder with `convert import`.");
   }
 }
 

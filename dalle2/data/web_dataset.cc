@@ -100,7 +100,7 @@ class WebDataset : public Dataset {
     Reading start = reading;
     uint64_t fingerprint = 0;
     for (const Shard* shard : plan.shards) fingerprint = Hash(fingerprint, shard->id);
-    if (reading.batches_done > 0 && reading.cursor.fingerprint() != fingerprint) {
+    if (reading.cursor.has_fingerprint() && reading.cursor.fingerprint() != fingerprint) {
       return BadInput("data.url has other training shards (", shard_count, ") than when the checkpoint was saved (",
                       reading.cursor.shards(),
                       "). Point it at the same shards, or start a new run in another --output_dir.");

@@ -17,11 +17,13 @@ SampleSpec SpecOf(const UnetConfig& unet) {
 }
 
 void RemarkOnLengths(const DecoderConfig& config, const TensorMap& batch) {
-  if (!config.normalize_image_embeds() || !batch.contains("image_embed")) return;
+  if (!batch.contains("image_embed")) return;
   const at::Tensor lengths = batch.at("image_embed").norm(2, 1);
   if ((lengths - 1).abs().max().item<double>() < 0.01) return;
   LOG(INFO) << "The image embeddings have lengths such as " << lengths.max().item<float>()
-            << ", and are scaled to 1. decoder.normalize_image_embeds=false keeps them as they are.";
+            << (config.normalize_image_embeds()
+                    ? ", and are scaled to 1. decoder.normalize_image_embeds=false keeps them as they are."
+                    : ", and are used as they are. decoder.normalize_image_embeds=true scales them to 1.");
 }
 
 // An array of [rows, row_shape...], in which a size of -1 is free. A single row may come without its first dimension.
@@ -98,18 +100,29 @@ absl::StatusOr<Task> MakeDecoderTask(const Config& config, at::Device device) {
   return task;
 }
 
+absl::StatusOr<DecoderLayout> LayOutDecoder(const Config& config) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Decoder> decoder,
+                   Decoder::Create(config.decoder(), config.data().image_size(), at::kCPU));
+  DecoderLayout layout = {.config = config};
+  *layout.config.mutable_decoder() = decoder->config();
+  const Network network = BuildUnet(decoder->config().unet());
+  for (const auto& [name, parameter] : network.Parameters()) layout.shapes[name] = parameter->shape;
+  for (int t = 0; t < config.decoder().diffusion().timesteps(); ++t)
+    layout.alpha_bar.push_back(decoder->process().alpha_bar(t));
+  return layout;
+}
+
 absl::Status DrawWithDecoder(const Config& config, CheckpointReader& checkpoint, const DrawRequest& request,
                              const Job& job, const PictureSink& sink) {
   ASSIGN_OR_RETURN(const std::unique_ptr<Decoder> decoder,
                    Decoder::Create(config.decoder(), config.data().image_size(), job.device));
   ASSIGN_OR_RETURN(const TensorMap inputs, ReadInputs(*decoder, request));
   const Network network = BuildUnet(decoder->config().unet());
-  const bool averaged = request.averaged && config.ema().enabled();
   TensorMap weights;
   for (const auto& [name, parameter] : network.Parameters()) {
-    weights[(averaged ? "ema/" : "weights/") + name] = parameter->value = at::empty(parameter->shape, job.device);
+    weights[name] = parameter->value = at::empty(parameter->shape, job.device);
   }
-  RETURN_IF_ERROR(checkpoint.ReadInto(weights));
+  ASSIGN_OR_RETURN(const bool averaged, checkpoint.ReadWeights(weights, request.averaged));
 
   const int64_t pictures = inputs.empty() ? request.count : inputs.begin()->second.size(0);
   LOG(INFO) << "Drawing " << pictures << (pictures == 1 ? " picture" : " pictures") << " with the "

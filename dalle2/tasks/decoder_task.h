@@ -15,6 +15,15 @@ namespace dalle2 {
 
 absl::StatusOr<Task> MakeDecoderTask(const Config& config, at::Device device);
 
+// What moving weights in or out must know of a decoder.
+struct DecoderLayout {
+  Config config;  // With the U-Net's defaults written out.
+  std::map<std::string, std::vector<int64_t>> shapes;
+  std::vector<double> alpha_bar;
+};
+
+absl::StatusOr<DecoderLayout> LayOutDecoder(const Config& config);
+
 struct DrawRequest {
   // .npy files, with a row for each condition. Those that the decoder does not take must be empty.
   Path image_embeds;

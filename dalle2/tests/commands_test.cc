@@ -5,7 +5,6 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "dalle2/io/image.h"
-#include "dalle2/io/npy.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
@@ -19,17 +18,6 @@ using ::testing::ElementsAre;
 using ::testing::Key;
 using ::testing::Not;
 using TrainTest = RunTest;
-
-at::Tensor Load(const Path& path) {
-  NpyArray array = ReadNpy(path).value();
-  return at::from_blob(array.values.data(), array.shape).clone();
-}
-
-std::string Saved(const Path& path, const at::Tensor& tensor) {
-  Put(path,
-      EncodeNpy(tensor.sizes().vec(), {tensor.contiguous().data_ptr<float>(), static_cast<size_t>(tensor.numel())}));
-  return path;
-}
 
 TEST_F(TrainTest, EachMistakeExitsWithTwoAndIsNamedOnce) {
   const std::vector<std::pair<Arguments, std::string>> cases = {
@@ -141,7 +129,7 @@ class SampleTest : public RunTest {
   }
   at::Tensor Pictures(const Arguments& more) const {
     EXPECT_THAT(Sample(more), Ends(0, "Wrote"));
-    return Load(root / "out.npy");
+    return LoadNpy(root / "out.npy");
   }
 };
 
@@ -160,8 +148,8 @@ TEST_F(SampleTest, APictureDependsOnItsSeedAndNotOnTheBatch) {
                     0.51 / 255, 1));
 
   EXPECT_THAT(Sample({}), Ends(2, "needs --image_embeds"));
-  EXPECT_THAT(Sample({"--image_embeds", Saved(root / "e.npy", at::ones({2, 5}))}), Ends(2, "has shape (2, 5)"));
-  EXPECT_THAT(Sample(base + Arguments{"--init_noise", Saved(root / "n.npy", at::ones({2, 3, 8, 8}))}),
+  EXPECT_THAT(Sample({"--image_embeds", SaveNpy(root / "e.npy", at::ones({2, 5}))}), Ends(2, "has shape (2, 5)"));
+  EXPECT_THAT(Sample(base + Arguments{"--init_noise", SaveNpy(root / "n.npy", at::ones({2, 3, 8, 8}))}),
               Ends(2, "must agree"));
   EXPECT_THAT(Sample(base + Arguments{"--steps=51"}), Ends(2, "at most"));
   EXPECT_THAT(Sample(base + Arguments{"--checkpoint", root}), Ends(2, "holds no checkpoint"));
@@ -173,7 +161,7 @@ TEST_F(SampleTest, AFormatOneCheckpointDrawsAndResumes) {
   const Path checkpoint = "checkpoints/step_2";
   for (const char* name : {"manifest.textproto", "part-00000.safetensors"})
     Put(root / "run" / checkpoint / name, Contents(stored / checkpoint / name));
-  EXPECT_TRUE(Close(Pictures({"--image_embeds", stored / "embeds.npy"}), Load(stored / "pictures.npy"), 1e-4));
+  EXPECT_TRUE(Close(Pictures({"--image_embeds", stored / "embeds.npy"}), LoadNpy(stored / "pictures.npy"), 1e-4));
   ASSERT_THAT(Train("run", {"--config", stored / "config.textproto"}), Ends(0, "Resuming"));
   for (const auto& [step, loss] : Metric(root / "run")) EXPECT_NEAR(loss, Metric(stored).at(step), 1e-4 * loss);
   EXPECT_THAT(Metric(root / "run"), ElementsAre(Key(3), Key(4)));

@@ -53,7 +53,8 @@ TEST(JsonTest, EachKeyTakesEffectOrIsNoted) {
   Config expected;
   ASSERT_OK(ParseText(R"(
       seed: 7
-      decoder { diffusion { beta_schedule: linear prediction: v } sampler { steps: 250 cond_scale: 3.5 dynamic_thresholding: true } }
+      decoder { normalize_image_embeds: false
+                diffusion { beta_schedule: linear prediction: v } sampler { steps: 250 cond_scale: 3.5 dynamic_thresholding: true } }
       data { url: "shards/{00002..00047}.tar" image_embeddings_url: "emb" threads: 12 image_size: 64 shuffle: false resample: true
              splits { train: 0.7 val: 0.2 test: 0.1 } random_crop { min_scale: 0.75 max_scale: 1 } }
       train { batch_size_per_rank: 60 epochs: 1000 epoch_samples: 8000000 precision: amp }

@@ -4,6 +4,7 @@
 #include "absl/strings/substitute.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/io/npy.h"
 #include "dalle2/testing/files.h"
 #include "nlohmann/json.hpp"
 
@@ -50,6 +51,17 @@ TensorMap SavedState(const Path& run) {
   }
   CHECK_EQ(reader.ReadInto(state), absl::OkStatus());
   return state;
+}
+
+at::Tensor LoadNpy(const Path& path) {
+  NpyArray array = ReadNpy(path).value();
+  return at::from_blob(array.values.data(), array.shape).clone();
+}
+
+std::string SaveNpy(const Path& path, const at::Tensor& tensor) {
+  Put(path,
+      EncodeNpy(tensor.sizes().vec(), {tensor.contiguous().data_ptr<float>(), static_cast<size_t>(tensor.numel())}));
+  return path;
 }
 
 testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected) {

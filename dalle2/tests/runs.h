@@ -22,6 +22,10 @@ std::map<int, double> Metric(const Path& run, const std::string& name = "loss");
 // All tensors of the newest checkpoint.
 TensorMap SavedState(const Path& run);
 
+at::Tensor LoadNpy(const Path& path);
+// Returns the path.
+std::string SaveNpy(const Path& path, const at::Tensor& tensor);
+
 testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected);
 
 // Matches a Finished whose output holds `text`.

@@ -52,13 +52,17 @@ absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
   return config;
 }
 
-absl::Status SettleConfig(Config& config, const std::optional<Config>& earlier, int ranks, const Path& folder) {
+absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder) {
   TrainConfig& train = *config.mutable_train();
   if (!train.has_global_batch_size()) {
-    const bool same_run = earlier && earlier->train().batch_size_per_rank() == train.batch_size_per_rank();
+    const bool same_run = earlier && earlier->train().has_global_batch_size() &&
+                          earlier->train().batch_size_per_rank() == train.batch_size_per_rank();
     train.set_global_batch_size(same_run ? earlier->train().global_batch_size() : train.batch_size_per_rank() * ranks);
   }
   if (earlier) {
+    // An imported run has not been started on any ranks yet.
+    if (!earlier->train().has_global_batch_size())
+      earlier->mutable_train()->set_global_batch_size(train.global_batch_size());
     if (const std::vector<std::string> differences = LastingDifferences(*earlier, config); !differences.empty()) {
       return BadInput(folder.string(), " holds a run with another config (", absl::StrJoin(differences, "; "),
                       "). Give another --output_dir, or undo the change to resume.");

@@ -16,7 +16,7 @@ absl::StatusOr<File> LockRunFolder(const Path& folder);
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 
 // Sets the global batch size where the config gives it by rank, and checks that the config goes on with `earlier`.
-absl::Status SettleConfig(Config& config, const std::optional<Config>& earlier, int ranks, const Path& folder);
+absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder);
 
 absl::Status WriteResolvedConfig(const Path& folder, const Config& config);
 

@@ -20,4 +20,7 @@ absl::Status SaveSnapshot(Communicator& group, const CheckpointHistory& history,
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,
                                                      const TensorMap& state);
 
+// Fills a network's weights from another run's checkpoint, as train.init_from asks.
+absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, const TensorMap& weights);
+
 }  // namespace dalle2

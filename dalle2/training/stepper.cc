@@ -1,6 +1,7 @@
 #include "dalle2/training/stepper.h"
 
 #include "absl/cleanup/cleanup.h"
+#include "dalle2/base/status.h"
 
 namespace dalle2 {
 namespace {
@@ -20,6 +21,12 @@ TensorMap ToModelInput(const TensorMap& batch, at::Device device) {
   return input;
 }
 
+TensorMap InitialTrainerState() {
+  TensorMap state;
+  for (const auto& [name, tensor] : LossScaler(false, at::kCPU).State()) state["trainer/" + name] = tensor;
+  return state;
+}
+
 Stepper::Stepper(const Task& task, const Job& job)
     : task_(task),
       job_(job),
@@ -35,6 +42,12 @@ Stepper::Stepper(const Task& task, const Job& job)
 void Stepper::Initialize() {
   store_.Initialize(task_.config.seed());
   if (ema_) at::_foreach_copy_(ema_->averages(), store_.weights());
+}
+
+absl::Status Stepper::Initialize(const std::function<absl::Status(const TensorMap&)>& fill) {
+  RETURN_IF_ERROR(fill(store_.Views(store_.weights())));
+  if (ema_) at::_foreach_copy_(ema_->averages(), store_.weights());
+  return absl::OkStatus();
 }
 
 int64_t Stepper::micro_batch() const {

@@ -16,6 +16,9 @@ namespace dalle2 {
 // A batch from a Source as a model takes it: on the device, with `image` as float [samples, channels, size, size].
 TensorMap ToModelInput(const TensorMap& batch, at::Device device);
 
+// The trainer/ tensors of a run's state before its first step, but for the count of updates.
+TensorMap InitialTrainerState();
+
 class Stepper {
  public:
   // The tensors are scalars on the device, and the same on all ranks.
@@ -29,7 +32,9 @@ class Stepper {
   // The task's config must have its global batch size. Call Initialize, or load State.
   Stepper(const Task& task, const Job& job);
 
+  // From the seed, or with what `fill` puts into the weights, which it gets by name.
   void Initialize();
+  absl::Status Initialize(const std::function<absl::Status(const TensorMap&)>& fill);
 
   // Takes step number `step`, from 1, on this rank's share of its batch.
   Outcome Step(int64_t step, const TensorMap& batch);

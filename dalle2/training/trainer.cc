@@ -73,6 +73,9 @@ class Trainer {
       saved_step_ = step_ = saved->step();
       cursor_ = saved->cursor();
       LOG(INFO) << "Resuming from " << history_.Folder(step_).string() << ".";
+    } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
+      const auto fill = [&](const TensorMap& weights) { return LoadWeights(group_, base, weights); };
+      RETURN_IF_ERROR(stepper_.Initialize(fill));
     } else {
       stepper_.Initialize();
     }

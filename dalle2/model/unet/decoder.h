@@ -30,6 +30,7 @@ class Decoder : public Objective {
 
   // With the U-Net's defaults written out.
   const DecoderConfig& config() const { return config_; }
+  const DiffusionProcess& process() const { return process_; }
   // Of one picture.
   std::vector<int64_t> shape() const { return {config_.unet().channels(), image_size_, image_size_}; }
 
