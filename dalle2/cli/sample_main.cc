@@ -97,7 +97,9 @@ absl::StatusOr<int> RunSample(const std::vector<std::string>& overrides) {
   RETURN_IF_ERROR(DrawWithDecoder(config, checkpoint, request, job, sink));
   if (!kept.empty()) {
     const at::Tensor all = at::cat(kept).contiguous();
-    const auto columns = std::min(all.size(0), std::max<int64_t>(8, std::llround(std::sqrt(all.size(0)))));
+    // A row for each condition, where that makes a readable grid.
+    const int64_t usual = std::max<int64_t>(8, std::llround(std::sqrt(all.size(0))));
+    const int64_t columns = FLAGS_count >= 4 && FLAGS_count <= 32 ? FLAGS_count : std::min(all.size(0), usual);
     RETURN_IF_ERROR(extension == ".npy"
                         ? WriteFileAtomically(out, EncodeNpy(all.sizes().vec(),
                                                              {all.data_ptr<float>(), static_cast<size_t>(all.numel())}))
