@@ -4,6 +4,7 @@ Run it as: tools/peer/python tools/peer/record_checkpoint.py
 """
 
 import json
+from typing import Any
 from unittest import mock
 
 import torch
@@ -13,7 +14,7 @@ from recording import ROOT, pattern, save, set_weights
 
 FOLDER = "dalle2/tests/testdata/python"
 UNET = {"dim": 4, "dim_mults": [1], "num_resnet_blocks": 0, "resnet_groups": 2, "attn_heads": 1, "attn_dim_head": 2}
-CONFIG = {
+CONFIG: dict[str, Any] = {
     "decoder": {
         "unets": [UNET | {"cond_dim": 2, "image_embed_dim": 12, "init_cross_embed": False, "init_conv_kernel_size": 1}],
         "image_sizes": [4],
