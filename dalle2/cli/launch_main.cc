@@ -70,11 +70,14 @@ absl::StatusOr<Site> LoadSite(Strings& overrides) {
 
 Path Absolute(const Path& path) { return (fs::absolute(path).lexically_normal() / "").parent_path(); }
 
-// The folders that a job must see to read `path`: as it is named, and where its links lead.
-void AddFoldersOf(Path path, std::vector<Path>& folders) {
-  path = Absolute(path);
-  while (!IsFolder(path) && !Exists(path)) path = path.parent_path();
-  for (const Path& name : {path, fs::canonical(path)}) folders.push_back(IsFolder(name) ? name : name.parent_path());
+// The folder that a job must see to read a file, a folder or a pattern: as it is named, and where its links lead.
+// From inside an image it may be out of sight, and then only its name can tell.
+void AddFoldersOf(const Path& name, std::vector<Path>& folders) {
+  Path path = Absolute(name);
+  while (!Exists(path) && path.string().find_first_of("{*") != std::string::npos) path = path.parent_path();
+  const bool is_file = Exists(path) ? !IsFolder(path) : absl::StrContains(path.filename().string(), ".tar");
+  folders.push_back(is_file ? path.parent_path() : path);
+  if (Exists(path)) folders.push_back(is_file ? fs::canonical(path).parent_path() : fs::canonical(path));
 }
 
 absl::Status ChooseProgram(const Config& config, SlurmJob& job) {
@@ -101,11 +104,15 @@ absl::Status ChooseProgram(const Config& config, SlurmJob& job) {
   job.program = {"/opt/dalle2/bin/dalle2", "train"};
   job.folders = {job.working_folder, job.output_dir};
   const DataConfig& data = config.data();
-  for (const std::string& url : {FLAGS_config, data.url(), data.image_embeddings_url(), data.text_embeddings_url(),
-                                 config.train().init_from()}) {
+  if (Exists(FLAGS_config)) AddFoldersOf(FLAGS_config, job.folders);  // Otherwise it is built in.
+  for (const std::string& url :
+       {data.url(), data.image_embeddings_url(), data.text_embeddings_url(), config.train().init_from()}) {
     if (!url.empty() && !IsBuiltInData(url)) AddFoldersOf(absl::StripPrefix(url, "file://"), job.folders);
   }
-  std::erase_if(job.folders, [](const Path& folder) { return folder.string().starts_with("/opt/dalle2/"); });
+  // Binding these would hide the program.
+  std::erase_if(job.folders, [](const Path& folder) {
+    return folder == "/opt" || folder == "/usr" || (folder / "").string().starts_with("/opt/dalle2/");
+  });
   return absl::OkStatus();
 }
 

@@ -37,7 +37,9 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
   int result = kExitDone;
   bool failed = false;
   bool interrupted = false;
+  bool killed = false;
   const auto send = [&](int signal) {
+    killed = killed || signal == SIGKILL;
     for (const auto& [pid, index] : running) kill(pid, signal);
   };
   while (!running.empty()) {
@@ -48,11 +50,12 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
       const auto rank = running.extract(pid);
-      if (rank.empty() || failed) continue;
-      if (WIFSIGNALED(status)) {
+      if (rank.empty()) continue;
+      if (WIFSIGNALED(status) && !killed) {
         LOG(ERROR) << "local rank " << rank.mapped() << " on " << HostName()
                    << " ended: " << strsignal(WTERMSIG(status)) << ".";
       }
+      if (failed) continue;
       result = WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure;
       failed = result != kExitDone && result != kExitRunAgain;
       if (failed) alarm(kGraceSeconds);

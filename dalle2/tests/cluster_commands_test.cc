@@ -27,6 +27,7 @@ TEST_F(ClusterCommandsTest, EachShippedSiteGivesAScript) {
               AllOf(Ends(0, "--partition=booster"), Ends(0, "SUFFIX=i")));
   EXPECT_THAT(Launch(common + Arguments{"--site=juwels_v100"}), Ends(0, "--partition=gpus"));
   EXPECT_THAT(Launch(common + Arguments{"site.gpus_per_node=2"}), Ends(0, "--ntasks-per-node=2"));
+  EXPECT_THAT(Launch(common + Arguments{"data.url=/mnt/unseen/{a,b}/{0..9}.tar"}), Ends(0, "--bind /mnt/unseen \\"));
 }
 
 TEST_F(ClusterCommandsTest, MistakesAreFoundBeforeTheQueue) {
