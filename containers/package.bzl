@@ -24,7 +24,8 @@ def _run(ctx, step, outputs, inputs = [], flags = [], more_inputs = [], key = ""
         outputs = outputs,
         env = {"INPUTS_OUTSIDE_BAZEL": key},
         # A copy of gigabytes for each build would fill the disk cache, and take as long as packing does.
-        execution_requirements = {"no-cache": "1"},
+        # The sandbox would hide a user's EFA folder under /tmp.
+        execution_requirements = {"no-cache": "1", "no-sandbox": "1"},
         mnemonic = "Pack",
         progress_message = "Packing " + outputs[0].basename,
     )
