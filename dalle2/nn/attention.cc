@@ -27,12 +27,12 @@ at::Tensor AttendWithNull(at::Tensor q, const at::Tensor& kv, const at::Tensor& 
 
 }  // namespace
 
-SelfAttention::SelfAttention(int64_t dim, const AttentionOptions& options)
+NullKeyAttention::NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key_heads, const AttentionOptions& options)
     : options_(options),
       null_kv_(AddParameter("null_kv", {2, options.head_dim}, Init::Normal())),
       norm_(Add<GainNorm>("norm", dim)),
       to_q_(Add<Linear>("to_q", dim, options.heads * options.head_dim, Bias::kNo)),
-      to_kv_(Add<Linear>("to_kv", dim, 2 * options.head_dim, Bias::kNo)),
+      to_kv_(Add<Linear>("to_kv", context_dim, 2 * key_heads * options.head_dim, Bias::kNo)),
       to_out_(Add<Linear>("to_out.0", options.heads * options.head_dim, dim, Bias::kNo)),
       out_norm_(Add<GainNorm>("to_out.1", dim)) {}
 
@@ -43,15 +43,6 @@ at::Tensor SelfAttention::Forward(const at::Tensor& x) const {
   const at::Tensor out = AttendWithNull(q, to_kv_->Forward(normed), *null_kv_, options_);
   return out_norm_->Forward(to_out_->Forward(out.reshape({x.size(0), x.size(1), -1})));
 }
-
-CrossAttention::CrossAttention(int64_t dim, int64_t context_dim, const AttentionOptions& options)
-    : options_(options),
-      null_kv_(AddParameter("null_kv", {2, options.head_dim}, Init::Normal())),
-      norm_(Add<GainNorm>("norm", dim)),
-      to_q_(Add<Linear>("to_q", dim, options.heads * options.head_dim, Bias::kNo)),
-      to_kv_(Add<Linear>("to_kv", context_dim, 2 * options.heads * options.head_dim, Bias::kNo)),
-      to_out_(Add<Linear>("to_out.0", options.heads * options.head_dim, dim, Bias::kNo)),
-      out_norm_(Add<GainNorm>("to_out.1", dim)) {}
 
 at::Tensor CrossAttention::Forward(const at::Tensor& x, const at::Tensor& context) const {
   const at::Tensor q = SplitHeads(to_q_->Forward(norm_->Forward(x)), options_.heads);

@@ -15,13 +15,11 @@ struct AttentionOptions {
   double scale;  // Of the logits.
 };
 
-// All query heads share one key and value head (Shazeer, 2019), with a learned null key and value at index 0.
-class SelfAttention : public Module {
- public:
-  SelfAttention(int64_t dim, const AttentionOptions& options);
-  at::Tensor Forward(const at::Tensor& x) const;
+// What self- and cross-attention share: their projections and norms, and a learned null key and value at index 0.
+class NullKeyAttention : public Module {
+ protected:
+  NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key_heads, const AttentionOptions& options);
 
- private:
   AttentionOptions options_;
   const at::Tensor* null_kv_;
   const GainNorm* norm_;
@@ -31,20 +29,19 @@ class SelfAttention : public Module {
   const GainNorm* out_norm_;
 };
 
-// Ordinary multi-head attention to `context`, with a learned null key and value at index 0.
-class CrossAttention : public Module {
+// All query heads share one key and value head (Shazeer, 2019).
+class SelfAttention : public NullKeyAttention {
  public:
-  CrossAttention(int64_t dim, int64_t context_dim, const AttentionOptions& options);
-  at::Tensor Forward(const at::Tensor& x, const at::Tensor& context) const;
+  SelfAttention(int64_t dim, const AttentionOptions& options) : NullKeyAttention(dim, dim, 1, options) {}
+  at::Tensor Forward(const at::Tensor& x) const;
+};
 
- private:
-  AttentionOptions options_;
-  const at::Tensor* null_kv_;
-  const GainNorm* norm_;
-  const Linear* to_q_;
-  const Linear* to_kv_;
-  const Linear* to_out_;
-  const GainNorm* out_norm_;
+// Ordinary multi-head attention to `context`.
+class CrossAttention : public NullKeyAttention {
+ public:
+  CrossAttention(int64_t dim, int64_t context_dim, const AttentionOptions& options)
+      : NullKeyAttention(dim, context_dim, options.heads, options) {}
+  at::Tensor Forward(const at::Tensor& x, const at::Tensor& context) const;
 };
 
 // softmax(Q) (softmax(K)^T V), linear in the number of tokens (Shen et al., 2018).
