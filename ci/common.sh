@@ -12,9 +12,10 @@ failed=0
 clean_up() { :; }
 trap 'clean_up; chmod -R u+w "$work"; rm -rf "$work"' EXIT
 
-# A short run of the demo that logs every step.
+# A short run of a small decoder that logs every step.
 # shellcheck disable=SC2034
-short_run=(train.steps=12 log.every_steps=1 train.threads=1 grid.pictures=2 validation.samples=16)
+short_run=(--config=configs/shapes_decoder.textproto train.steps=12 log.every_steps=1 train.threads=1 grid.pictures=2
+  validation.samples=16)
 
 # check NAME COMMAND...: runs the command, which stops at its first error, and shows its output only if it fails.
 check() {

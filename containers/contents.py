@@ -95,6 +95,7 @@ Tree = dict[str, Entry]
 class Environments:
     libraries: Path
     runtime: Path
+    assets: Path  # What is compiled into the programs.
     cuda_compat: Path | None
 
 
@@ -162,7 +163,7 @@ def library_layer(layer: str, names: list[str], environments: Environments) -> T
         (library,) = (prefix / "lib/libibverbs").glob(f"lib{provider}-rdmav*.so")
         tree[f"lib/libibverbs/{library.name}"] = Link(f"../{library.resolve().name}")
         tree[f"etc/libibverbs.d/{provider}.driver"] = File(prefix / f"etc/libibverbs.d/{provider}.driver")
-    return tree | licences(prefix) | licences(environments.runtime)
+    return tree | licences(prefix) | licences(environments.runtime) | licences(environments.assets)
 
 
 def compat_layer(prefix: Path) -> Tree:
@@ -195,7 +196,7 @@ def system_layer(runtime: Path) -> Tree:
 def packages(environments: Environments) -> list[dict[str, str]]:
     """Every package of the environments that files come from, once."""
     found = {}
-    for prefix in (environments.libraries, environments.runtime, environments.cuda_compat):
+    for prefix in (environments.libraries, environments.runtime, environments.assets, environments.cuda_compat):
         for path in (prefix / "conda-meta").glob("*.json") if prefix else []:
             record = json.loads(path.read_text())
             found[path.stem] = {key: record.get(key) or "" for key in ("name", "version", "build", "sha256", "license")}

@@ -17,7 +17,7 @@ Options = argparse.Namespace
 
 
 def environments(options: Options) -> contents.Environments:
-    return contents.Environments(options.libraries, options.runtime, options.cuda_compat)
+    return contents.Environments(options.libraries, options.runtime, options.assets, options.cuda_compat)
 
 
 def variant(options: Options) -> str:
@@ -132,7 +132,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=STEPS)
     parser.add_argument("inputs", type=Path, nargs="*")
-    for flag in ("--out", "--libraries", "--runtime", "--cuda_compat", "--efa", "--status"):
+    for flag in ("--out", "--libraries", "--runtime", "--assets", "--cuda_compat", "--efa", "--status"):
         parser.add_argument(flag, type=Path)
     parser.add_argument("--name")
     parser.add_argument("--install", action="append", default=[], metavar="NAME=FILE")

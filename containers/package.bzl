@@ -1,5 +1,6 @@
 """Packs the programs and their libraries, with no container daemon and no base image."""
 
+load("@assets//:environment.bzl", ASSETS = "PREFIX")
 load("@cuda_compat//:environment.bzl", CUDA_COMPAT = "PREFIX")
 load("@efa//:folder.bzl", EFA = "FOLDER", EFA_LISTING = "LISTING")
 load("@libraries//:environment.bzl", LIBRARIES = "PREFIX")
@@ -16,7 +17,7 @@ _LAYERS = (
 
 def _run(ctx, step, outputs, inputs = [], flags = [], more_inputs = [], key = ""):
     arguments = ["-E", "-s", "-B", ctx.file._pack.path, step, "--out", outputs[0].path]
-    arguments += ["--libraries", LIBRARIES, "--runtime", RUNTIME] + (["--cuda_compat", CUDA_COMPAT] if CUDA_COMPAT else [])
+    arguments += ["--libraries", LIBRARIES, "--runtime", RUNTIME, "--assets", ASSETS] + (["--cuda_compat", CUDA_COMPAT] if CUDA_COMPAT else [])
     ctx.actions.run(
         executable = TOOLS + "/bin/python",
         arguments = arguments + flags + [file.path for file in inputs],

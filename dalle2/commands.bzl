@@ -3,6 +3,8 @@
 COMMANDS = [
     "convert",
     "doctor",
+    "embed",
+    "inspect",
     "launch",
     "sample",
     "train",

@@ -3,13 +3,17 @@
 Run it as: tools/python tools/write_format_samples.py
 """
 
+import collections
 import gzip
 import io
+import json
+import pickle
+import struct
 import tarfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 FOLDER = Path(__file__).resolve().parent.parent / "dalle2" / "io" / "testdata"
 
@@ -31,9 +35,35 @@ def write_pictures() -> None:
     picture.convert("L").save(FOLDER / "grey.jpg", quality=95)
     picture.quantize(2).save(FOLDER / "palette.png")
     picture.save(FOLDER / "lossless.webp", lossless=True)
+    picture.save(FOLDER / "rgb.bmp")
+    picture.quantize(2).save(FOLDER / "palette.bmp")
+    Image.fromarray(np.asarray(picture.convert("L"), np.uint16) * 257).save(FOLDER / "grey16.png")
     picture.putalpha(255)
     picture.paste((0, 0, 0, 0), (16, 0, 32, 16))
     picture.save(FOLDER / "transparent.png")
+    picture.quantize(2).save(FOLDER / "transparent_palette.png")
+    picture.save(FOLDER / "transparent.webp", lossless=True)
+
+
+def write_turned() -> None:
+    """A smooth picture with each EXIF orientation, and what Pillow shows for it."""
+    y, x = np.mgrid[:40, :56]
+    picture = Image.fromarray(np.stack([x * 4, y * 6, 250 - 2 * (x + y)], axis=2).astype(np.uint8))
+    for orientation in range(1, 9):
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        picture.save(FOLDER / f"turned{orientation}.jpg", quality=95, exif=exif, subsampling=0)
+        with Image.open(FOLDER / f"turned{orientation}.jpg") as stored:
+            ImageOps.exif_transpose(stored).save(FOLDER / f"upright{orientation}.png")
+
+
+def write_seeds() -> None:
+    """For the fuzzers to start from."""
+    value = collections.OrderedDict(a=["text", 1.5, (-2, 2**40, None), {3}], b=Path("a"))
+    for protocol in (2, 5):
+        (FOLDER / f"protocol{protocol}.pickle").write_bytes(pickle.dumps(value, protocol))
+    header = json.dumps({"__metadata__": {"a": "b"}, "x": {"dtype": "F32", "shape": [1, 2], "data_offsets": [0, 8]}})
+    (FOLDER / "small.safetensors").write_bytes(struct.pack("<Q", len(header)) + header.encode() + bytes(8))
 
 
 def write_tars() -> None:
@@ -47,6 +77,7 @@ def write_tars() -> None:
                 info = tarfile.TarInfo(member)
                 info.size = len(data)
                 archive.addfile(info, io.BytesIO(data))
+        (FOLDER / f"{name}.tar").write_bytes(out.getvalue())
         (FOLDER / f"{name}_gzip.tar").write_bytes(gzip.compress(out.getvalue(), mtime=0))
 
 
@@ -54,4 +85,6 @@ if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write_arrays()
     write_pictures()
+    write_turned()
     write_tars()
+    write_seeds()

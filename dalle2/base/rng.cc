@@ -76,6 +76,29 @@ at::Tensor Rng::Integers(int64_t end) const {
 
 at::Tensor Rng::Bernoulli(double probability) const { return ToDevice(HostUniform(1).view(-1) < probability, device_); }
 
+Rng Rng::WithDropout() const {
+  Rng other = *this;
+  other.drops_ = true;
+  return other;
+}
+
+// Masks are too large to draw on the host. The device hashes each element's index with a key of its sample.
+at::Tensor Rng::Dropout(const at::Tensor& x, double probability) const {
+  if (!drops_ || probability == 0) return x;
+  // MurmurHash3's finaliser. ATen shifts signed numbers, so the masks clear the sign's copies.
+  const auto mix = [](at::Tensor bits) {
+    bits.bitwise_xor_(at::bitwise_right_shift(bits, 16).bitwise_and_(0xFFFF)).mul_(static_cast<int32_t>(0x85EBCA6B));
+    bits.bitwise_xor_(at::bitwise_right_shift(bits, 13).bitwise_and_(0x7FFFF)).mul_(static_cast<int32_t>(0xC2B2AE35));
+    return bits;
+  };
+  const at::Tensor keys = at::empty({count_, 1}, at::kInt);
+  for (int64_t i = 0; i < count_; ++i) keys.data_ptr<int32_t>()[i] = static_cast<int32_t>(Hash(key_, first_ + i));
+  const at::Tensor index = at::arange(x.numel() / count_, x.options().dtype(at::kInt));
+  const at::Tensor bits = mix(at::bitwise_xor(ToDevice(keys, device_), mix(index)));
+  const at::Tensor keep = bits >= static_cast<int64_t>((probability - 0.5) * 0x1p32);
+  return x * keep.view(x.sizes()) / (1 - probability);
+}
+
 bool Rng::SharedCoin(double probability) const { return UnitInterval(Mix(key_)) < probability; }
 
 }  // namespace dalle2

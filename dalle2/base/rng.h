@@ -30,6 +30,12 @@ class Rng {
   // One toss that is the same for all samples, and known to the host.
   bool SharedCoin(double probability) const;
 
+  // Zeroes each element of `x`, [samples, ...], with this probability, and scales up the rest. It does nothing unless
+  // the stream comes from WithDropout, which only training calls.
+  at::Tensor Dropout(const at::Tensor& x, double probability) const;
+  Rng WithDropout() const;
+  bool drops() const { return drops_; }
+
  private:
   at::Tensor HostUniform(int64_t per_sample) const;
 
@@ -37,6 +43,7 @@ class Rng {
   at::Device device_;
   int64_t first_ = 0;
   int64_t count_ = 1;
+  bool drops_ = false;
 };
 
 }  // namespace dalle2

@@ -45,5 +45,14 @@ TEST(RngTest, IntegersAndCoinsHaveTheirFrequencies) {
   EXPECT_NEAR(heads, 5000, 200);
 }
 
+TEST(RngTest, DropoutMasksHaveTheirShareAndAreIndependent) {
+  const at::Tensor ones = at::ones({64, 4096});
+  const at::Tensor kept = Rng(1).WithDropout().ForSamples(0, 64).Dropout(ones, 0.25);
+  EXPECT_NEAR(kept.mean().item<double>(), 1, 0.005);
+  const at::Tensor lost = (kept == 0).to(at::kFloat);
+  EXPECT_NEAR(lost.mean().item<double>(), 0.25, 0.004);
+  for (const int64_t dim : {0, 1}) EXPECT_NEAR((lost * lost.roll(1, dim)).mean().item<double>(), 0.0625, 0.002);
+}
+
 }  // namespace
 }  // namespace dalle2

@@ -1,5 +1,7 @@
 #include "dalle2/base/torch.h"
 
+#include <omp.h>
+
 namespace dalle2 {
 
 at::Tensor ToDevice(const at::Tensor& tensor, at::Device device) {
@@ -18,6 +20,21 @@ TensorMap SliceBatch(const TensorMap& batch, int64_t begin, int64_t end) {
   TensorMap part;
   for (const auto& [name, tensor] : batch) part[name] = tensor.slice(0, begin, end);
   return part;
+}
+
+TensorMap JoinBatches(const std::vector<TensorMap>& batches) {
+  TensorMap joined;
+  for (const auto& entry : batches.at(0)) {
+    Tensors parts;
+    for (const TensorMap& batch : batches) parts.push_back(batch.at(entry.first));
+    joined[entry.first] = at::cat(parts);
+  }
+  return joined;
+}
+
+void UseOneComputeThread() {
+  at::internal::lazy_init_num_threads();
+  omp_set_num_threads(1);
 }
 
 at::Tensor PerSample(const at::Tensor& values, const at::Tensor& like) {

@@ -28,6 +28,12 @@ TensorMap ToDevice(const TensorMap& tensors, at::Device device);
 // The samples [begin, end) of a batch, as views.
 TensorMap SliceBatch(const TensorMap& batch, int64_t begin, int64_t end);
 
+// Batches with the same names, end to end.
+TensorMap JoinBatches(const std::vector<TensorMap>& batches);
+
+// Keeps a thread that is one of many from starting a team of compute threads of its own.
+void UseOneComputeThread();
+
 // `values` [batch] as [batch, 1, ...], to broadcast against `like`.
 at::Tensor PerSample(const at::Tensor& values, const at::Tensor& like);
 

@@ -8,6 +8,7 @@
 #include "crc32c/crc32c.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/io/url.h"
 
 namespace dalle2 {
 namespace {
@@ -69,7 +70,9 @@ absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors) {
 }
 
 absl::Status WriteManifest(const Path& folder, const Manifest& manifest) {
-  const std::string body = PrintText(manifest);
+  Manifest plain = manifest;
+  RewriteUrls(plain, WithoutCredentials);
+  const std::string body = PrintText(plain);
   return WriteFileAtomically(folder / kManifestName, absl::StrCat(Heading(body), "\n", body));
 }
 

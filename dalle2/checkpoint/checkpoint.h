@@ -22,6 +22,7 @@ absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& fil
 // A file for others to read, which belongs to no checkpoint. It is replaced atomically.
 absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors);
 
+// What may be a credential is left out of its URLs.
 absl::Status WriteManifest(const Path& folder, const Manifest& manifest);
 absl::StatusOr<Manifest> ReadManifest(const Path& folder);
 

@@ -46,6 +46,10 @@ absl::StatusOr<Path> CheckpointHistory::SetAside(int64_t step) const {
   return aside;
 }
 
+Path ResolveStage(std::string_view name, const Path& run_folder) {
+  return absl::ConsumePrefix(&name, "stage:") ? (run_folder / ".." / name).lexically_normal() : Path(name);
+}
+
 absl::StatusOr<Path> FindCheckpoint(const Path& path) {
   if (Exists(path / "manifest.textproto")) return path;
   for (const Path& run : {path, path / ".."}) {

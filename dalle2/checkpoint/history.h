@@ -35,4 +35,7 @@ class CheckpointHistory {
 // The checkpoint that a user means by `path`: that folder, or the newest of a run's.
 absl::StatusOr<Path> FindCheckpoint(const Path& path);
 
+// The path that a config of the run in `run_folder` means by `name`. "stage:NAME" is a folder beside the run's own.
+Path ResolveStage(std::string_view name, const Path& run_folder);
+
 }  // namespace dalle2

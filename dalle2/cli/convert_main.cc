@@ -1,41 +1,49 @@
 #include <iostream>
 
+#include "absl/strings/match.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
-#include "dalle2/checkpoint/checkpoint.h"
-#include "dalle2/checkpoint/history.h"
+#include "dalle2/base/strings.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/cli/load_config.h"
-#include "dalle2/compat/decoder_weights.h"
+#include "dalle2/cli/weights_transfer.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/tasks/decoder_task.h"
+#include "dalle2/data/packing.h"
+#include "dalle2/distributed/job.h"
+#include "dalle2/tasks/feed.h"
 #include "dalle2/tasks/task_factory.h"
-#include "dalle2/training/run_folder.h"
-#include "dalle2/training/snapshots.h"
-#include "dalle2/training/stepper.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(from, "", "import: a .pth of DALLE2-pytorch. It is read as data, and nothing in it is executed.");
-DEFINE_string(config, "", "import, config: the JSON config, or one of ours.");
-DEFINE_string(checkpoint, "", "export: a run's folder, or one checkpoints/step_N.");
-DEFINE_string(out, "", "import: a new run's folder. export: a .safetensors file.");
+DEFINE_string(config, "", "A JSON config, or one of ours.");
+DEFINE_string(stage, "", "shards, fetch: the stage of a recipe.");
+DEFINE_string(checkpoint, "",
+              "export: a run's folder or one checkpoints/step_N. For a cascade, A,B,... or its recipe's.");
+DEFINE_string(out, "", "import: a new run's folder. export: a .safetensors file. shards: a new folder.");
 DEFINE_bool(no_ema, false, "export: the live weights instead of their moving average.");
+DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
+DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
+DEFINE_int32(resize, 0, "shards: shrink each picture's shorter side to this many pixels, and store it as JPEG.");
 
 namespace dalle2 {
 namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr std::string_view kHelp = R"(Moves a decoder's weights and config between DALLE2-pytorch and dalle2.
+constexpr std::string_view kHelp =
+    R"(Moves weights and configs between DALLE2-pytorch and dalle2, packs data into shards, and downloads a CLIP.
 
 Usage:    dalle2 convert import --from=FILE.pth --config=FILE.json --out=DIR [key=value ...]
-          dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema]
+          dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip]
           dalle2 convert config --config=FILE.json [key=value ...]
+          dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
+          dalle2 convert fetch [--config=FILE] [encoder.clip=NAME]
 Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=runs/a
 )";
 
 absl::Status CheckFlags(std::string_view action, const Strings& needed, const Strings& optional = {}) {
-  for (const std::string flag : {"from", "config", "checkpoint", "out", "no_ema"}) {
+  for (const std::string flag :
+       {"from", "config", "stage", "checkpoint", "out", "no_ema", "with_clip", "shard_size", "resize"}) {
     const bool is_needed = std::ranges::count(needed, flag) > 0;
     if (is_needed == FlagIsSet(flag.c_str()) || std::ranges::count(optional, flag) > 0) continue;
     return BadInput("convert ", action, is_needed ? " needs --" : " takes no --", flag, ". See --help.");
@@ -43,74 +51,75 @@ absl::Status CheckFlags(std::string_view action, const Strings& needed, const St
   return absl::OkStatus();
 }
 
-absl::StatusOr<Config> UsersConfig(const Strings& overrides) {
+absl::StatusOr<Recipe> UsersRecipe(const Strings& overrides) {
   Strings notes;
-  ASSIGN_OR_RETURN(Config config, LoadConfig(FLAGS_config, overrides, notes));
+  ASSIGN_OR_RETURN(Recipe recipe, LoadRecipe(FLAGS_config, overrides, notes));
   for (const std::string& note : notes) LOG(WARNING) << note;
-  RETURN_IF_ERROR(MakeTask(config, at::kCPU).status());
-  return config;
+  for (const Recipe::Stage& stage : recipe.stage()) RETURN_IF_ERROR(MakeTask(stage.config(), at::kCPU).status());
+  return recipe;
 }
 
 absl::Status PrintConfig(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("config", {"config"}));
-  ASSIGN_OR_RETURN(const Config config, UsersConfig(overrides));
-  std::cout << PrintText(config);
+  ASSIGN_OR_RETURN(const Recipe recipe, UsersRecipe(overrides));
+  std::cout << (IsSingleConfig(recipe) ? PrintText(recipe.stage(0).config()) : PrintText(recipe));
   return absl::OkStatus();
 }
 
 absl::Status Import(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("import", {"from", "config", "out"}));
-  ASSIGN_OR_RETURN(const Config config, UsersConfig(overrides));
-  ASSIGN_OR_RETURN(const DecoderLayout layout, LayOutDecoder(config));
-  ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(FLAGS_from));
-  absl::StatusOr<ImportedDecoder> imported = ImportDecoder(file, layout.config, layout.shapes, layout.alpha_bar);
-  RETURN_IF_ERROR(At(FLAGS_from, imported.status()));
-  for (const std::string& note : imported->notes) LOG(WARNING) << FLAGS_from << ": " << note;
-
-  ASSIGN_OR_RETURN(const File lock, LockRunFolder(FLAGS_out));
-  ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(FLAGS_out));
-  if (earlier) return BadInput(FLAGS_out, " already holds a run. Give another --out.");
-  Manifest manifest;
-  manifest.set_build(BuildIdentity());
-  manifest.set_step(imported->step);
-  *manifest.mutable_config() = layout.config;
-  imported->state.merge(InitialTrainerState());
-  RETURN_IF_ERROR(WriteResolvedConfig(FLAGS_out, layout.config));
-  RETURN_IF_ERROR(SaveSnapshot(*GroupOfOne(), CheckpointHistory(FLAGS_out), manifest, imported->state));
-  LOG(INFO) << "Imported step " << imported->step << " into " << FLAGS_out
-            << ". `sample` can use it, and `train` can go on with it.";
-  return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Recipe recipe, UsersRecipe(overrides));
+  return ImportWeights(FLAGS_from, recipe, FLAGS_out);
 }
 
 absl::Status Export(const Strings& rest) {
-  RETURN_IF_ERROR(CheckFlags("export", {"checkpoint", "out"}, {"no_ema"}));
+  RETURN_IF_ERROR(CheckFlags("export", {"checkpoint", "out"}, {"no_ema", "with_clip"}));
   if (!rest.empty()) return BadInput("convert export takes only flags, not '", rest[0], "'.");
-  const Path out = FLAGS_out;
-  if (out.extension() != ".safetensors") return BadInput("--out must end in .safetensors.");
-  ASSIGN_OR_RETURN(const Path folder, FindCheckpoint(FLAGS_checkpoint));
-  if (Exists(out.parent_path() / "manifest.textproto"))
-    return BadInput("--out is inside a checkpoint. Write it elsewhere.");
-  ASSIGN_OR_RETURN(CheckpointReader checkpoint, CheckpointReader::Open(folder));
-  ASSIGN_OR_RETURN(const DecoderLayout layout, LayOutDecoder(checkpoint.manifest().config()));
-  TensorMap weights;
-  for (const auto& [name, shape] : layout.shapes) weights[name] = at::empty(shape);
-  ASSIGN_OR_RETURN(const bool averaged, checkpoint.ReadWeights(weights, !FLAGS_no_ema));
+  return ExportWeights(FLAGS_checkpoint, FLAGS_out, {!FLAGS_no_ema, FLAGS_with_clip});
+}
 
-  Strings notes;
-  const TensorMap state = ExportDecoder(layout.config.decoder(), weights, layout.alpha_bar, notes);
-  for (const std::string& note : notes) LOG(WARNING) << note;
-  RETURN_IF_ERROR(MakeFolders(out.parent_path()));
-  RETURN_IF_ERROR(WriteSafetensors(out, state));
-  LOG(INFO) << "Wrote the " << (averaged ? "EMA" : "live") << " weights of step " << checkpoint.manifest().step()
-            << " to " << FLAGS_out << ".";
+absl::Status Shards(const Strings& overrides) {
+  RETURN_IF_ERROR(CheckFlags("shards", {"out"}, {"config", "stage", "shard_size", "resize"}));
+  if (FLAGS_shard_size < 1 || FLAGS_shard_size > 10000 || FLAGS_resize < 0)
+    return BadInput("--shard_size must be from 1 to 10000, and --resize at least 1.");
+  std::error_code error;
+  if (absl::StrContains(FLAGS_out, "://") || (Exists(FLAGS_out) && !std::filesystem::is_empty(FLAGS_out, error)))
+    return BadInput("--out must be a new or empty local folder.");
+  ASSIGN_OR_RETURN(const Config given, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
+  Config config;
+  *config.mutable_data() = given.data();
+  config.mutable_train()->set_device(TrainConfig::cpu);
+  ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
+  ASSIGN_OR_RETURN(const Collection collection,
+                   Collection::Open(config.data(), {.image_embed_dim = SampleSpec::kAsStored, .captions = true}));
+  RETURN_IF_ERROR(collection.Check());
+  RETURN_IF_ERROR(At("--out", MakeFolders(FLAGS_out)));
+  ASSIGN_OR_RETURN(const int64_t samples,
+                   PackShards(collection, {FLAGS_out, FLAGS_shard_size, FLAGS_resize, job.data_threads}));
+  if (const std::string skipped = collection.context->skipped.Summary(); !skipped.empty())
+    LOG(WARNING) << "Skipped " << skipped << ".";
+  if (samples == 0) return BadInput("data.url has no usable sample.");
+  LOG(INFO) << "Packed " << WithCommas(samples) << " samples into " << FLAGS_out << ".";
+  return absl::OkStatus();
+}
+
+absl::Status Fetch(const Strings& overrides) {
+  RETURN_IF_ERROR(CheckFlags("fetch", {}, {"config", "stage"}));
+  ASSIGN_OR_RETURN(Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
+  if (config.encoder().clip().empty())
+    return BadInput("there is nothing to fetch. Name a CLIP, as in encoder.clip=ViT-L/14.");
+  config.mutable_encoder()->clear_offline();  // That is for the compute nodes.
+  ASSIGN_OR_RETURN(const Path folder, FrozenClip::Fetch(config.encoder(), ""));
+  std::cout << folder.string() << "\n";
   return absl::OkStatus();
 }
 
 absl::StatusOr<int> RunConvert(const Strings& words) {
   const std::map<std::string, absl::Status (*)(const Strings&)> actions = {
-      {"import", Import}, {"export", Export}, {"config", PrintConfig}};
+      {"import", Import}, {"export", Export}, {"config", PrintConfig}, {"shards", Shards}, {"fetch", Fetch}};
   const auto action = words.empty() ? actions.end() : actions.find(words[0]);
-  if (action == actions.end()) return BadInput("convert needs import, export or config first. See --help.");
+  if (action == actions.end())
+    return BadInput("convert needs import, export, config, shards or fetch first. See --help.");
   RETURN_IF_ERROR(action->second({words.begin() + 1, words.end()}));
   return kExitDone;
 }

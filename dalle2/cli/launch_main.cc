@@ -10,17 +10,22 @@
 #include "dalle2/base/environment.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
+#include "dalle2/checkpoint/history.h"
 #include "dalle2/cli/built_in_files.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/cli/load_config.h"
+#include "dalle2/cli/recipe_run.h"
 #include "dalle2/cluster/slurm_script.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/io/hub.h"
+#include "dalle2/tasks/feed.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/training/run_folder.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(config, "", "The training config. Default: the demo.");
 DEFINE_string(output_dir, "", "A folder that all nodes share. Default: runs/NAME, after the config.");
+DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
 DEFINE_string(site, "generic", "aws_p4d, juwels_booster, juwels_v100, generic, or a file like those in configs/sites.");
 DEFINE_string(image, "", "The .sif to run. Default: the image that this runs in, or else this program itself.");
 DEFINE_int32(nodes, 1, "Nodes.");
@@ -80,7 +85,40 @@ void AddFoldersOf(const Path& name, std::vector<Path>& folders) {
   if (Exists(path)) folders.push_back(is_file ? fs::canonical(path).parent_path() : fs::canonical(path));
 }
 
-absl::Status ChooseProgram(const Config& config, SlurmJob& job) {
+// The local folders that a stage reads, and its caches.
+absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
+  const std::string& clip = config.encoder().clip();
+  Strings names = {config.train().init_from(), Exists(clip) ? clip : ""};
+  for (const DataConfig::Source& source : SourcesOf(config.data())) {
+    for (const std::string& typed :
+         {source.url(), source.image_embeddings_url(), source.text_embeddings_url(), source.metadata_url()}) {
+      for (const std::string_view part : absl::StrSplit(typed, "::")) {
+        if (Url::Parse(typed).value_or(Url()).is_local() && !IsBuiltInData(typed))
+          names.emplace_back(absl::StripPrefix(part, "file://"));
+      }
+    }
+  }
+  // A prior finds text_emb/ and metadata/ beside its img_emb/.
+  if (const Path data = Absolute(config.data().url() + "/."); data.filename() == "img_emb")
+    names.push_back(data.parent_path());
+  Strings caches = {config.data().index_dir()};
+  if (!clip.empty() && !clip.starts_with("stage:") && !Exists(clip))
+    caches.push_back(config.encoder().has_cache_dir() ? config.encoder().cache_dir()
+                                                      : Hub::FromEnvironment(CurrentEnvironment()).cache.string());
+  for (const std::string& cache : caches) {
+    RETURN_IF_ERROR(MakeFolders(cache));
+    names.push_back(cache);
+  }
+  // Each node has its own, so the folder above it is bound.
+  if (config.data().remote().has_cache_dir())
+    names.push_back(Absolute(config.data().remote().cache_dir()).parent_path());
+  for (const std::string& name : names) {
+    if (!name.empty() && name != "/" && !name.starts_with("stage:")) AddFoldersOf(Path(name), folders);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ChooseProgram(const std::vector<Recipe::Stage>& stages, SlurmJob& job) {
   const Environment environment = CurrentEnvironment();
   job.image = FLAGS_image;
   for (const char* name : {"APPTAINER_CONTAINER", "SINGULARITY_CONTAINER"}) {
@@ -103,12 +141,8 @@ absl::Status ChooseProgram(const Config& config, SlurmJob& job) {
   job.image = Absolute(job.image);
   job.program = {"/opt/dalle2/bin/dalle2", "train"};
   job.folders = {job.working_folder, job.output_dir};
-  const DataConfig& data = config.data();
-  if (Exists(FLAGS_config)) AddFoldersOf(FLAGS_config, job.folders);  // Otherwise it is built in.
-  for (const std::string& url :
-       {data.url(), data.image_embeddings_url(), data.text_embeddings_url(), config.train().init_from()}) {
-    if (!url.empty() && !IsBuiltInData(url)) AddFoldersOf(absl::StripPrefix(url, "file://"), job.folders);
-  }
+  if (Exists(FLAGS_config)) AddFoldersOf(Path(FLAGS_config), job.folders);  // Otherwise it is built in.
+  for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(AddFoldersOf(stage.config(), job.folders));
   // Binding these would hide the program.
   std::erase_if(job.folders, [](const Path& folder) {
     return folder == "/opt" || folder == "/usr" || (folder / "").string().starts_with("/opt/dalle2/");
@@ -121,8 +155,10 @@ absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
   RETURN_IF_ERROR(SettleConfig(task.config, earlier, ranks, output_dir));
-  if (IsBuiltInData(config.data().url())) return absl::OkStatus();
-  // Compute nodes may mount what a login node does not.
+  const bool later = config.encoder().clip().starts_with("stage:") &&
+                     !FindCheckpoint(ResolveStage(config.encoder().clip(), output_dir)).ok();
+  if (IsBuiltInData(config.data().url()) || later) return absl::OkStatus();
+  // This also downloads a CLIP while there is a network. Compute nodes may mount what a login node does not.
   if (const absl::Status data = task.open_data(output_dir).status(); !data.ok()) {
     LOG(WARNING) << data.message() << " The job will fail, unless the compute nodes see other files than this one.";
   }
@@ -151,9 +187,11 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
   overrides.insert(overrides.begin(), site.overrides().begin(), site.overrides().end());
   if (site.gpus_per_node() > 0) overrides.insert(overrides.begin(), "train.device=cuda");
   Strings notes;
-  ASSIGN_OR_RETURN(const Config config, LoadConfig(FLAGS_config, overrides, notes));
+  ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipe(FLAGS_config, overrides, notes));
+  ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, FLAGS_stage));
+  RETURN_IF_ERROR(CheckStages(recipe, stages));
   for (const std::string& note : notes) LOG(WARNING) << note;
-  if (site.gpus_per_node() == 0 && config.train().device() == TrainConfig::cuda) {
+  if (site.gpus_per_node() == 0 && stages[0].config().train().device() == TrainConfig::cuda) {
     return BadInput("train.device is cuda, and the site asks for no GPU. Give site.gpus_per_node=N.");
   }
 
@@ -162,8 +200,11 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
       .working_folder = fs::current_path(),
       .output_dir = Absolute(FLAGS_output_dir.empty() ? DefaultRunFolder(FLAGS_config) : Path(FLAGS_output_dir))};
   job.name = "dalle2-" + job.output_dir.filename().string();
-  RETURN_IF_ERROR(CheckRun(config, FLAGS_nodes * RanksPerNode(site), job.output_dir));
-  RETURN_IF_ERROR(ChooseProgram(config, job));
+  const auto folder_of = [&](const Recipe::Stage& stage) { return Absolute(job.output_dir / stage.name()); };
+  for (const Recipe::Stage& stage : stages)
+    RETURN_IF_ERROR(CheckRun(stage.config(), FLAGS_nodes * RanksPerNode(site), folder_of(stage)));
+  RETURN_IF_ERROR(ChooseProgram(stages, job));
+  if (!FLAGS_stage.empty()) job.arguments.push_back("--stage=" + FLAGS_stage);
   if (!FLAGS_config.empty()) job.arguments.push_back("--config=" + FLAGS_config);
   job.arguments.push_back("--output_dir=" + job.output_dir.string());
   job.arguments.insert(job.arguments.end(), overrides.begin(), overrides.end());
@@ -177,8 +218,8 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
     std::cout << script;
     return kExitDone;
   }
-  RETURN_IF_ERROR(LockRunFolder(job.output_dir).status());
-  const Path file = job.output_dir / "job.sbatch";
+  for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(LockRunFolder(folder_of(stage)).status());
+  const Path file = job.output_dir / (FLAGS_stage.empty() ? "job.sbatch" : FLAGS_stage + ".sbatch");
   RETURN_IF_ERROR(WriteFileAtomically(file, script));
   return Submit(file);
 }

@@ -1,110 +1,163 @@
-#include <unistd.h>
-
-#include <cmath>
+#include <array>
 
 #include "absl/strings/ascii.h"
-#include "absl/strings/str_format.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
-#include "dalle2/checkpoint/history.h"
 #include "dalle2/cli/command.h"
+#include "dalle2/cli/load_config.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/npy.h"
-#include "dalle2/tasks/decoder_task.h"
-#include "dalle2/tracking/pictures.h"
+#include "dalle2/tasks/drawing.h"
+#include "dalle2/tasks/picture_output.h"
+#include "dalle2/text/encoding.h"
 #include "gflags/gflags.h"
 
-DEFINE_string(checkpoint, "", "A run's folder, for its newest checkpoint, or one checkpoints/step_N.");
+DEFINE_string(checkpoint, "", "A recipe's folder, or A,B,...: runs' folders, for their newest, or checkpoints/step_N.");
 DEFINE_string(out, "",
-              "A folder for N.png, a .png for a grid, or a .npy for [pictures, channels, size, size] in 0..1.");
-DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim].");
-DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, text_embed_dim], if the decoder reads text.");
-DEFINE_string(init_noise, "", "A .npy of [pictures, channels, size, size] to start from, instead of the seed's noise.");
-DEFINE_int32(count, 1, "Pictures for each row.");
+              "A folder for N.png, a .png, or a .npy of [pictures, channels, size, size]. Default: a new .png.");
+DEFINE_string(prompt, "", "What to draw.");
+DEFINE_string(prompts, "", "A text file with a prompt on each line.");
+DEFINE_string(image, "", "A picture to draw variations of.");
+DEFINE_string(upsample, "", "A picture for the upsamplers to enlarge.");
+DEFINE_string(inpaint, "", "A picture to draw a part of anew.");
+DEFINE_string(mask, "", "A picture that is white in that part, and black in the rest.");
+DEFINE_int32(inpaint_repeats, 5, "Passes over each step of inpainting. More blend better.");
+DEFINE_int32(count, 1, "Pictures for each prompt or row.");
 DEFINE_int32(batch_size, 16, "Pictures that are drawn at once.");
 DEFINE_uint64(seed, 0, "Picture N depends on the seed and on N only.");
-DEFINE_int32(steps, 0, "Denoising steps. Default: the config's.");
-DEFINE_double(cond_scale, 0, "Guidance, where 1 is none. Default: the config's.");
+DEFINE_string(steps, "", "Denoising steps: one number, or one for each decoder stage. Default: the configs'.");
+DEFINE_string(cond_scale, "", "Guidance, where 1 is none. Likewise.");
+DEFINE_string(prior_steps, "", "The prior's steps. Default: its config's.");
+DEFINE_string(prior_cond_scale, "", "The prior's guidance. Default: its config's.");
+DEFINE_string(best_of, "",
+              "Embeddings to predict, of which the nearest to the prompt is drawn. Default: the config's.");
 DEFINE_bool(no_ema, false, "Use the live weights instead of their moving average.");
+DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim], in place of the prior.");
+DEFINE_string(text_embeds, "", "A .npy of [rows, dim] for the prior, in place of prompts.");
+DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, dim], likewise.");
+DEFINE_string(init_noise, "", "A .npy with the first stage's noise for each picture, in place of the seed's.");
 
 namespace dalle2 {
 namespace {
 
-constexpr std::string_view kHelp = R"(Draws pictures with a trained decoder.
+using Strings = std::vector<std::string>;
 
-Usage:    dalle2 sample --checkpoint=DIR --image_embeds=E.npy --out=PATH [flags] [key=value ...]
-Example:  dalle2 sample --checkpoint=runs/demo_dalle2 --image_embeds=runs/demo_dalle2/data/kinds.npy --out=grid.png
+constexpr std::string_view kHelp = R"(Draws pictures with a prior, a decoder and its upsamplers.
 
-key=value sets decoder.sampler.*, train.device, train.precision or train.threads.
+Usage:    dalle2 sample --checkpoint=DIR[,DIR...] --prompt=TEXT [--out=PATH] [flags] [key=value ...]
+Example:  dalle2 sample --checkpoint=runs/demo_dalle2 --prompt="a large red circle" --count=8 --out=grid.png
+
+key=value sets decoder.sampler.*, decoder.upsampler.sample_noise_level, prior.sampler.*, encoder.*, train.device,
+train.precision or train.threads. A prior alone writes its embeddings to a .npy.
 )";
 
-absl::StatusOr<Config> SamplingConfig(Config config, const std::vector<std::string>& overrides) {
-  // Those were the training job's.
-  config.clear_train();
-  config.clear_parallel();
+template <typename T>
+absl::StatusOr<std::vector<T>> Numbers(std::string_view flag, std::string_view list,
+                                       bool (*parse)(std::string_view, T*)) {
+  std::vector<T> numbers;
+  for (const std::string_view word : absl::StrSplit(list, ',', absl::SkipEmpty())) {
+    if (!parse(word, &numbers.emplace_back()))
+      return BadInput(flag, " takes numbers with commas between them, not '", list, "'.");
+  }
+  return numbers;
+}
+
+// Applies the overrides of samplers to the chain, and the others to `own`.
+absl::Status Override(Strings overrides, Chain& chain, Config& own) {
+  for (const auto& [key, value] :
+       {std::pair{"steps", FLAGS_prior_steps}, {"cond_scale", FLAGS_prior_cond_scale}, {"best_of", FLAGS_best_of}}) {
+    if (!value.empty()) overrides.push_back(absl::StrCat("prior.sampler.", key, "=", value));
+  }
+  Strings of_stages;
   for (const std::string& text : overrides) {
-    const auto allowed = [&](const char* start) { return text.starts_with(start); };
-    if (!std::ranges::any_of(std::array{"decoder.sampler.", "train.device=", "train.precision=", "train.threads="},
-                             allowed)) {
-      return BadInput("'", text, "' has no meaning for sampling. See --help.");
+    const auto begins = [&](const char* start) { return text.starts_with(start); };
+    if (std::ranges::any_of(std::array{"decoder.sampler.", "decoder.upsampler.sample_noise_level=", "prior.sampler."},
+                            begins)) {
+      of_stages.push_back(text);
+    } else if (std::ranges::any_of(std::array{"encoder.", "train.device=", "train.precision=", "train.threads="},
+                                   begins)) {
+      RETURN_IF_ERROR(ApplyOverrides({text}, own));
+    } else {
+      return BadInput("'", text, "' has no meaning for sampling. Put quotes around a prompt. See --help.");
     }
   }
-  RETURN_IF_ERROR(ApplyOverrides(overrides, config));
-  if (FlagIsSet("steps")) config.mutable_decoder()->mutable_sampler()->set_steps(FLAGS_steps);
-  if (FlagIsSet("cond_scale")) config.mutable_decoder()->mutable_sampler()->set_cond_scale(FLAGS_cond_scale);
-  RETURN_IF_ERROR(CheckBounds(config));
-  return config;
-}
-
-// Finds a wrong --out before the drawing, and not after it.
-absl::Status CheckOutput(const Path& out, const std::string& extension) {
-  const bool one_file = extension == ".png" || extension == ".npy";
-  if (extension == ".jpg" || extension == ".jpeg" || extension == ".webp")
-    return BadInput("pictures are written as .png.");
-  if (one_file && IsFolder(out)) return BadInput(out.string(), " is a folder. Give another name.");
-  const Path folder = one_file ? out.parent_path() : out;
-  RETURN_IF_ERROR(MakeFolders(folder));
-  return access(folder.empty() ? "." : folder.c_str(), W_OK) == 0 ? absl::OkStatus()
-                                                                  : FileError("write to", folder, errno);
-}
-
-absl::StatusOr<int> RunSample(const std::vector<std::string>& overrides) {
-  if (FLAGS_checkpoint.empty() || FLAGS_out.empty())
-    return BadInput("sample needs --checkpoint and --out. See --help.");
-  if (FLAGS_count < 1 || FLAGS_batch_size < 1) return BadInput("--count and --batch_size must be at least 1.");
-  ASSIGN_OR_RETURN(const Path folder, FindCheckpoint(FLAGS_checkpoint));
-  ASSIGN_OR_RETURN(CheckpointReader checkpoint, CheckpointReader::Open(folder));
-  ASSIGN_OR_RETURN(const Config config, SamplingConfig(checkpoint.manifest().config(), overrides));
-  const Path out = FLAGS_out;
-  const std::string extension = absl::AsciiStrToLower(out.extension().string());
-  RETURN_IF_ERROR(At("--out", CheckOutput(out, extension)));
-  ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
-
-  Tensors kept;
-  const auto sink = [&](int64_t first, const at::Tensor& pictures) -> absl::Status {
-    if (!pictures.isfinite().all().item<bool>())
-      return Failure("the pictures are not finite. Try a lower --cond_scale, or fp32.");
-    if (extension == ".png" || extension == ".npy") {
-      kept.push_back(pictures);
-      return absl::OkStatus();
-    }
-    for (int64_t i = 0; i < pictures.size(0); ++i)
-      RETURN_IF_ERROR(WritePicture(out / absl::StrFormat("%05d.png", first + i), pictures[i]));
-    return absl::OkStatus();
-  };
-  const DrawRequest request = {FLAGS_image_embeds, FLAGS_text_encodings, FLAGS_init_noise, FLAGS_count,
-                               FLAGS_batch_size,   FLAGS_seed,           !FLAGS_no_ema};
-  RETURN_IF_ERROR(DrawWithDecoder(config, checkpoint, request, job, sink));
-  if (!kept.empty()) {
-    const at::Tensor all = at::cat(kept).contiguous();
-    // A row for each condition, where that makes a readable grid.
-    const int64_t usual = std::max<int64_t>(8, std::llround(std::sqrt(all.size(0))));
-    const int64_t columns = FLAGS_count >= 4 && FLAGS_count <= 32 ? FLAGS_count : std::min(all.size(0), usual);
-    RETURN_IF_ERROR(extension == ".npy"
-                        ? WriteFileAtomically(out, EncodeNpy(all.sizes().vec(),
-                                                             {all.data_ptr<float>(), static_cast<size_t>(all.numel())}))
-                        : WritePicture(out, all.size(0) == 1 ? all[0] : MakeGrid(all, columns)));
+  Recipe recipe;
+  for (const Chain::Stage* stage : chain.stages()) *recipe.add_stage()->mutable_config() = stage->config;
+  RETURN_IF_ERROR(OverrideStages(of_stages, recipe));
+  for (int i = 0; Chain::Stage* stage : chain.stages()) {
+    const bool is_base = stage->config.has_decoder() && !stage->config.decoder().has_upsampler();
+    stage->config = recipe.stage(i++).config();
+    if (is_base) stage->config.mutable_decoder()->clear_upsampler();
   }
+  return CheckBounds(own);
+}
+
+absl::StatusOr<Strings> Prompts() {
+  if (FLAGS_prompts.empty()) return FLAGS_prompt.empty() ? Strings() : Strings{DecodeText(FLAGS_prompt).text};
+  if (!FLAGS_prompt.empty()) return BadInput("give --prompt or --prompts, and not both.");
+  const absl::StatusOr<std::string> bytes = ReadFile(FLAGS_prompts);
+  RETURN_IF_ERROR(At("--prompts", bytes.status()));
+  const DecodedText decoded = DecodeText(*bytes);
+  LOG_IF(WARNING, !decoded.guess.empty())
+      << FLAGS_prompts << " is not Unicode, and is read as " << decoded.guess << ".";
+  const std::vector<std::string_view> lines = SplitLines(decoded.text);
+  if (lines.empty()) return BadInput("--prompts: ", FLAGS_prompts, " is empty. Write a prompt on each line.");
+  return Strings(lines.begin(), lines.end());
+}
+
+// After the prompt, and never that of a file that exists.
+Path NewFileName() {
+  std::string words = FLAGS_prompt.substr(0, 60);
+  std::ranges::replace_if(words, [](char c) { return !absl::ascii_isalnum(c); }, ' ');
+  std::string stem = absl::StrJoin(absl::StrSplit(words, ' ', absl::SkipEmpty()), "_");
+  if (stem.empty()) stem = "sample";
+  Path path = stem + ".png";
+  for (int number = 2; Exists(path); ++number) path = absl::StrCat(stem, "_", number, ".png");
+  return path;
+}
+
+absl::StatusOr<int> RunSample(const Strings& overrides) {
+  if (FLAGS_checkpoint.empty()) return BadInput("sample needs --checkpoint. See --help.");
+  if (std::min({FLAGS_count, FLAGS_batch_size, FLAGS_inpaint_repeats}) < 1)
+    return BadInput("--count, --batch_size and --inpaint_repeats must be at least 1.");
+  ASSIGN_OR_RETURN(Chain chain, Chain::Open(FLAGS_checkpoint));
+  Config own;
+  RETURN_IF_ERROR(Override(overrides, chain, own));
+  ASSIGN_OR_RETURN(const Strings prompts, Prompts());
+  const DrawRequest request = {.prompts = prompts,
+                               .variations_of = FLAGS_image,
+                               .upsample = FLAGS_upsample,
+                               .inpaint = FLAGS_inpaint,
+                               .mask = FLAGS_mask,
+                               .image_embeds = FLAGS_image_embeds,
+                               .text_embeds = FLAGS_text_embeds,
+                               .text_encodings = FLAGS_text_encodings,
+                               .init_noise = FLAGS_init_noise,
+                               .count = FLAGS_count,
+                               .batch_size = FLAGS_batch_size,
+                               .inpaint_repeats = FLAGS_inpaint_repeats,
+                               .seed = FLAGS_seed,
+                               .averaged = !FLAGS_no_ema,
+                               .encoder = own.encoder()};
+  ASSIGN_OR_RETURN(const DrawInputs inputs, DrawInputs::Read(request, chain));
+  if (!chain.prior && !absl::StrCat(FLAGS_prior_steps, FLAGS_prior_cond_scale, FLAGS_best_of).empty())
+    return BadInput("the prior does not run for these inputs. Leave its flags out.");
+  ASSIGN_OR_RETURN(const std::vector<int> steps, Numbers<int>("--steps", FLAGS_steps, absl::SimpleAtoi));
+  ASSIGN_OR_RETURN(const std::vector<double> scales,
+                   Numbers<double>("--cond_scale", FLAGS_cond_scale, absl::SimpleAtod));
+  RETURN_IF_ERROR(SetDecoderSamplers(steps, scales, chain));
+
+  const Path out = FLAGS_out.empty() ? NewFileName() : Path(FLAGS_out);
+  absl::StatusOr<PictureOutput> output = PictureOutput::Open(out, request);
+  RETURN_IF_ERROR(At("--out", output.status()));
+  if (chain.decoders.empty() && !output->is_array())
+    return BadInput("--checkpoint has no decoder. Add one, or give --out=FILE.npy for the prior's embeddings.");
+  ASSIGN_OR_RETURN(const Job job, JoinJob(World(), own));
+  RETURN_IF_ERROR(Draw(chain, request, inputs, job,
+                       [&](int64_t first, const at::Tensor& results) { return output->Add(first, results); }));
+  RETURN_IF_ERROR(output->Finish());
   LOG(INFO) << "Wrote " << out.string() << ".";
   return kExitDone;
 }

@@ -1,5 +1,4 @@
-#include <atomic>
-#include <csignal>
+
 #include <iostream>
 
 #include "dalle2/base/exit_status.h"
@@ -7,6 +6,8 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/cli/load_config.h"
+#include "dalle2/cli/recipe_run.h"
+#include "dalle2/cli/stop_signals.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/distributed/local_ranks.h"
 #include "dalle2/tasks/task_factory.h"
@@ -18,6 +19,7 @@ DEFINE_string(config, "", "Protobuf text, or a DALLE2-pytorch JSON config. Defau
 DEFINE_string(config_file, "", "The same as --config.");
 DEFINE_string(config_path, "", "The same as --config.");
 DEFINE_string(output_dir, "", "Where checkpoints, metrics and grids go. Default: runs/NAME, after the config.");
+DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
 DEFINE_int64(max_steps, 0, "Save and stop at this step, without changing the schedule.");
 DEFINE_bool(dry_run, false, "Check the config and print the model's size. It reads no data and writes nothing.");
@@ -30,20 +32,9 @@ constexpr std::string_view kHelp = R"(Trains a model. The same command again res
 Usage:    dalle2 train [--config=FILE] [--output_dir=DIR] [flags] [key=value ...]
 Example:  dalle2 train --config=decoder.json --output_dir=runs/a --nproc=8 optimizer.lr=2e-4
 
-key=value overrides any field of dalle2/config/config.proto. SIGTERM, SIGUSR1 and Ctrl-C save and exit with 75.
+key=value overrides any field of dalle2/config/config.proto, and STAGE:key=value that of one stage of a recipe.
+SIGTERM, SIGUSR1 and Ctrl-C save and exit with 75.
 )";
-
-std::atomic<bool> stop_requested = false;
-
-void RequestStop(int signal) {
-  stop_requested = true;
-  if (signal == SIGINT && !IsLocalRank()) std::signal(SIGINT, SIG_DFL);  // A second Ctrl-C does not wait.
-}
-
-void CatchStopSignals() {
-  for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) std::signal(signal, RequestStop);
-  UnblockSignals();
-}
 
 absl::StatusOr<Path> ConfigFile() {
   std::string file;
@@ -55,7 +46,9 @@ absl::StatusOr<Path> ConfigFile() {
   return file;
 }
 
-absl::StatusOr<int> DryRun(Task task, int ranks) {
+absl::Status DryRun(const Recipe::Stage& stage, int ranks) {
+  ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
+  if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
   RETURN_IF_ERROR(SettleConfig(task.config, std::nullopt, ranks, ""));
   const int64_t parameters = task.network.ParameterCount();
   const bool ema = task.config.ema().enabled();
@@ -66,7 +59,7 @@ absl::StatusOr<int> DryRun(Task task, int ranks) {
             << "memory of each rank, without activations: " << FormatBytes(4 * parameters * (ema ? 5 : 4))
             << " (weights, gradients, Adam's moments" << (ema ? ", EMA)\n" : ")\n")
             << "each checkpoint: " << FormatBytes(4 * parameters * (ema ? 4 : 3)) << "\n";
-  return kExitDone;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** argv) {
@@ -75,23 +68,28 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(const Path file, ConfigFile());
   std::vector<std::string> notes;
-  ASSIGN_OR_RETURN(const Config config, LoadConfig(file, overrides, notes));
-  ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
-  if (FLAGS_nproc > 1 && !FLAGS_dry_run && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, stop_requested);
+  ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipe(file, overrides, notes));
+  ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, FLAGS_stage));
+  RETURN_IF_ERROR(CheckStages(recipe, stages));
+  if (FLAGS_nproc > 1 && !FLAGS_dry_run && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, StopRequested());
   if (world.rank == 0) {
     for (const std::string& note : notes) LOG(WARNING) << note;
   }
-  if (FLAGS_dry_run) return DryRun(std::move(task), world.size * FLAGS_nproc);
+  if (FLAGS_dry_run) {
+    for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(DryRun(stage, world.size * FLAGS_nproc));
+    return kExitDone;
+  }
 
-  ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
-  ASSIGN_OR_RETURN(task, MakeTask(config, job.device));
+  ASSIGN_OR_RETURN(const Job job, JoinJob(world, stages[0].config()));
   const RunOptions options = {.folder = FLAGS_output_dir.empty() ? DefaultRunFolder(file) : Path(FLAGS_output_dir),
                               .max_steps = FLAGS_max_steps,
                               .build = BuildIdentity(),
-                              .stop_requested = [] { return stop_requested.load(); }};
-  ASSIGN_OR_RETURN(const Ending ending, Train(std::move(task), job, options));
+                              .stop_requested = [] { return StopRequested().load(); }};
+  ASSIGN_OR_RETURN(const Ending ending, TrainStages(recipe, stages, job, options));
   job.group->Close();
-  return ending == Ending::kDone ? kExitDone : kExitRunAgain;
+  if (ending == Ending::kDone && world.rank == 0 && FLAGS_stage.empty())
+    RETURN_IF_ERROR(DrawPrompts(recipe, job, options.folder));
+  return ending == Ending::kInterrupted ? kExitRunAgain : kExitDone;
 }
 
 }  // namespace

@@ -1,17 +1,25 @@
 #include "dalle2/compat/decoder_json.h"
 
 #include <algorithm>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
 #include "dalle2/compat/json_section.h"
+#include "dalle2/compat/shared_json.h"
 
 namespace dalle2 {
 namespace {
 
-// The decoder sets these on its first U-Net, whatever the U-Net's own section says.
+// Which U-Net of the cascade is being translated.
+struct Stage {
+  size_t index;
+  size_t count;
+};
+
+// The decoder sets these on its U-Nets, whatever their own sections say.
 void NoteIfOverruled(JsonSection& unet, const std::string& key, const Json& actual) {
   if (const Json& value = unet.Take(key); !value.is_null() && value != actual) {
     unet.Note(key, absl::StrCat("has no effect: the decoder makes it ", actual.dump(), ", as in Python."));
@@ -20,84 +28,116 @@ void NoteIfOverruled(JsonSection& unet, const std::string& key, const Json& actu
 
 void TranslateUnet(JsonSection unet, bool unconditional, Config& config) {
   const int channels = config.decoder().unet().channels();
+  const bool first = !config.decoder().has_upsampler();
   NoteIfOverruled(unet, "channels", channels);
   NoteIfOverruled(unet, "channels_out", channels * (config.decoder().diffusion().learned_variance() ? 2 : 1));
-  NoteIfOverruled(unet, "cond_on_image_embeds", !unconditional);
-  NoteIfOverruled(unet, "lowres_cond", false);
-  NoteIfOverruled(unet, "lowres_noise_cond", false);
+  NoteIfOverruled(unet, "cond_on_image_embeds", first && !unconditional);
+  NoteIfOverruled(unet, "lowres_cond", !first);
+  NoteIfOverruled(unet, "lowres_noise_cond", config.decoder().unet().lowres_noise_cond());
   for (const auto* key : {"image_embed_dim", "cond_on_text_encodings"}) {
     if (unconditional) unet.NoEffect(key, "the decoder is unconditional.");
   }
+  if (!first && !unconditional)
+    unet.NoEffect("image_embed_dim", "only the first U-Net gets image embeddings, as in Python.");
   for (const auto* key : {"attend_at_middle", "out_dim"}) unet.NoEffect(key, "it has none in Python either.");
   unet.Map("checkpoint_during_training", "parallel.recompute");
   unet.MapTheRest(*UnetConfig::descriptor(), "decoder.unet.");
-  if (!unconditional && config.decoder().unet().image_embed_dim() == 0) {
+  if (first && !unconditional && config.decoder().unet().image_embed_dim() == 0) {
     unet.Refuse("image_embed_dim",
                 "is missing. Give the length of the image embeddings, or set decoder.unconditional.");
   }
   unet.Finish();
 }
 
-void TranslateDiffusion(JsonSection& decoder, Config& config) {
+void TranslateDiffusion(JsonSection& decoder, const Stage& stage, Config& config) {
+  DiffusionConfig& diffusion = *config.mutable_decoder()->mutable_diffusion();
   for (const std::string key :
-       {"timesteps", "loss_type", "learned_variance_constrain_frac", "vb_loss_weight", "p2_loss_weight_k"}) {
+       {"timesteps", "loss_type", "learned_variance_constrain_frac", "vb_loss_weight", "p2_loss_weight_k"})
     decoder.Map(key, "decoder.diffusion." + key);
+  if (stage.index > 0 && stage.index + 1 == stage.count) diffusion.set_beta_schedule(DiffusionConfig::linear);
+  for (const std::string key : {"beta_schedule", "p2_loss_weight_gamma"})
+    decoder.MapAt(key, stage.index, "decoder.diffusion." + key);
+  // Stages that it does not name have none, and a single value names only the first.
+  if (stage.index < std::max<size_t>(decoder.Take("learned_variance").size(), 1)) {
+    decoder.MapAt("learned_variance", stage.index, "decoder.diffusion.learned_variance");
+  } else {
+    diffusion.set_learned_variance(false);
   }
-  for (const std::string key : {"beta_schedule", "learned_variance", "p2_loss_weight_gamma"}) {
-    decoder.MapFirst(key, "decoder.diffusion." + key);
-  }
-  const auto is_on = [&](const std::string& key) { return decoder.Bool(key, decoder.TakeFirst(key), false); };
+  const auto is_on = [&](const std::string& key) { return decoder.Bool(key, decoder.TakeAt(key, stage.index), false); };
   const bool for_latents_only = is_on("predict_x_start_for_latent_diffusion");
-  if (is_on("predict_x_start") && !for_latents_only) {
-    config.mutable_decoder()->mutable_diffusion()->set_prediction(DiffusionConfig::x_start);
-  }
-  if (is_on("predict_v")) config.mutable_decoder()->mutable_diffusion()->set_prediction(DiffusionConfig::v);
-  decoder.MapFirst("sample_timesteps", "decoder.sampler.steps");
+  if (is_on("predict_x_start") && !for_latents_only) diffusion.set_prediction(DiffusionConfig::x_start);
+  if (is_on("predict_v")) diffusion.set_prediction(DiffusionConfig::v);
+  decoder.MapAt("sample_timesteps", stage.index, "decoder.sampler.steps");
   decoder.Map("ddim_sampling_eta", "decoder.sampler.ddim_eta");
   decoder.Map("use_dynamic_thres", "decoder.sampler.dynamic_thresholding");
   decoder.Map("dynamic_thres_percentile", "decoder.sampler.dynamic_thresholding_percentile");
 }
 
-// Returns the number of U-Nets.
-size_t TranslateDecoder(JsonSection decoder, Translation& out) {
+void TranslateUpsampler(JsonSection& decoder, const Stage& stage, Config& config) {
+  if (stage.index == 0) {
+    for (const auto* key :
+         {"random_crop_sizes", "use_noise_for_lowres_cond", "use_blur_for_lowres_cond", "lowres_downsample_first",
+          "blur_prob", "blur_sigma", "blur_kernel_size", "lowres_noise_sample_level"}) {
+      decoder.Take(key);
+      if (stage.count == 1) decoder.NoEffect(key, "it is for upsamplers, and there is one U-Net.");
+    }
+    return;
+  }
+  config.mutable_decoder()->mutable_upsampler()->set_nearest(true);
+  decoder.Map("lowres_downsample_first", "decoder.upsampler.downsample_first");
+  decoder.Map("lowres_noise_sample_level", "decoder.upsampler.sample_noise_level");
+  for (const std::string key : {"blur_prob", "blur_sigma", "blur_kernel_size"})
+    decoder.Map(key, "decoder.upsampler." + key);
+  decoder.MapAt("random_crop_sizes", stage.index, "decoder.upsampler.crop_size");
+  // These lists may leave the first U-Net out.
+  const auto is_on = [&](const std::string& key, bool absent) {
+    return decoder.Bool(key, decoder.TakeAt(key, stage.index - (decoder.Take(key).size() < stage.count ? 1 : 0)),
+                        absent);
+  };
+  if (!is_on("use_blur_for_lowres_cond", true)) config.mutable_decoder()->mutable_upsampler()->set_blur_prob(0);
+  if (is_on("use_noise_for_lowres_cond", false)) config.mutable_decoder()->mutable_unet()->set_lowres_noise_cond(true);
+}
+
+void TranslateSizes(JsonSection& decoder, const Stage& stage) {
+  const Json& size = decoder.Take("image_size");
+  const Json& sizes = decoder.Take("image_sizes");
+  if (size.is_null() == sizes.is_null())
+    return decoder.Refuse("image_sizes", "or image_size must be given, and not both.");
+  const std::string key = size.is_null() ? "image_sizes" : "image_size";
+  std::set<int64_t> sorted;
+  for (const Json& one : decoder.Take(key)) sorted.insert(decoder.Integer(key, one, 0));
+  if (sorted.size() != stage.count)
+    return decoder.Refuse(key, absl::StrCat("must have ", stage.count, " different sizes: one for each U-Net."));
+  const auto own = std::next(sorted.begin(), static_cast<int64_t>(stage.index));
+  decoder.Set(key, *own, "data.image_size");
+  if (stage.index > 0) decoder.Set(key, *std::prev(own), "decoder.upsampler.from_size");
+}
+
+void TranslateDecoder(JsonSection decoder, const Stage& stage, Translation& out) {
   out.config.mutable_decoder()->set_normalize_image_embeds(false);  // So that weights mean the same in both programs.
   decoder.Map("channels", "decoder.unet.channels");
   decoder.Map("image_cond_drop_prob", "decoder.image_cond_drop_prob");
   decoder.Map("text_cond_drop_prob", "decoder.text_cond_drop_prob");
-  TranslateDiffusion(decoder, out.config);
-
-  const Json& size = decoder.Take("image_size");
-  const Json& sizes = decoder.Take("image_sizes");
-  if (size.is_null() == sizes.is_null()) decoder.Refuse("image_sizes", "or image_size must be given, and not both.");
-  decoder.Set("image_size", size, "data.image_size");
-  decoder.Set("image_sizes", sizes.is_array() && !sizes.empty() ? *std::min_element(sizes.begin(), sizes.end()) : sizes,
-              "data.image_size");
-
+  TranslateDiffusion(decoder, stage, out.config);
+  TranslateUpsampler(decoder, stage, out.config);
   const bool unconditional = decoder.Bool("unconditional", decoder.Take("unconditional"), false);
   const Json& unets = decoder.Take("unets");
   if (unets.is_array() && !unets.empty()) {
-    TranslateUnet({unets[0], "decoder.unets[0]", out}, unconditional, out.config);
+    TranslateUnet({unets[stage.index], absl::StrCat("decoder.unets[", stage.index, "]"), out}, unconditional,
+                  out.config);
   } else {
     decoder.Refuse("unets", "must be a list of at least one U-Net.");
   }
-
-  for (const auto* key : {"clip", "clip_adapter_overrides"}) {
-    decoder.NoEffect(key, "CLIP is not run here yet, so embeddings and text encodings must be stored with the data.");
-  }
+  TranslateSizes(decoder, stage);
+  TranslateClip(decoder, out.config);
   for (const auto* key : {"clip_denoised", "clip_x_start"})
     decoder.NoEffect(key, "samples are always clipped, as in Python.");
-  for (const auto* key :
-       {"random_crop_sizes", "use_noise_for_lowres_cond", "use_blur_for_lowres_cond", "lowres_downsample_first",
-        "blur_prob", "blur_sigma", "blur_kernel_size", "lowres_noise_sample_level"}) {
-    decoder.NoEffect(key, "it is for upsamplers, and this run trains the first U-Net.");
-  }
   if (!decoder.Take("vae").empty())
     decoder.Refuse("vae", "is set, and latent diffusion is not supported yet. Remove it.");
   if (!decoder.Bool("auto_normalize_img", decoder.Take("auto_normalize_img"), true)) {
     decoder.Refuse("auto_normalize_img", "is false, and pictures are always scaled to [-1, 1] here. Remove it.");
   }
   decoder.Finish();
-  return unets.size();
 }
 
 void TranslateCrop(JsonSection crop, Config& config) {
@@ -159,7 +199,7 @@ void TranslateShards(JsonSection& data, Config& config) {
   for (const auto* key : {"start_shard", "end_shard"}) data.NoEffect(key, "webdataset_base_url has no {}.");
 }
 
-void TranslateData(JsonSection data, Config& config) {
+void TranslateData(JsonSection data, const Stage& stage, Config& config) {
   TranslateShards(data, config);
   if (!data.Take("embeddings_url").is_null() && !data.Take("img_embeddings_url").is_null()) {
     data.Refuse("embeddings_url", "is the old name of img_embeddings_url. Give only one.");
@@ -173,46 +213,33 @@ void TranslateData(JsonSection data, Config& config) {
   config.mutable_train()->set_batch_size_per_rank(64);
   data.Map("batch_size", "train.batch_size_per_rank");
   if (data.Integer("num_workers", data.Take("num_workers"), 0) > 0) data.Map("num_workers", "data.threads");
-  JsonSection splits = data.Section("splits");
-  splits.MapTheRest(*DataConfig::Splits::descriptor(), "data.splits.");
-  splits.Finish();
+  // One data section serves all stages, and each takes what its U-Net reads.
+  if (stage.index > 0) config.mutable_data()->clear_image_embeddings_url();
+  if (stage.count > 1 && !config.decoder().unet().cond_on_text_encodings())
+    config.mutable_data()->clear_text_embeddings_url();
+  TranslateSplits(data);
   TranslatePreprocessing(data.Section("preprocessing"), config);
   data.Finish();
 }
 
-void CheckStages(JsonSection& train, size_t unets) {
-  const Json& mask = train.Take("unet_training_mask");
-  if (mask.is_null() && unets <= 1) return;
-  Json first_only = Json::array({true});
-  while (first_only.size() < unets) first_only.push_back(false);
-  if (mask == first_only) return;
-  train.Refuse("unet_training_mask",
-               absl::StrCat("must be ", first_only.dump(), ": only a cascade's first U-Net can be trained so far."));
-}
-
-void TranslateTrain(JsonSection train, size_t unets, Config& config) {
-  CheckStages(train, unets);
+// Returns whether the stage is trained.
+bool TranslateTrain(JsonSection train, const Stage& stage, Config& config) {
   // Python's defaults, where ours differ.
   config.mutable_train()->set_epochs(20);
   config.mutable_checkpoint()->set_every_samples(100000);
   config.mutable_grid()->set_pictures(6);
   config.mutable_validation()->set_samples(INT64_MAX);
 
-  train.Map("epochs", "train.epochs");
   train.Map("epoch_samples", "train.epoch_samples");
   train.Map("validation_samples", "validation.samples");
   train.Map("save_every_n_samples", "checkpoint.every_samples");
   train.Map("n_sample_images", "grid.pictures");
-  train.MapFirst("cond_scale", "decoder.sampler.cond_scale");
-  train.MapFirst("wd", "optimizer.weight_decay");
-  train.MapFirst("cosine_decay_max_steps", "optimizer.cosine_decay_steps");
-  for (const std::string key : {"lr", "eps", "warmup_steps", "max_grad_norm"}) train.MapFirst(key, "optimizer." + key);
-  if (train.object().contains("max_grad_norm") && train.Take("max_grad_norm").is_null())
-    config.mutable_optimizer()->set_max_grad_norm(0);
-  train.Map("use_ema", "ema.enabled");
-  for (const std::string key : {"beta", "update_every", "update_after_step", "inv_gamma", "power"})
-    train.Map("ema_" + key, "ema." + key);
-  if (train.Bool("amp", train.Take("amp"), false)) config.mutable_train()->set_precision(TrainConfig::amp);
+  // An upsampler with no text has nothing to be guided by.
+  if (train.Take("cond_scale").is_array() || stage.index == 0 || config.decoder().unet().cond_on_text_encodings())
+    train.MapAt("cond_scale", stage.index, "decoder.sampler.cond_scale");
+  TranslateOptimizer(train, stage.index, config);
+  const bool trained = train.Bool("unet_training_mask", train.TakeAt("unet_training_mask", stage.index), true);
+  if (!trained && stage.count == 1) train.Refuse("unet_training_mask", "leaves nothing to train. Remove it.");
   if (train.Bool("save_all", train.Take("save_all"), false)) config.mutable_checkpoint()->set_keep_last(0);
 
   if (train.Take("device") == "cpu") {
@@ -226,53 +253,41 @@ void TranslateTrain(JsonSection train, size_t unets, Config& config) {
   train.NoEffect("save_best", "the newest checkpoints are kept, and checkpoint.keep_last says how many.");
   train.NoEffect("save_immediately", "the output folder is tested before step 1.");
   train.Finish();
+  return trained;
 }
 
-// Starting from scratch in silence would waste the user's run.
-void TranslateLoad(JsonSection load, const std::string& source_key) {
-  if (!load.Take(source_key).is_null() && !load.Bool("only_auto_resume", load.Take("only_auto_resume"), false)) {
-    load.Refuse(source_key,
-                "names a Python checkpoint. Set it to null. To go on from that checkpoint, first put it into the "
-                "output folder with `convert import`.");
-  }
-}
-
-void TranslateOutputs(JsonSection& root) {
-  JsonSection evaluate = root.Section("evaluate");
-  for (const auto* key : {"n_evaluation_samples", "FID", "IS", "KID", "LPIPS"}) {
+void TranslateEvaluate(JsonSection evaluate) {
+  for (const auto* key : {"n_evaluation_samples", "FID", "IS", "KID", "LPIPS"})
     evaluate.NoEffect(key, "only the validation loss and the grids are computed so far.");
-  }
   evaluate.Finish();
-
-  TranslateLoad(root.Section("load"), "source");
-  JsonSection tracker = root.Section("tracker");
-  TranslateLoad(tracker.Section("load"), "load_from");
-  for (const auto* key : {"data_path", "overwrite_data_path"})
-    tracker.NoEffect(key, "everything goes into --output_dir.");
-  const std::string_view no_tracker = "metrics go to the console and to metrics.jsonl only, so far.";
-  if (tracker.Section("log").Take("log_type") != "console") tracker.NoEffect("log", no_tracker);
-  for (const auto* key : {"tracker_type", "wandb_entity", "wandb_project", "wandb_run_id", "verbose"})
-    tracker.NoEffect(key, no_tracker);
-  if (!tracker.Take("save").empty()) tracker.NoEffect("save", "checkpoints go into --output_dir only.");
-  tracker.Finish();
 }
 
 }  // namespace
 
-absl::StatusOr<Config> TranslateDecoderJson(std::string_view text, std::vector<std::string>& notes) {
-  ASSIGN_OR_RETURN(Json json, ParseJson(text));
-  if (json.contains("prior")) return BadInput("it is a config of the diffusion prior, which cannot be trained yet.");
-  Translation out;
-  JsonSection root(std::move(json), "", out);
-  root.Map("seed", "seed");
-  const size_t unets = TranslateDecoder(root.Section("decoder"), out);
-  TranslateData(root.Section("data"), out.config);
-  TranslateTrain(root.Section("train"), unets, out.config);
-  TranslateOutputs(root);
-  root.Finish();
-  RETURN_IF_ERROR(out.status);
-  notes.insert(notes.end(), out.notes.begin(), out.notes.end());
-  return out.config;
+absl::StatusOr<Recipe> TranslateDecoderJson(const Json& json, std::vector<std::string>& notes) {
+  const Json::json_pointer unets("/decoder/unets");
+  const size_t count = json.contains(unets) && json[unets].is_array() ? std::max<size_t>(json[unets].size(), 1) : 1;
+  Recipe recipe;
+  for (Stage stage = {0, count}; stage.index < count; ++stage.index) {
+    Translation out;
+    JsonSection root(json, "", out);
+    root.Map("seed", "seed");
+    TranslateDecoder(root.Section("decoder"), stage, out);
+    TranslateData(root.Section("data"), stage, out.config);
+    const bool trained = TranslateTrain(root.Section("train"), stage, out.config);
+    TranslateEvaluate(root.Section("evaluate"));
+    TranslateTracker(root);
+    root.Finish();
+    RETURN_IF_ERROR(out.status);
+    for (const std::string& note : out.notes) {
+      if (std::ranges::count(notes, note) == 0) notes.push_back(note);
+    }
+    Recipe::Stage& added = *recipe.add_stage();
+    *added.mutable_config() = out.config;
+    if (count > 1) added.set_name(absl::StrCat("unet", stage.index + 1));
+    if (!trained) added.set_skip(true);
+  }
+  return recipe;
 }
 
 }  // namespace dalle2

@@ -2,15 +2,16 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dalle2/compat/json_section.h"
 #include "dalle2/config/config.pb.h"
 
 namespace dalle2 {
 
-// Adds a line to `notes` for each key that has no effect here.
-absl::StatusOr<Config> TranslateDecoderJson(std::string_view text, std::vector<std::string>& notes);
+// A stage for each U-Net: unet1, unet2 and so on, or one with no name. Adds a line to `notes` for each key that has no
+// effect here.
+absl::StatusOr<Recipe> TranslateDecoderJson(const Json& json, std::vector<std::string>& notes);
 
 }  // namespace dalle2

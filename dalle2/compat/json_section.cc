@@ -7,6 +7,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/io/json.h"
 
 namespace dalle2 {
 namespace {
@@ -25,6 +26,7 @@ std::string AsOverride(const Json& value) {
 }  // namespace
 
 absl::StatusOr<Json> ParseJson(std::string_view text) {
+  if (NestsTooDeeply(text)) return BadInput("it nests more than ", kDeepestNesting, " deep, and no config does.");
   // Python keeps the last of two equal keys and says nothing.
   std::vector<std::set<std::string>> open_objects;
   std::string repeated;
@@ -58,9 +60,13 @@ const Json& JsonSection::Take(const std::string& key) {
   return object_.contains(key) ? object_.at(key) : kNull;
 }
 
-const Json& JsonSection::TakeFirst(const std::string& key) {
+const Json& JsonSection::TakeAt(const std::string& key, size_t stage) {
   const Json& value = Take(key);
-  return value.is_array() && !value.empty() ? value[0] : value;
+  if (!value.is_array() || value.empty()) return value;
+  if (stage >= value.size())
+    Refuse(key, absl::StrCat("has no value for U-Net ", stage + 1,
+                             ". Give one for each, or a single one that is not in a list."));
+  return value[std::min(stage, value.size() - 1)];
 }
 
 JsonSection JsonSection::Section(const std::string& key) { return {Take(key), PathOf(key), out_}; }

@@ -29,15 +29,15 @@ class JsonSection {
 
   // The key's value, and null if it is absent. The key counts as known from here on.
   const Json& Take(const std::string& key);
-  // The same where Python takes a list with a value for each stage: the first stage's.
-  const Json& TakeFirst(const std::string& key);
+  // The same where Python takes one value for all stages, or a list with one for each.
+  const Json& TakeAt(const std::string& key, size_t stage);
   // An absent section is an empty one.
   JsonSection Section(const std::string& key);
 
   // Sets our `field` from the value of `key`, unless that is null.
   void Set(const std::string& key, const Json& value, const std::string& field);
   void Map(const std::string& key, const std::string& field) { Set(key, Take(key), field); }
-  void MapFirst(const std::string& key, const std::string& field) { Set(key, TakeFirst(key), field); }
+  void MapAt(const std::string& key, size_t stage, const std::string& field) { Set(key, TakeAt(key, stage), field); }
   // Maps each key that is not yet taken, and that `type` has, to the field `prefix` + key.
   void MapTheRest(const google::protobuf::Descriptor& type, const std::string& prefix);
 

@@ -50,7 +50,7 @@ absl::Status UnknownKey(std::string_view key, const Descriptor& root) {
   ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor&) { keys.push_back(known); });
   const std::string hint = DidYouMean(key, keys);
   return BadInput("unknown key ", key, ".",
-                  hint.empty() ? absl::StrCat(" ", root.file()->name(), " lists all.") : hint);
+                  hint.empty() ? absl::StrCat(" ", root.file()->name(), " and its imports list all.") : hint);
 }
 
 std::string Expected(const FieldDescriptor& field) {
@@ -159,7 +159,15 @@ void CollectDifferences(const Message& before, const Message& now, const std::st
     const FieldDescriptor& field = *before.GetDescriptor()->field(i);
     if (field.options().GetExtension(may_change)) continue;
     const std::string key = absl::StrCat(prefix, field.name());
-    if (field.message_type() == nullptr || field.is_repeated()) {
+    if (field.message_type() != nullptr && field.is_repeated()) {
+      const int had = reflection.FieldSize(before, &field);
+      const int has = reflection.FieldSize(now, &field);
+      if (had != has) found.push_back(absl::StrCat(key, ": ", had, " of them, now ", has));
+      for (int j = 0; j < std::min(had, has); ++j) {
+        CollectDifferences(reflection.GetRepeatedMessage(before, &field, j),
+                           reflection.GetRepeatedMessage(now, &field, j), absl::StrCat(key, "[", j, "]."), found);
+      }
+    } else if (field.message_type() == nullptr) {
       const std::string old_value = PrintValue(before, field);
       const std::string new_value = PrintValue(now, field);
       if (old_value != new_value) found.push_back(absl::StrCat(key, ": ", old_value, ", now ", new_value));
@@ -224,7 +232,14 @@ absl::Status SetField(std::string_view key, std::string_view value, Message& mes
   if (value.empty()) return absl::OkStatus();
 
   std::vector<std::string_view> items = {value};
-  if (field->is_repeated() && field->message_type() == nullptr) {
+  if (field->is_repeated() && field->message_type() != nullptr) {
+    FirstError error;
+    TextFormat::Parser parser;
+    parser.RecordErrorsTo(&error);
+    if (parser.MergeFromString(absl::StrCat(field->name(), ": ", value), parent)) return absl::OkStatus();
+    return BadInput(key, " must be [{fields in braces}, {more}]: ", error.message);
+  }
+  if (field->is_repeated()) {
     const bool bracketed = value.front() == '[' && value.back() == ']';
     items = absl::StrSplit(bracketed ? value.substr(1, value.size() - 2) : value, ',', absl::SkipWhitespace());
   }
@@ -243,6 +258,22 @@ absl::Status ApplyOverrides(const std::vector<std::string>& overrides, Message& 
     RETURN_IF_ERROR(SetField(text.substr(0, equals), text.substr(equals + 1), message));
   }
   return absl::OkStatus();
+}
+
+void RewriteUrls(Message& message, const std::function<std::string(std::string_view)>& rewrite) {
+  const auto& reflection = *message.GetReflection();
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->options().GetExtension(is_url))
+      reflection.SetString(&message, field, rewrite(reflection.GetString(message, field)));
+    if (field->message_type() == nullptr) continue;
+    for (int i = 0; i < (field->is_repeated() ? reflection.FieldSize(message, field) : 1); ++i) {
+      RewriteUrls(*(field->is_repeated() ? reflection.MutableRepeatedMessage(&message, field, i)
+                                         : reflection.MutableMessage(&message, field)),
+                  rewrite);
+    }
+  }
 }
 
 absl::Status CheckBounds(const Message& message) { return CheckBoundsUnder(message, ""); }

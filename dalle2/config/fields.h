@@ -2,6 +2,7 @@
 // Rules that tie several fields together belong to the code that uses those fields.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +23,9 @@ absl::Status SetField(std::string_view key, std::string_view value, google::prot
 
 // Applies each "key=value".
 absl::Status ApplyOverrides(const std::vector<std::string>& overrides, google::protobuf::Message& message);
+
+// Replaces each field that is marked is_url.
+void RewriteUrls(google::protobuf::Message& message, const std::function<std::string(std::string_view)>& rewrite);
 
 // Checks that each number that is set is finite, and within the bounds of options.proto.
 absl::Status CheckBounds(const google::protobuf::Message& message);

@@ -4,18 +4,10 @@
 
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/image.h"
+#include "dalle2/data/sample.h"
+#include "dalle2/data/shuffle.h"
 
 namespace dalle2 {
-namespace {
-
-// Fisher-Yates. std::shuffle differs between standard libraries.
-template <typename T>
-void Shuffle(std::vector<T>& items, uint64_t seed) {
-  for (size_t i = items.size(); i > 1; --i) std::swap(items[i - 1], items[Hash(seed, i) % i]);
-}
-
-}  // namespace
 
 int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes) {
   return static_cast<int>((slot * lanes + batch % lanes) / global_batch);
@@ -23,7 +15,7 @@ int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes) {
 
 Lane::Lane(const LanePlan& plan, const DataCursor::Lane& start, Executor executor)
     : plan_(plan),
-      index_(start.index()),
+      index_(start.index() % kMostLanes),
       executor_(std::move(executor)),
       cursor_(start),
       shard_(start.shard()),
@@ -45,7 +37,7 @@ absl::StatusOr<Lane::Pick> Lane::Take() {
     cursor_.set_shard(window_->shard);
     cursor_.set_sample(window_->sample);
     if (cursor_.taken() > std::ssize(window_->records)) {
-      return BadInput(ShardAt(window_->shard).tar.string(), " has fewer samples than when the checkpoint was saved. ",
+      return BadInput(ShardAt(window_->shard).name, " has fewer samples than when the checkpoint was saved. ",
                       "Restore the data, or start a new run in another --output_dir.");
     }
   }
@@ -58,19 +50,28 @@ int64_t Lane::Epoch(int64_t shard) const { return (shard * plan_.lanes + index_)
 const Shard& Lane::ShardAt(int64_t shard) const {
   const size_t count = plan_.shards.size();
   const size_t place = shard * plan_.lanes + index_;
-  if (plan_.resample) return *plan_.shards[Hash(Hash(plan_.seed, "resample"), place) % count];
+  if (plan_.resample) return plan_.shards[Hash(Hash(plan_.seed, "resample"), place) % count];
   // Unshuffled epochs still turn by one shard, so that no lane is left with the short shards for good.
-  if (!plan_.shuffle) return *plan_.shards[(place + (plan_.lanes > 1 ? Epoch(shard) : 0)) % count];
-  std::vector<const Shard*> order = plan_.shards;
+  if (!plan_.shuffle) return plan_.shards[(place + (plan_.lanes > 1 ? Epoch(shard) : 0)) % count];
+  std::vector<size_t> order(count);
+  std::iota(order.begin(), order.end(), 0);
   Shuffle(order, Hash(Hash(plan_.seed, "shards"), Epoch(shard)));
-  return *order[place % count];
+  return plan_.shards[order[place % count]];
+}
+
+absl::StatusOr<bool> Lane::IsUsable(const Record& record) const {
+  const SampleSpec& spec = plan_.layout->spec();
+  ASSIGN_OR_RETURN(const auto facts,
+                   FillRow(record, spec, *plan_.context, std::nullopt, EmptyBatch(1, spec, plan_.context->config), 0));
+  return facts.has_value();
 }
 
 Lane::WindowResult Lane::ReadWindow() {
   Window window = {.shard = shard_, .sample = sample_};
   for (int64_t bytes = 0; std::ssize(window.records) < plan_.window_samples && bytes < plan_.window_bytes;) {
     if (reader_ == nullptr) {
-      ASSIGN_OR_RETURN(reader_, ShardReader::Open(ShardAt(shard_), plan_.read, sample_));
+      const auto order = plan_.shuffle ? std::optional(Hash(Hash(plan_.seed, "samples"), Epoch(shard_))) : std::nullopt;
+      ASSIGN_OR_RETURN(reader_, plan_.layout->Open(ShardAt(shard_), sample_, order));
     }
     ASSIGN_OR_RETURN(std::optional<Record> record, reader_->Next());
     sample_ = reader_->position();
@@ -82,15 +83,14 @@ Lane::WindowResult Lane::ReadWindow() {
       if (!window.records.empty() && Epoch(shard_) != Epoch(shard_ - 1)) break;
       // After this many, each shard has been tried, but for odds of e^-30.
       if (window.records.empty() && shard_ - window.shard > 30 * std::ssize(plan_.shards)) {
-        return BadInput("data.url has no usable sample. Skipped: ", plan_.read.skipped->Summary());
+        return BadInput("data.url has no usable sample. Skipped: ", plan_.context->skipped.Summary());
       }
       continue;
     }
     if (window.records.empty()) {
-      if (const absl::Status decoded = DecodeImage(record->picture).status(); !decoded.ok()) {
-        plan_.read.skipped->Note("unreadable pictures", absl::StrCat(record->name, ": ", decoded.message()));
-        continue;
-      }
+      RETURN_IF_ERROR(plan_.context->skipped.CheckShare(plan_.context->config.max_skipped_share()));
+      ASSIGN_OR_RETURN(const bool usable, IsUsable(*record));
+      if (!usable) continue;
     }
     bytes += record->bytes();
     window.records.push_back(*std::move(record));

@@ -12,14 +12,17 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
-#include "dalle2/data/shard_reader.h"
+#include "dalle2/data/layout.h"
 
 namespace dalle2 {
 
-// All that decides which samples the lanes give.
+// All that decides which samples the lanes of one source give.
 struct LanePlan {
-  std::vector<const Shard*> shards;
-  ReadOptions read;
+  const Layout* layout;
+  const DataContext* context;
+  std::vector<Shard> shards;
+  int source = 0;  // Its place in a mix.
+  double weight = 1;
   uint64_t seed = 0;
   int lanes = 1;
   int64_t window_samples = 1;
@@ -32,10 +35,13 @@ struct LanePlan {
 // number of ranks divides the number of lanes, each lane feeds one rank.
 int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes);
 
+// DataCursor.Lane.index counts the lanes of source s from s times this.
+inline constexpr int kMostLanes = 65536;
+
 struct Window {
   int64_t shard;  // Where it starts, as in DataCursor.Lane.
   int64_t sample;
-  std::vector<Record> records;  // At least one of them can be decoded.
+  std::vector<Record> records;  // At least one of them can be used.
 };
 
 class Lane {
@@ -57,6 +63,7 @@ class Lane {
 
   void ReadAhead();
   WindowResult ReadWindow();
+  absl::StatusOr<bool> IsUsable(const Record& record) const;
   int64_t Epoch(int64_t shard) const;
   const Shard& ShardAt(int64_t shard) const;
 

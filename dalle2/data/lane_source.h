@@ -9,7 +9,8 @@
 
 namespace dalle2 {
 
-// `reading.cursor` holds the lanes to go on from, and its other fields are passed on in each batch's cursor.
-std::unique_ptr<Source> StartLaneSource(LanePlan plan, DataConfig config, Reading reading);
+// Each slot of a batch draws one of `plans` by weight. `reading.cursor` holds the lanes to go on from, and its other
+// fields are passed on in each batch's cursor.
+std::unique_ptr<Source> StartLaneSource(std::vector<LanePlan> plans, Reading reading);
 
 }  // namespace dalle2

@@ -94,7 +94,7 @@ Image Draw(const Kind& kind, uint64_t seed) {
 
 }  // namespace
 
-absl::Status WriteShapes(const Path& folder) {
+absl::Status WriteShapes(const Path& folder, bool with_embeddings) {
   if (Exists(folder / "kinds.txt")) return absl::OkStatus();  // It is written last.
   RETURN_IF_ERROR(MakeFolders(folder));
   for (int shard = 0; shard < kShards; ++shard) {
@@ -105,10 +105,11 @@ absl::Status WriteShapes(const Path& folder) {
       members.emplace_back(key + ".txt", Kind(row).Caption());
     }
     RETURN_IF_ERROR(WriteFileAtomically(folder / absl::StrFormat("%05d.tar", shard), EncodeTar(members)));
+    if (!with_embeddings) continue;
     RETURN_IF_ERROR(
         WriteFileAtomically(folder / absl::StrFormat("img_emb_%05d.npy", shard), EncodeEmbeddings(kShardRows)));
   }
-  RETURN_IF_ERROR(WriteFileAtomically(folder / "kinds.npy", EncodeEmbeddings(kKinds)));
+  if (with_embeddings) RETURN_IF_ERROR(WriteFileAtomically(folder / "kinds.npy", EncodeEmbeddings(kKinds)));
   std::string captions;
   for (int64_t index = 0; index < kKinds; ++index) absl::StrAppend(&captions, Kind(index).Caption(), "\n");
   return WriteFileAtomically(folder / "kinds.txt", captions);

@@ -10,8 +10,9 @@ namespace dalle2 {
 
 inline constexpr std::string_view kShapesUrl = "builtin:shapes";
 
-// Writes WebDataset shards into `folder`, unless they are there. Beside them go img_emb_N.npy, whose 12 columns say
-// the size, the colour and the shape, and kinds.npy and kinds.txt, with the embedding and the caption of each kind.
-absl::Status WriteShapes(const Path& folder);
+// Writes WebDataset shards into `folder`, unless they are there, and kinds.txt with the caption of each kind. The
+// embeddings stand in for a CLIP's: img_emb_N.npy and kinds.npy, whose 12 columns say the size, the colour and the
+// shape.
+absl::Status WriteShapes(const Path& folder, bool with_embeddings);
 
 }  // namespace dalle2

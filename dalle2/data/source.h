@@ -9,13 +9,12 @@
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/data/split.h"
 
 namespace dalle2 {
 
-enum class Split { kTrain, kVal, kTest };
-
 struct Batch {
-  // This rank's share, on the host. `image` is uint8 [samples, size, size, channels].
+  // This rank's share, on the host. sample.h says what it holds.
   TensorMap tensors;
   // The position after this batch, of the lanes that this rank reads. The ranks' lanes together are the whole cursor.
   DataCursor cursor;

@@ -1,9 +1,9 @@
 #include "dalle2/data/transform.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "dalle2/base/hash.h"
+#include "dalle2/base/status.h"
 #include "dalle2/base/torch.h"
 
 namespace dalle2 {
@@ -16,9 +16,21 @@ Box Centred(int width, int height, int in_width, int in_height) {
 }
 
 // [1, channels, height, width], over channels-last memory.
-at::Tensor View(const uint8_t* pixels, int width, int height, int channels, const Box& box) {
-  const at::Tensor whole = at::from_blob(const_cast<uint8_t*>(pixels), {1, height, width, channels}, at::kByte);
-  return whole.narrow(1, box.top, box.height).narrow(2, box.left, box.width).permute({0, 3, 1, 2});
+at::Tensor View(const uint8_t* pixels, int64_t width, int64_t height, int64_t channels) {
+  return at::from_blob(const_cast<uint8_t*>(pixels), {1, channels, height, width},
+                       {height * width * channels, 1, width * channels, channels}, at::kByte);
+}
+
+at::Tensor Part(const at::Tensor& pixels, const Box& box) {
+  return pixels.narrow(2, box.top, box.height).narrow(3, box.left, box.width);
+}
+
+// It may be a view of `image`.
+at::Tensor Resized(const Image& image, int width, int height, bool cubic) {
+  at::Tensor pixels = View(image.pixels.data(), image.width, image.height, image.channels);
+  if (image.width == width && image.height == height) return pixels;
+  return cubic ? at::_upsample_bicubic2d_aa(pixels, {height, width}, false)
+               : at::_upsample_bilinear2d_aa(pixels, {height, width}, false);
 }
 
 }  // namespace
@@ -39,27 +51,52 @@ Box RandomBox(int width, int height, const DataConfig::RandomCrop& crop, uint64_
                  std::clamp(Round(width / crop.min_ratio()), 1, height), width, height);
 }
 
-void FitPicture(const Image& image, const DataConfig& config, std::optional<uint64_t> seed, uint8_t* out) {
+absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int channels, std::optional<uint64_t> seed,
+                        uint8_t* out) {
   const int size = config.image_size();
-  Box from = {0, 0, image.width, image.height};
+  Box from = {0, 0, image.width(), image.height()};
   Box to = {0, 0, size, size};
   if (seed && config.has_random_crop()) {
-    from = RandomBox(image.width, image.height, config.random_crop(), Hash(*seed, "crop"));
+    from = RandomBox(from.width, from.height, config.random_crop(), Hash(*seed, "crop"));
   } else if (config.fit() == DataConfig::crop) {
-    const int side = std::min(image.width, image.height);
-    from = Centred(side, side, image.width, image.height);
+    const int side = std::min(from.width, from.height);
+    from = Centred(side, side, from.width, from.height);
   } else {
-    const double scale = static_cast<double>(size) / std::max(image.width, image.height);
-    to = Centred(std::max(Round(image.width * scale), 1), std::max(Round(image.height * scale), 1), size, size);
-    std::fill_n(out, size * size * image.channels, 255);
+    const double scale = static_cast<double>(size) / std::max(from.width, from.height);
+    to = Centred(std::max(Round(from.width * scale), 1), std::max(Round(from.height * scale), 1), size, size);
+    std::fill_n(out, size * size * channels, 255);
   }
-  at::Tensor pixels = View(image.pixels.data(), image.width, image.height, image.channels, from);
-  if (from.width != to.width || from.height != to.height) {
-    pixels =
-        at::_upsample_bilinear2d_aa(pixels.contiguous(at::MemoryFormat::ChannelsLast), {to.height, to.width}, false);
-  }
+  ASSIGN_OR_RETURN(Image decoded, image.Decode(from, std::min(to.width, to.height)));
+  if (channels == 1) decoded = ToGrey(decoded);
+  at::Tensor pixels = Resized(decoded, to.width, to.height, /*cubic=*/false);
   if (seed && config.flip() && Hash(*seed, "flip") % 2 == 1) pixels = pixels.flip(3);
-  View(out, size, size, image.channels, to).copy_(pixels);
+  Part(View(out, size, size, channels), to).copy_(pixels);
+  return absl::OkStatus();
+}
+
+absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out) {
+  // The far ends of a long strip would only be enlarged and thrown away.
+  const int side = std::min(image.width(), image.height());
+  const Box box =
+      Centred(std::min(image.width(), 8 * side), std::min(image.height(), 8 * side), image.width(), image.height());
+  ASSIGN_OR_RETURN(const Image decoded, image.Decode(box, 2 * size));
+  const auto width = static_cast<int>(int64_t{size} * box.width / side);
+  const auto height = static_cast<int>(int64_t{size} * box.height / side);
+  // torchvision rounds halves to even.
+  const auto margin = [size](int length) { return static_cast<int>(std::nearbyint((length - size) / 2.0)); };
+  View(out, size, size, 3)
+      .copy_(Part(Resized(decoded, width, height, /*cubic=*/true), {margin(width), margin(height), size, size}));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side) {
+  const double scale = std::min(static_cast<double>(side) / std::min(image.width(), image.height()), 1.0);
+  ASSIGN_OR_RETURN(const Image decoded, image.Decode({0, 0, image.width(), image.height()}, side));
+  Image small = {.width = Round(image.width() * scale), .height = Round(image.height() * scale), .channels = 3};
+  small.pixels.resize(size_t{3} * small.width * small.height);
+  View(small.pixels.data(), small.width, small.height, 3)
+      .copy_(Resized(decoded, small.width, small.height, /*cubic=*/false));
+  return small;
 }
 
 }  // namespace dalle2

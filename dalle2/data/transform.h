@@ -1,26 +1,27 @@
-// From a decoded picture to the square that the model sees.
+// From an encoded picture to the squares that models see.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
+#include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/io/image.h"
 
 namespace dalle2 {
-
-struct Box {
-  int left;
-  int top;
-  int width;
-  int height;
-};
 
 // The distribution of torchvision's RandomResizedCrop.
 Box RandomBox(int width, int height, const DataConfig::RandomCrop& crop, uint64_t seed);
 
 // Writes [image_size, image_size, channels] to `out`, resized with an antialiased bilinear filter as Pillow's.
 // With a seed it applies the config's augmentation.
-void FitPicture(const Image& image, const DataConfig& config, std::optional<uint64_t> seed, uint8_t* out);
+absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int channels, std::optional<uint64_t> seed,
+                        uint8_t* out);
+
+// Writes [size, size, 3] as CLIP's own preprocessing would: a bicubic resize of the shorter side, and then the centre.
+absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out);
+
+// The whole picture, with its shorter side shrunk to `side` if it is longer.
+absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side);
 
 }  // namespace dalle2

@@ -20,53 +20,107 @@ at::Tensor Threshold(const at::Tensor& x0, const SamplerConfig& config) {
 
 at::Tensor Times(int64_t t, const at::Tensor& x) { return at::full({x.size(0)}, t, x.options().dtype(at::kLong)); }
 
-// Ho et al. (2020), algorithm 2.
-at::Tensor Ddpm(const DiffusionProcess& process, const SamplerConfig& config, const Denoiser& denoiser, at::Tensor x,
-                const NoiseSource& noise) {
-  at::Tensor x0 = at::zeros_like(x);
-  for (int64_t t = process.config().timesteps() - 1; t >= 0; --t) {
-    const at::Tensor times = Times(t, x);
-    const at::Tensor output = denoiser(x, times, x0);
-    x0 = Threshold(process.EstimateStart(output, x, times), config);
-    const auto [mean, log_variance] = process.Reverse(output, x0, x, times);
-    x = t == 0 ? mean : mean + (0.5 * log_variance).exp() * noise(t);
-  }
-  return x;
-}
-
-// DALLE2-pytorch's grid, in its own float32 rounding, from high to 0.
-std::vector<int64_t> DdimTimes(int64_t timesteps, int64_t steps) {
-  const at::Tensor grid = at::linspace(0, timesteps, steps + 2).to(at::kLong);
-  std::vector<int64_t> times(grid.data_ptr<int64_t>(), grid.data_ptr<int64_t>() + steps + 1);
+// DALLE2-pytorch's grids, in its own float32 rounding: evenly from `first` to `timesteps`, less the last.
+std::vector<int64_t> DdimTimes(int64_t first, int64_t timesteps, int64_t count) {
+  const at::Tensor grid = at::linspace(first, timesteps, count + 1).to(at::kLong);
+  std::vector<int64_t> times(grid.data_ptr<int64_t>(), grid.data_ptr<int64_t>() + count);
   std::ranges::reverse(times);
   times.erase(std::ranges::unique(times).begin(), times.end());
   return times;
 }
 
+struct Step {
+  int64_t t;
+  int64_t next;
+  at::Tensor x;
+  at::Tensor output;
+  at::Tensor x0;
+  std::function<at::Tensor()> noise;
+};
+
+// Ho et al. (2020), algorithm 2.
+at::Tensor Ddpm(const DiffusionProcess& process, const Step& step) {
+  const auto [mean, log_variance] = process.Reverse(step.output, step.x0, step.x, Times(step.t, step.x));
+  return step.t == 0 ? mean : mean + (0.5 * log_variance).exp() * step.noise();
+}
+
 // Song et al. (2021), equations 12 and 16.
-at::Tensor Ddim(const DiffusionProcess& process, const SamplerConfig& config, const Denoiser& denoiser, at::Tensor x,
-                const NoiseSource& noise) {
-  const std::vector<int64_t> grid = DdimTimes(process.config().timesteps(), config.steps());
-  at::Tensor x0 = at::zeros_like(x);
-  for (size_t i = 0; i + 1 < grid.size(); ++i) {
-    const at::Tensor times = Times(grid[i], x);
-    x0 = Threshold(process.EstimateStart(denoiser(x, times, x0), x, times), config);
-    const double now = process.alpha_bar(grid[i]);
-    const double next = process.alpha_bar(grid[i + 1]);
-    const double sigma = config.ddim_eta() * std::sqrt((1 - now / next) * (1 - next) / (1 - now));
-    const at::Tensor implied_noise = (x - std::sqrt(now) * x0) / std::sqrt(1 - now);
-    x = std::sqrt(next) * x0 + std::sqrt(std::max(1 - next - sigma * sigma, 0.0)) * implied_noise;
-    if (sigma > 0 && grid[i + 1] > 0) x = x + sigma * noise(grid[i]);
-  }
-  return x;
+at::Tensor Ddim(const DiffusionProcess& process, const Sampler& sampler, const Step& step) {
+  if (step.next < 0) return step.x0;
+  const auto level = [&](int64_t t) { return t < sampler.level_lag ? 1 : process.alpha_bar(t - sampler.level_lag); };
+  const double now = level(step.t);
+  const double next = level(step.next);
+  const double sigma = sampler.ddim_eta * std::sqrt((1 - now / next) * (1 - next) / (1 - now));
+  const double signal = process.alpha_bar(step.t);
+  const at::Tensor implied_noise = (step.x - std::sqrt(signal) * step.x0) / std::sqrt(1 - signal);
+  const at::Tensor mean =
+      std::sqrt(next) * step.x0 + std::sqrt(std::max(1 - next - sigma * sigma, 0.0)) * implied_noise;
+  return sigma > 0 && step.next > 0 ? mean + sigma * step.noise() : mean;
+}
+
+// Back from step `from` to the noisier `to`. The noise has DALLE2-pytorch's weight, which is below the process's own.
+at::Tensor Renoise(const DiffusionProcess& process, const at::Tensor& x, int64_t from, int64_t to,
+                   const at::Tensor& noise) {
+  const double ratio = std::sqrt(process.alpha_bar(to) / process.alpha_bar(from));
+  return ratio * x + (std::sqrt(1 - process.alpha_bar(to)) - ratio * std::sqrt(1 - process.alpha_bar(from))) * noise;
 }
 
 }  // namespace
 
-at::Tensor Denoise(const DiffusionProcess& process, const SamplerConfig& config, const Denoiser& denoiser, at::Tensor x,
-                   const NoiseSource& noise) {
-  const bool skips_steps = config.has_steps() && config.steps() < process.config().timesteps();
-  return (skips_steps ? Ddim : Ddpm)(process, config, denoiser, std::move(x), noise);
+Sampler PictureSampler(const SamplerConfig& config, int64_t timesteps) {
+  Sampler sampler = {.ddim_eta = config.ddim_eta(),
+                     .bound = [config](const at::Tensor& x0) { return Threshold(x0, config); }};
+  if (config.has_steps() && config.steps() < timesteps)
+    sampler.ddim_times = DdimTimes(0, timesteps, config.steps() + 1);
+  return sampler;
+}
+
+Sampler EmbeddingSampler(const PriorSamplerConfig& config, int64_t timesteps, double scale) {
+  const auto bound = [config, scale](const at::Tensor& estimate) {
+    const at::Tensor x0 = config.clip_estimates() ? estimate.clamp(-1, 1) : estimate;
+    return config.sampling_clamp_l2norm() ? x0 * (scale / x0.norm(2, -1, /*keepdim=*/true).clamp_min(1e-12)) : x0;
+  };
+  Sampler sampler = {.ddim_eta = config.ddim_eta(), .level_lag = 1, .bound = bound};
+  if (config.has_steps() && config.steps() < timesteps) sampler.ddim_times = DdimTimes(-1, timesteps, config.steps());
+  return sampler;
+}
+
+at::Tensor Denoise(const DiffusionProcess& process, const Sampler& sampler, const Denoiser& denoiser, at::Tensor x,
+                   const NoiseSource& noise, const KnownPart& known) {
+  const int64_t timesteps = process.config().timesteps();
+  std::vector<int64_t> times = sampler.ddim_times;
+  for (int64_t t = timesteps - 1; sampler.ddim_times.empty() && t >= -1; --t) times.push_back(t);
+  at::Tensor x0 = at::zeros_like(x);
+  for (size_t i = 0; i + 1 < times.size(); ++i) {
+    const at::Tensor t = Times(times[i], x);
+    for (int repeat = 0; repeat < known.repeats; ++repeat) {
+      const int64_t index = times[i] + repeat * timesteps;
+      if (known.mask.defined()) x = at::where(known.mask, process.AddNoise(known.values, t, noise("known", index)), x);
+      const at::Tensor output = denoiser(x, t, x0);
+      x0 = sampler.bound(process.EstimateStart(output, x, t));
+      const Step step = {times[i], times[i + 1], x, output, x0, [&] { return noise("step", index); }};
+      x = sampler.ddim_times.empty() ? Ddpm(process, step) : Ddim(process, sampler, step);
+      if (repeat + 1 < known.repeats && i + 2 < times.size())
+        x = Renoise(process, x, step.next, step.t, noise("back", index));
+    }
+  }
+  return known.mask.defined() ? at::where(known.mask, known.values, x) : x;
+}
+
+Denoiser GuidedDenoiser(std::function<TensorMap(const TensorMap&)> network, const TensorMap& kept,
+                        const TensorMap& dropped, double scale, bool self_cond) {
+  return [network = std::move(network), conditions = scale == 1 ? kept : JoinBatches({kept, dropped}), scale,
+          self_cond](const at::Tensor& noisy, const at::Tensor& t, const at::Tensor& last_start) {
+    const auto both = [scale](const at::Tensor& x) { return scale == 1 ? x : at::cat({x, x}); };
+    TensorMap inputs = conditions;
+    inputs["noisy"] = both(noisy);
+    inputs["time"] = both(t);
+    if (self_cond) inputs["self_cond"] = both(last_start);
+    at::Tensor output = network(inputs).at("output").to(at::kFloat);
+    if (scale == 1) return output;
+    const Tensors halves = output.chunk(2);
+    return halves[1] + (halves[0] - halves[1]) * scale;
+  };
 }
 
 }  // namespace dalle2

@@ -1,12 +1,15 @@
 #include "dalle2/io/file.h"
 
+#include <dirent.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <memory>
 #include <system_error>
 
 #include "dalle2/base/status.h"
@@ -111,16 +114,37 @@ absl::Status RemoveTree(const Path& path) {
   return error ? FileError("delete", path, error.value()) : absl::OkStatus();
 }
 
+absl::Status VisitFolder(const Path& path, const std::function<bool(std::string_view, bool)>& visit) {
+  const std::unique_ptr<DIR, int (*)(DIR*)> folder(opendir(path.empty() ? "." : path.c_str()), closedir);
+  while (folder != nullptr) {
+    errno = 0;
+    const dirent* entry = readdir(folder.get());
+    if (entry == nullptr) break;
+    const std::string_view name = entry->d_name;
+    if (name == "." || name == "..") continue;
+    const bool unknown = entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN;
+    if (!visit(name, unknown ? IsFolder(path / name) : entry->d_type == DT_DIR)) return absl::OkStatus();
+  }
+  return errno == 0 ? absl::OkStatus() : FileError("list the folder", path, errno);
+}
+
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path) {
   std::vector<std::string> names;
-  std::error_code error;
-  for (std::filesystem::directory_iterator entry(path.empty() ? "." : path, error), end; !error && entry != end;
-       entry.increment(error)) {
-    names.push_back(entry->path().filename());
-  }
-  if (error) return FileError("list the folder", path, error.value());
+  RETURN_IF_ERROR(VisitFolder(path, [&](std::string_view name, bool /*is_folder*/) {
+    names.emplace_back(name);
+    return true;
+  }));
   std::ranges::sort(names);
   return names;
+}
+
+absl::StatusOr<File> WaitForLock(const Path& path) {
+  RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  ASSIGN_OR_RETURN(File file, File::OpenToAppend(path));
+  // A file system without locks gives another error, and then each process does the work for itself.
+  while (flock(file.descriptor(), LOCK_EX) != 0 && errno == EINTR) {
+  }
+  return file;
 }
 
 bool Exists(const Path& path) {

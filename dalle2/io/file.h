@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -57,6 +58,12 @@ absl::Status MakeFolders(const Path& path);
 absl::Status RemoveTree(const Path& path);
 // The names in a folder, sorted.
 absl::StatusOr<std::vector<std::string>> ListFolder(const Path& path);
+
+// Calls `visit` for each entry, in no order, until it returns false. A link counts as what it leads to.
+absl::Status VisitFolder(const Path& path, const std::function<bool(std::string_view name, bool is_folder)>& visit);
+
+// Waits until no other process holds the lock of this name. It ends with the result, or with the process.
+absl::StatusOr<File> WaitForLock(const Path& path);
 
 bool Exists(const Path& path);
 bool IsFolder(const Path& path);

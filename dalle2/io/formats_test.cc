@@ -23,7 +23,7 @@ Path FileWith(std::string_view contents) {
 
 TEST(NpyTest, ReadsEveryFloatType) {
   for (const char* name : {"float16.npy", "float32.npy", "float64.npy"}) {
-    ASSERT_OK_AND_ASSIGN(const NpyRows rows, NpyRows::Open(Sample(name)));
+    ASSERT_OK_AND_ASSIGN(const NpyRows rows, NpyRows::Open(Url(Sample(name)), Storage()));
     EXPECT_THAT(rows.shape(), ElementsAre(4, 3));
     EXPECT_THAT(rows.Read(2).value(), ElementsAre(0.5, 0.75, 1)) << name;
   }
@@ -45,7 +45,7 @@ TEST(NpyTest, ACutFileOffersOnlyItsWholeRows) {
   for (size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_THAT(DecodeNpy(bytes.substr(0, size)), IsBadInput("cut short")) << size;
   }
-  EXPECT_EQ(NpyRows::Open(FileWith(bytes.substr(0, bytes.size() - 13))).value().whole_rows(), 2);
+  EXPECT_EQ(NpyRows::Open(Url(FileWith(bytes.substr(0, bytes.size() - 13))), Storage()).value().whole_rows(), 2);
 }
 
 void ExpectHalves(const std::string& name, const std::vector<int>& left, const std::vector<int>& right) {
@@ -59,18 +59,22 @@ void ExpectHalves(const std::string& name, const std::vector<int>& left, const s
 }
 
 TEST(ImageTest, DecodesEachKindToRgb) {
-  for (const char* name : {"baseline.jpg", "progressive.jpg", "cmyk.jpg", "palette.png", "lossless.webp"}) {
+  for (const char* name :
+       {"baseline.jpg", "progressive.jpg", "cmyk.jpg", "palette.png", "lossless.webp", "rgb.bmp", "palette.bmp"}) {
     ExpectHalves(name, {240, 120, 20}, {20, 60, 200});
   }
-  ExpectHalves("grey.jpg", {144, 144, 144}, {64, 64, 64});
-  ExpectHalves("transparent.png", {240, 120, 20}, {255, 255, 255});
+  for (const char* name : {"grey.jpg", "grey16.png"}) ExpectHalves(name, {144, 144, 144}, {64, 64, 64});
+  for (const char* name : {"transparent.png", "transparent_palette.png", "transparent.webp"})
+    ExpectHalves(name, {240, 120, 20}, {255, 255, 255});
   EXPECT_EQ(ToGrey(DecodeImage(Contents(Sample("palette.png"))).value()).pixels[0], 144);
 }
 
 TEST(ImageTest, RefusesCutPicturesAndWebPages) {
-  for (const char* name : {"baseline.jpg", "progressive.jpg", "transparent.png", "lossless.webp"}) {
+  for (const char* name : {"baseline.jpg", "progressive.jpg", "transparent.png", "lossless.webp", "rgb.bmp"}) {
     const std::string bytes = Contents(Sample(name));
-    EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("damaged")) << name;
+    EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)),
+                testing::AnyOf(IsBadInput("damaged"), IsBadInput("cut short")))
+        << name;
   }
   EXPECT_THAT(DecodeImage("<html>403</html>"), IsBadInput("not a JPEG"));
 }
@@ -79,21 +83,52 @@ TEST(ImageTest, StrayBytesAreHarmlessAndHideNoCut) {
   std::string bytes = Contents(Sample("baseline.jpg"));
   bytes.insert(bytes.find("\xFF\xDA"), "stray");
   EXPECT_EQ(DecodeImage(bytes).value().pixels, DecodeImage(Contents(Sample("baseline.jpg"))).value().pixels);
-  EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("damaged"));
+  EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("cut short"));
 }
 
 TEST(ImageTest, RefusesAHeaderThatClaimsGigapixels) {
   std::string bytes = Contents(Sample("baseline.jpg"));
   bytes.replace(bytes.find("\xFF\xC0") + 5, 4, "\xF0\x01\xF0\x01");
-  EXPECT_THAT(DecodeImage(bytes), IsBadInput("claims 61441x61441"));
+  EXPECT_THAT(DecodeImage(bytes).status().ToString(), testing::HasSubstr("61441x61441"));
+}
+
+// The mean of the squares of `side` pixels in `box`.
+std::vector<double> Averaged(const Image& image, const Box& box, int side) {
+  std::vector<double> means(3 * (box.width / side) * (box.height / side));
+  for (int y = 0; y < box.height; ++y) {
+    for (int x = 0; x < 3 * box.width; ++x) {
+      means[3 * (y / side * (box.width / side) + x / 3 / side) + x % 3] +=
+          image.pixels[3 * ((box.top + y) * image.width + box.left) + x] / (1.0 * side * side);
+    }
+  }
+  return means;
+}
+
+TEST(ImageTest, ABoxOfATurnedPictureIsWhatPillowShowsAtAnyScale) {
+  const Box box = {16, 8, 16, 24};
+  for (int orientation = 1; orientation <= 8; ++orientation) {
+    const std::string png = Contents(Sample(absl::StrCat("upright", orientation, ".png")));
+    for (const std::string& bytes : {Contents(Sample(absl::StrCat("turned", orientation, ".jpg"))), png}) {
+      ASSERT_OK_AND_ASSIGN(const EncodedImage encoded, EncodedImage::Open(bytes));
+      EXPECT_EQ(encoded.width(), orientation > 4 ? 40 : 56);
+      for (const int least_side : {16, 4, 2}) {
+        ASSERT_OK_AND_ASSIGN(const Image part, encoded.Decode(box, least_side));
+        ASSERT_GE(part.width, least_side);
+        EXPECT_THAT(Averaged(part, {0, 0, part.width, part.height}, 1),
+                    testing::Pointwise(testing::DoubleNear(least_side == 16 ? 1 : 4),
+                                       Averaged(DecodeImage(png).value(), box, 16 / part.width)))
+            << orientation << " " << least_side;
+      }
+    }
+  }
 }
 
 absl::Status ReadAll(const Path& path, Members& members) {
-  ASSIGN_OR_RETURN(const auto reader, TarReader::Open(path));
+  ASSIGN_OR_RETURN(const auto reader, TarReader::Open(Storage().Open(Url(path)).value()));
   for (;;) {
     ASSIGN_OR_RETURN(const std::optional<std::string> name, reader->Next());
     if (!name) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const std::string contents, reader->Read());
+    ASSIGN_OR_RETURN(const std::string contents, reader->Read(reader->size()));
     members.emplace_back(*name, contents);
   }
 }

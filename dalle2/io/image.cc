@@ -1,119 +1,144 @@
 #include "dalle2/io/image.h"
 
-#include <png.h>
-#include <turbojpeg.h>
-#include <webp/decode.h>
-
 #include <algorithm>
 #include <array>
-#include <memory>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/match.h"
-#include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/io/codec.h"
 
 namespace dalle2 {
 namespace {
 
-// A header can claim any size. This many pixels take 400 MB to decode.
-constexpr int64_t kMostPixels = 100'000'000;
+struct Codec {
+  std::string_view format;
+  bool (*matches)(std::string_view);
+  absl::StatusOr<PictureHeader> (*header)(std::string_view);
+  absl::StatusOr<Image> (*decode)(std::string_view, const Box&, int);
+};
 
-bool IsJpeg(std::string_view bytes) { return bytes.starts_with("\xFF\xD8\xFF"); }
-bool IsPng(std::string_view bytes) { return bytes.starts_with("\x89PNG"); }
-bool IsWebp(std::string_view bytes) {
-  return bytes.size() >= 12 && bytes.starts_with("RIFF") && bytes.substr(8, 4) == "WEBP";
+constexpr std::array kCodecs = {
+    Codec{"jpg", [](std::string_view bytes) { return bytes.starts_with("\xFF\xD8\xFF"); }, JpegHeader, DecodeJpeg},
+    Codec{"png", [](std::string_view bytes) { return bytes.starts_with("\x89PNG"); }, PngHeader, DecodePng},
+    Codec{"webp",
+          [](std::string_view bytes) {
+            return bytes.size() >= 12 && bytes.starts_with("RIFF") && bytes.substr(8, 4) == "WEBP";
+          },
+          WebpHeader, DecodeWebp},
+    Codec{"bmp",
+          [](std::string_view bytes) {
+            return bytes.size() >= 26 && bytes.starts_with("BM") && ReadNumber(bytes, 14, 4, false) <= 124;
+          },
+          BmpHeader, DecodeBmp},
+};
+
+// From 1 to 8. Cameras write damaged EXIF now and then, and such a picture is taken as upright.
+int Orientation(std::string_view exif) {
+  constexpr uint32_t kTag = 0x112;
+  const bool big = exif.starts_with("MM");
+  const size_t directory = ReadNumber(exif, 4, 4, big);
+  const size_t end = std::min(exif.size(), directory + 2 + 12 * size_t{ReadNumber(exif, directory, 2, big)});
+  for (size_t entry = directory + 2; entry < end; entry += 12) {
+    const uint32_t value = ReadNumber(exif, entry + 8, 2, big);
+    if (ReadNumber(exif, entry, 2, big) == kTag && value >= 1 && value <= 8) return static_cast<int>(value);
+  }
+  return 1;
 }
 
-const uint8_t* Data(std::string_view bytes) { return reinterpret_cast<const uint8_t*>(bytes.data()); }
+// An upright picture is the stored one mirrored along these axes, and then transposed if the orientation is over 4.
+bool MirrorsX(int orientation) { return orientation == 2 || orientation == 3 || orientation >= 7; }
+bool MirrorsY(int orientation) { return orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7; }
 
-absl::StatusOr<Image> Allocate(int64_t width, int64_t height, int channels) {
-  if (width < 1 || height < 1 || width * height > kMostPixels) {
-    return BadInput("it claims ", width, "x", height, " pixels, and the limit is 100 million");
+Image Upright(const Image& stored, int orientation) {
+  const bool turns = orientation > 4;
+  Image image = {turns ? stored.height : stored.width, turns ? stored.width : stored.height, 3,
+                 std::vector<uint8_t>(stored.pixels.size())};
+  const uint8_t* pixel = stored.pixels.data();
+  for (int64_t row = 0; row < stored.height; ++row) {
+    for (int64_t column = 0; column < stored.width; ++column, pixel += 3) {
+      const int64_t x = MirrorsX(orientation) ? stored.width - 1 - column : column;
+      const int64_t y = MirrorsY(orientation) ? stored.height - 1 - row : row;
+      std::copy_n(pixel, 3, &image.pixels[3 * (turns ? x * image.width + y : y * image.width + x)]);
+    }
   }
-  return Image{static_cast<int>(width), static_cast<int>(height), channels,
-               std::vector<uint8_t>(width * height * channels)};
-}
-
-// Drops the fourth channel, after `combine` has had each of the others with it.
-template <typename Combine>
-Image FoldFourthChannel(Image image, Combine combine) {
-  const size_t count = image.pixels.size() / 4;
-  for (size_t i = 0; i < count; ++i) {
-    const int fourth = image.pixels[4 * i + 3];
-    for (int c = 0; c < 3; ++c) image.pixels[3 * i + c] = combine(image.pixels[4 * i + c], fourth);
-  }
-  image.pixels.resize(3 * count);
-  image.channels = 3;
   return image;
-}
-
-uint8_t OnWhite(int colour, int alpha) { return (colour * alpha + 255 * (255 - alpha) + 127) / 255; }
-
-// Adobe's CMYK, which is all that occurs, stores 255 for no ink.
-uint8_t WithBlackInk(int colour, int black) { return (colour * black + 127) / 255; }
-
-// Many sound files draw one of these warnings. libjpeg reports only the first, so it may hide a cut: hence the look
-// for an end marker after the last scan.
-bool IsHarmless(std::string_view warning, std::string_view jpeg) {
-  const size_t end_marker = jpeg.rfind("\xFF\xD9");
-  if (end_marker == std::string_view::npos || end_marker < jpeg.rfind("\xFF\xDA")) return false;
-  return std::ranges::any_of(std::array{"extraneous bytes", "JFIF revision", "Invalid SOS parameters", "Adobe color"},
-                             [&](const char* known) { return absl::StrContains(warning, known); });
-}
-
-absl::StatusOr<Image> DecodeJpeg(std::string_view bytes) {
-  const std::unique_ptr<void, decltype(&tj3Destroy)> owner(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);
-  tjhandle codec = owner.get();
-  const auto check = [&](int result) {
-    const std::string_view text = tj3GetErrorStr(codec);
-    return result == 0 || IsHarmless(text, bytes) ? absl::OkStatus()
-                                                  : BadInput("its JPEG data is damaged (", text, ")");
-  };
-  tj3Set(codec, TJPARAM_SCANLIMIT, 500);
-  RETURN_IF_ERROR(check(tj3DecompressHeader(codec, Data(bytes), bytes.size())));
-  const int space = tj3Get(codec, TJPARAM_COLORSPACE);
-  const bool inks = space == TJCS_CMYK || space == TJCS_YCCK;
-  ASSIGN_OR_RETURN(Image image,
-                   Allocate(tj3Get(codec, TJPARAM_JPEGWIDTH), tj3Get(codec, TJPARAM_JPEGHEIGHT), inks ? 4 : 3));
-  RETURN_IF_ERROR(
-      check(tj3Decompress8(codec, Data(bytes), bytes.size(), image.pixels.data(), 0, inks ? TJPF_CMYK : TJPF_RGB)));
-  if (inks) return FoldFourthChannel(std::move(image), WithBlackInk);
-  return image;
-}
-
-absl::StatusOr<Image> DecodePng(std::string_view bytes) {
-  png_image png{.version = PNG_IMAGE_VERSION};
-  const absl::Cleanup free_png = [&png] { png_image_free(&png); };
-  const auto damaged = [&png] { return BadInput("its PNG data is damaged (", png.message, ")"); };
-  if (png_image_begin_read_from_memory(&png, bytes.data(), bytes.size()) == 0) return damaged();
-  png.format = PNG_FORMAT_RGBA;
-  png.flags |= PNG_IMAGE_FLAG_16BIT_sRGB;
-  ASSIGN_OR_RETURN(Image image, Allocate(png.width, png.height, 4));
-  if (png_image_finish_read(&png, nullptr, image.pixels.data(), 0, nullptr) == 0) return damaged();
-  return FoldFourthChannel(std::move(image), OnWhite);
-}
-
-absl::StatusOr<Image> DecodeWebp(std::string_view bytes) {
-  int width = 0;
-  int height = 0;
-  if (WebPGetInfo(Data(bytes), bytes.size(), &width, &height) == 0) return BadInput("its WebP header is damaged");
-  ASSIGN_OR_RETURN(Image image, Allocate(width, height, 4));
-  if (WebPDecodeRGBAInto(Data(bytes), bytes.size(), image.pixels.data(), image.pixels.size(), 4 * width) == nullptr) {
-    return BadInput("its WebP data is damaged or animated");
-  }
-  return FoldFourthChannel(std::move(image), OnWhite);
 }
 
 }  // namespace
 
-bool LooksLikeImage(std::string_view bytes) { return IsJpeg(bytes) || IsPng(bytes) || IsWebp(bytes); }
+uint32_t ReadNumber(std::string_view bytes, size_t offset, int size, bool big_endian) {
+  uint32_t value = 0;
+  for (int i = 0; i < size && offset + i < bytes.size(); ++i) {
+    value |= uint32_t{static_cast<uint8_t>(bytes[offset + i])} << (8 * (big_endian ? size - 1 - i : i));
+  }
+  return value;
+}
+
+// A square average is a poor filter, so it leaves the last factor of 3 to a good one.
+RowCollector::RowCollector(const Box& box, int shrink)
+    : box_(box), factor_(int64_t{box.width} * box.height < (1 << 20) ? 1 : std::clamp(shrink / 3, 1, 256)) {
+  image_ = {box.width / factor_, box.height / factor_, 3, {}};
+  image_.pixels.reserve(size_t{3} * image_.width * image_.height);
+  sums_.resize(size_t{3} * image_.width);
+}
+
+void RowCollector::Add(int y, const uint8_t* rgba) {
+  y -= box_.top;
+  if (y < 0 || y >= image_.height * factor_) return;
+  rgba += size_t{4} * box_.left;
+  for (size_t x = 0; x < sums_.size(); x += 3) {
+    for (int i = 0; i < factor_; ++i, rgba += 4) {
+      for (int c = 0; c < 3; ++c) sums_[x + c] += 255 * 255 - (255 - rgba[c]) * rgba[3];
+    }
+  }
+  if (y % factor_ != factor_ - 1) return;
+  const float scale = 1.0F / static_cast<float>(255 * factor_ * factor_);
+  const size_t start = image_.pixels.size();
+  image_.pixels.resize(start + sums_.size());
+  // NOLINTNEXTLINE(bugprone-incorrect-roundings): nothing is negative, and lround would not be vectorised.
+  std::ranges::transform(sums_, &image_.pixels[start], [scale](uint32_t sum) {
+    return static_cast<uint8_t>(static_cast<float>(sum) * scale + 0.5F);
+  });
+  std::ranges::fill(sums_, 0);
+}
+
+bool LooksLikeImage(std::string_view bytes) {
+  return std::ranges::any_of(kCodecs, [&](const Codec& codec) { return codec.matches(bytes); });
+}
+
+absl::StatusOr<EncodedImage> EncodedImage::Open(std::string_view bytes, int64_t most_pixels) {
+  const auto* codec = std::ranges::find_if(kCodecs, [&](const Codec& one) { return one.matches(bytes); });
+  if (codec == kCodecs.end())
+    return BadInput(bytes.empty() ? "it is empty" : "it is not a JPEG, PNG, WebP or BMP picture");
+  ASSIGN_OR_RETURN(const PictureHeader header, codec->header(bytes));
+  constexpr int64_t kLongestSide = 1'000'000;
+  if (std::min(header.width, header.height) < 1 || std::max(header.width, header.height) > kLongestSide ||
+      header.width * header.height > most_pixels) {
+    return absl::OutOfRangeError(absl::StrCat("it claims ", header.width, "x", header.height,
+                                              " pixels, and the limit is ", WithCommas(most_pixels)));
+  }
+  EncodedImage image;
+  image.bytes_ = bytes;
+  image.format_ = codec->format;
+  image.decode_ = codec->decode;
+  image.stored_width_ = static_cast<int>(header.width);
+  image.stored_height_ = static_cast<int>(header.height);
+  image.orientation_ = Orientation(header.exif);
+  return image;
+}
+
+absl::StatusOr<Image> EncodedImage::Decode(Box box, int least_side) const {
+  if (orientation_ > 4) box = {box.top, box.left, box.height, box.width};
+  if (MirrorsX(orientation_)) box.left = stored_width_ - box.left - box.width;
+  if (MirrorsY(orientation_)) box.top = stored_height_ - box.top - box.height;
+  absl::StatusOr<Image> stored = decode_(bytes_, box, std::max(std::min(box.width, box.height) / least_side, 1));
+  if (!stored.ok() || orientation_ == 1) return stored;
+  return Upright(*stored, orientation_);
+}
 
 absl::StatusOr<Image> DecodeImage(std::string_view bytes) {
-  if (IsJpeg(bytes)) return DecodeJpeg(bytes);
-  if (IsPng(bytes)) return DecodePng(bytes);
-  if (IsWebp(bytes)) return DecodeWebp(bytes);
-  return BadInput("it is not a JPEG, PNG or WebP picture");
+  ASSIGN_OR_RETURN(const EncodedImage image, EncodedImage::Open(bytes));
+  return image.Decode({0, 0, image.width(), image.height()}, image.width());
 }
 
 Image ToGrey(const Image& rgb) {
@@ -123,33 +148,6 @@ Image ToGrey(const Image& rgb) {
     grey.pixels[i] = (299 * pixel[0] + 587 * pixel[1] + 114 * pixel[2] + 500) / 1000;
   }
   return grey;
-}
-
-std::string EncodeJpeg(const Image& image, int quality) {
-  const std::unique_ptr<void, decltype(&tj3Destroy)> codec(tj3Init(TJINIT_COMPRESS), tj3Destroy);
-  const bool grey = image.channels == 1;
-  tj3Set(codec.get(), TJPARAM_QUALITY, quality);
-  tj3Set(codec.get(), TJPARAM_SUBSAMP, grey ? TJSAMP_GRAY : TJSAMP_444);
-  uint8_t* data = nullptr;
-  size_t size = 0;
-  const int format = grey ? TJPF_GRAY : TJPF_RGB;
-  CHECK_EQ(tj3Compress8(codec.get(), image.pixels.data(), image.width, 0, image.height, format, &data, &size), 0)
-      << tj3GetErrorStr(codec.get());
-  std::string bytes(reinterpret_cast<const char*>(data), size);
-  tj3Free(data);
-  return bytes;
-}
-
-std::string EncodePng(const Image& image) {
-  png_image png{.version = PNG_IMAGE_VERSION};
-  png.width = image.width;
-  png.height = image.height;
-  png.format = image.channels == 1 ? PNG_FORMAT_GRAY : PNG_FORMAT_RGB;
-  png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(png);
-  std::string bytes(size, '\0');
-  CHECK(png_image_write_to_memory(&png, bytes.data(), &size, 0, image.pixels.data(), 0, nullptr)) << png.message;
-  bytes.resize(size);
-  return bytes;
 }
 
 }  // namespace dalle2

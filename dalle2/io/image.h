@@ -1,7 +1,8 @@
-// Picture codecs: JPEG (libjpeg-turbo), PNG and WebP, known by their content and never by a file's name.
+// Picture codecs: JPEG (libjpeg-turbo), PNG, WebP and BMP, known by their content and never by a file's name.
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -17,16 +18,51 @@ struct Image {
   std::vector<uint8_t> pixels;  // [height, width, channels]
 };
 
-// Whether the bytes begin like a picture that DecodeImage knows.
+struct Box {
+  int left;
+  int top;
+  int width;
+  int height;
+};
+
+inline constexpr int64_t kUsualMostPixels = 100'000'000;
+
+// Whether the bytes begin like a picture that can be decoded.
 bool LooksLikeImage(std::string_view bytes);
 
-// Decodes to RGB. Transparency is laid on white. A picture that is cut short or huge is an error.
+// A picture whose header has been read. Sizes and boxes are those of the upright picture, after its EXIF rotation.
+class EncodedImage {
+ public:
+  // A header can claim any size, so one of over `most_pixels` is an error. `bytes` must outlive the result.
+  static absl::StatusOr<EncodedImage> Open(std::string_view bytes, int64_t most_pixels = kUsualMostPixels);
+
+  int width() const { return orientation_ > 4 ? stored_height_ : stored_width_; }
+  int height() const { return orientation_ > 4 ? stored_width_ : stored_height_; }
+  std::string_view format() const { return format_; }  // "jpg", "png", "webp" or "bmp"
+
+  // The pixels of `box` in RGB, with transparency laid on white. Where it saves work they come shrunk, but their
+  // shorter side never to less than `least_side`. A picture that is cut short is an error.
+  absl::StatusOr<Image> Decode(Box box, int least_side) const;
+
+ private:
+  EncodedImage() = default;
+
+  std::string_view bytes_;
+  std::string_view format_;
+  absl::StatusOr<Image> (*decode_)(std::string_view, const Box&, int) = nullptr;
+  int stored_width_ = 0;
+  int stored_height_ = 0;
+  int orientation_ = 1;
+};
+
+// All of it, at full size.
 absl::StatusOr<Image> DecodeImage(std::string_view bytes);
 
 // Luma with the weights of ITU-R 601, as Pillow's convert("L").
 Image ToGrey(const Image& rgb);
 
 std::string EncodeJpeg(const Image& image, int quality);
-std::string EncodePng(const Image& image);
+// `notes` become iTXt chunks, and must be UTF-8.
+std::string EncodePng(const Image& image, const std::map<std::string, std::string>& notes = {});
 
 }  // namespace dalle2

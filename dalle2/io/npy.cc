@@ -104,36 +104,63 @@ std::string FormatShape(std::span<const int64_t> shape) {
   return absl::StrCat("(", absl::StrJoin(shape, ", "), shape.size() == 1 ? ",)" : ")");
 }
 
-std::string EncodeNpy(std::span<const int64_t> shape, std::span<const float> values) {
-  std::string dict = absl::StrCat("{'descr': '<f4', 'fortran_order': False, 'shape': ", FormatShape(shape), ", }");
+std::string EncodeNpyHeader(std::span<const int64_t> shape, int item_bytes) {
+  std::string dict =
+      absl::StrCat("{'descr': '<f", item_bytes, "', 'fortran_order': False, 'shape': ", FormatShape(shape), ", }");
   dict.append(63 - (10 + dict.size()) % 64, ' ').push_back('\n');  // The data starts at a multiple of 64.
   std::string bytes(kMagic);
   bytes += {1, 0, static_cast<char>(dict.size() % 256), static_cast<char>(dict.size() / 256)};
-  return bytes.append(dict).append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+  return bytes.append(dict);
 }
 
-NpyRows::NpyRows(File file, NpyHeader header, int64_t file_bytes)
-    : file_(std::move(file)),
+std::string EncodeNpy(std::span<const int64_t> shape, std::span<const float> values) {
+  return EncodeNpyHeader(shape, 4).append(reinterpret_cast<const char*>(values.data()), values.size_bytes());
+}
+
+NpyRows::NpyRows(Url url, Storage storage, NpyHeader header, int64_t file_bytes)
+    : url_(std::move(url)),
+      storage_(std::move(storage)),
       header_(std::move(header)),
-      row_items_(Product(std::span(header_.shape).subspan(1))),
-      whole_rows_(std::min(header_.shape[0], (file_bytes - header_.data_offset) /
-                                                 std::max<int64_t>(row_items_ * header_.item_bytes, 1))) {}
+      row_bytes_(Product(std::span(header_.shape).subspan(1)) * header_.item_bytes),
+      whole_rows_(file_bytes == 0 ? header_.shape[0]
+                                  : std::min(header_.shape[0],
+                                             (file_bytes - header_.data_offset) / std::max<int64_t>(row_bytes_, 1))) {}
 
-absl::StatusOr<NpyRows> NpyRows::Open(const Path& path) {
-  ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
-  ASSIGN_OR_RETURN(const int64_t size, file.Size());
+absl::StatusOr<NpyRows> NpyRows::Open(const Url& url, const Storage& storage) {
   constexpr int64_t kLongestHeader = 16384;  // NumPy itself refuses more than 10,000 bytes.
-  std::string start(std::min(size, kLongestHeader), '\0');
-  RETURN_IF_ERROR(file.ReadAt(0, std::ssize(start), start.data()));
+  ASSIGN_OR_RETURN(const std::string start, storage.Read(url, 0, kLongestHeader));
+  ASSIGN_OR_RETURN(const std::optional<int64_t> size, storage.Size(url));
   absl::StatusOr<NpyHeader> header = ParseHeader(start);
-  if (!header.ok()) return At(path.string(), header.status());
-  if (header->shape.empty()) return BadInput(path.string(), " holds one number. It must have a row for each sample.");
-  return NpyRows(std::move(file), *std::move(header), size);
+  if (!header.ok()) return At(url.Shown(), header.status());
+  if (header->shape.empty()) return BadInput(url, " holds one number. It must have a row for each sample.");
+  NpyRows rows(url, storage, *std::move(header), size.value_or(0));
+  if (url.is_local()) {
+    ASSIGN_OR_RETURN(rows.file_, File::OpenToRead(url.text()));
+  }
+  return rows;
 }
 
-absl::StatusOr<std::vector<float>> NpyRows::Read(int64_t row) const {
-  std::string bytes(row_items_ * header_.item_bytes, '\0');
-  RETURN_IF_ERROR(file_.ReadAt(header_.data_offset + row * std::ssize(bytes), std::ssize(bytes), bytes.data()));
+absl::Status NpyRows::Fetch() {
+  constexpr int64_t kLargest = 64 << 20;
+  if (file_ || whole_rows_ * row_bytes_ > kLargest) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, storage_.Open(url_));
+  ASSIGN_OR_RETURN(fetched_, ReadUpTo(*stream, 2 * kLargest));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<float>> NpyRows::Read(int64_t row, int64_t count) const {
+  const int64_t offset = header_.data_offset + row * row_bytes_;
+  const int64_t size = count * row_bytes_;
+  std::string bytes;
+  if (offset + size <= std::ssize(fetched_)) {
+    bytes = fetched_.substr(offset, size);
+  } else if (file_) {
+    bytes.resize(size);
+    RETURN_IF_ERROR(file_->ReadAt(offset, size, bytes.data()));
+  } else {
+    ASSIGN_OR_RETURN(bytes, storage_.Read(url_, offset, size));
+    if (std::ssize(bytes) < size) return BadInput(url_, " is cut short: it ends before row ", row + count, ".");
+  }
   return ToFloats(bytes, header_.item_bytes);
 }
 

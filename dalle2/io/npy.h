@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/io/file.h"
+#include "dalle2/io/storage.h"
 
 namespace dalle2 {
 
@@ -20,6 +22,8 @@ struct NpyArray {
 absl::StatusOr<NpyArray> DecodeNpy(std::string_view bytes);
 absl::StatusOr<NpyArray> ReadNpy(const Path& path);
 std::string EncodeNpy(std::span<const int64_t> shape, std::span<const float> values);
+// What comes before the values, if each is a float of `item_bytes`.
+std::string EncodeNpyHeader(std::span<const int64_t> shape, int item_bytes);
 
 // "(8, 64)", as NumPy prints a shape.
 std::string FormatShape(std::span<const int64_t> shape);
@@ -30,23 +34,28 @@ struct NpyHeader {
   int64_t data_offset = 0;
 };
 
-// Reads single rows of a file that may be large, or may end early.
+// Reads rows of a file that may be large or remote, and may end early.
 class NpyRows {
  public:
   // A file that is cut inside its header gives absl::DataLossError.
-  static absl::StatusOr<NpyRows> Open(const Path& path);
+  static absl::StatusOr<NpyRows> Open(const Url& url, const Storage& storage);
 
   const std::vector<int64_t>& shape() const { return header_.shape; }
   // Fewer than shape()[0] if the file ends early.
   int64_t whole_rows() const { return whole_rows_; }
-  absl::StatusOr<std::vector<float>> Read(int64_t row) const;
+  absl::StatusOr<std::vector<float>> Read(int64_t row, int64_t count = 1) const;
+  // Fetches a remote file whole, unless it is large. Reading single rows then needs no request for each.
+  absl::Status Fetch();
 
  private:
-  NpyRows(File file, NpyHeader header, int64_t file_bytes);
+  NpyRows(Url url, Storage storage, NpyHeader header, int64_t file_bytes);
 
-  File file_;
+  Url url_;
+  Storage storage_;
+  std::optional<File> file_;  // If it is local.
+  std::string fetched_;
   NpyHeader header_;
-  int64_t row_items_;
+  int64_t row_bytes_;
   int64_t whole_rows_;
 };
 

@@ -154,9 +154,11 @@ class Machine {
         Push(Kind::kReference).items = FirstItems(*description);
         break;
       }
-      case 'b':
-        Pop();
-        break;  // An object's attributes. No tensor or dict needs them.
+      case 'b': {
+        const Pickled* state = Pop();
+        Top()->state = state;
+        break;
+      }
       default:
         return false;
     }

@@ -38,6 +38,7 @@ struct Pickled {
   std::string text;
   std::vector<const Pickled*> items;
   std::vector<std::pair<const Pickled*, const Pickled*>> entries;
+  const Pickled* state = nullptr;  // An object's attributes, if it was given any.
 };
 
 // Values may be shared, and may contain themselves.

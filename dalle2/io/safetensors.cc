@@ -1,6 +1,7 @@
 #include "dalle2/io/safetensors.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/io/json.h"
 #include "nlohmann/json.hpp"
 
 namespace dalle2 {
@@ -32,6 +33,7 @@ absl::StatusOr<SafetensorsFile> OpenSafetensors(const Path& path) {
   std::string text(length, '\0');
   RETURN_IF_ERROR(file.ReadAt(8, length, text.data()));
 
+  if (NestsTooDeeply(text)) return damaged("has a damaged safetensors header.");
   SafetensorsFile result{.file = std::move(file)};
   try {
     const nlohmann::json header = nlohmann::json::parse(text);

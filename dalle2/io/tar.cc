@@ -3,20 +3,20 @@
 #include <archive.h>
 #include <archive_entry.h>
 
-#include <cerrno>
+#include <algorithm>
 
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
 
-TarReader::TarReader(File file) : file_(std::move(file)), archive_(archive_read_new()) {}
+TarReader::TarReader(std::unique_ptr<Stream> stream)
+    : stream_(std::move(stream)), block_(128 << 10), archive_(archive_read_new()) {}
 
 TarReader::~TarReader() { archive_read_free(archive_); }
 
-absl::StatusOr<std::unique_ptr<TarReader>> TarReader::Open(const Path& path) {
-  ASSIGN_OR_RETURN(File file, File::OpenToRead(path));
-  std::unique_ptr<TarReader> reader(new TarReader(std::move(file)));
+absl::StatusOr<std::unique_ptr<TarReader>> TarReader::Open(std::unique_ptr<Stream> stream) {
+  std::unique_ptr<TarReader> reader(new TarReader(std::move(stream)));
   archive_read_support_format_tar(reader->archive_);
   archive_read_support_format_empty(reader->archive_);
   // Otherwise all that follows a run of zeros would be dropped in silence, as after `cat a.tar b.tar`.
@@ -26,17 +26,24 @@ absl::StatusOr<std::unique_ptr<TarReader>> TarReader::Open(const Path& path) {
   archive_read_support_filter_bzip2(reader->archive_);
   archive_read_support_filter_xz(reader->archive_);
   archive_read_support_filter_zstd(reader->archive_);
-  constexpr size_t kBlockBytes = 256 << 10;
-  if (archive_read_open_fd(reader->archive_, reader->file_.descriptor(), kBlockBytes) != ARCHIVE_OK) {
+  const auto read = [](archive*, void* owner, const void** data) -> la_ssize_t {
+    TarReader& self = *static_cast<TarReader*>(owner);
+    const absl::StatusOr<int64_t> count = self.stream_->Read(self.block_);
+    self.stream_status_.Update(count.status());
+    *data = self.block_.data();
+    return count.value_or(-1);
+  };
+  const auto skip = [](archive*, void* owner, la_int64_t bytes) -> la_int64_t {
+    return static_cast<TarReader*>(owner)->stream_->Skip(bytes);
+  };
+  if (archive_read_open2(reader->archive_, reader.get(), nullptr, read, skip, nullptr) != ARCHIVE_OK)
     return reader->Error();
-  }
   return reader;
 }
 
-// A disk that fails must not pass for a short archive, or the run would depend on the weather.
+// A disk or a server that fails must not pass for a short archive, or the run would depend on the weather.
 absl::Status TarReader::Error() const {
-  const int number = archive_errno(archive_);
-  if (number > 0 && number != EILSEQ && number != EINVAL) return FileError("read", file_.path(), number);
+  RETURN_IF_ERROR(stream_status_);
   const char* text = archive_error_string(archive_);
   return absl::DataLossError(text == nullptr ? "it is cut short" : text);
 }
@@ -45,6 +52,7 @@ absl::StatusOr<std::optional<std::string>> TarReader::Next() {
   for (;;) {
     archive_entry* entry = nullptr;
     const int result = archive_read_next_header(archive_, &entry);
+    RETURN_IF_ERROR(stream_status_);
     if (result == ARCHIVE_EOF) {
       // libarchive accepts a missing end marker, which is the only sign of a cut between two members.
       if (archive_filter_bytes(archive_, 0) > archive_read_header_position(archive_)) return std::nullopt;
@@ -59,10 +67,13 @@ absl::StatusOr<std::optional<std::string>> TarReader::Next() {
   }
 }
 
-absl::StatusOr<std::string> TarReader::Read() {
-  std::string contents(size_, '\0');
-  for (int64_t done = 0; done < size_;) {
-    const la_ssize_t count = archive_read_data(archive_, contents.data() + done, size_ - done);
+absl::StatusOr<std::string> TarReader::Read(int64_t most) {
+  const int64_t wanted = std::min(size_, most);
+  std::string contents;
+  for (int64_t done = 0; done < wanted;) {
+    // A header can claim any size, so memory is taken as the bytes come.
+    if (done == std::ssize(contents)) contents.resize(std::min(wanted, std::max<int64_t>(4 * done, 1 << 20)));
+    const la_ssize_t count = archive_read_data(archive_, contents.data() + done, contents.size() - done);
     if (count <= 0) return Error();
     done += count;
   }

@@ -5,10 +5,6 @@
 namespace dalle2 {
 namespace {
 
-// [batch, tokens, heads * head_dim] to [batch, heads, tokens, head_dim], and back.
-at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) { return x.unflatten(2, {heads, -1}).transpose(1, 2); }
-at::Tensor MergeHeads(const at::Tensor& x) { return x.transpose(1, 2).flatten(2); }
-
 // `kv` is [batch, tokens, 2 * heads * head_dim], keys first. `null_kv` is [2, head_dim].
 at::Tensor AttendWithNull(at::Tensor q, const at::Tensor& kv, const at::Tensor& null_kv,
                           const AttentionOptions& options) {

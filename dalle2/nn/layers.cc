@@ -19,6 +19,9 @@ Linear::Linear(int64_t in, int64_t out, Bias bias) : weight_(AddParameter("weigh
   if (bias == Bias::kYes) bias_ = AddParameter("bias", {out}, ByFanIn(in));
 }
 
+Linear::Linear(int64_t in, int64_t out, Init weight)
+    : weight_(AddParameter("weight", {out, in}, weight)), bias_(AddParameter("bias", {out}, Init::Constant(0))) {}
+
 at::Tensor Linear::Forward(const at::Tensor& x) const { return at::linear(x, *weight_, IfAny(bias_)); }
 
 Conv2d::Conv2d(int64_t in, int64_t out, const ConvOptions& options) : options_(options) {
@@ -64,6 +67,9 @@ at::Tensor ToMap(const at::Tensor& tokens, const at::Tensor& like) {
   return tokens.unflatten(1, {like.size(2), like.size(3)}).permute({0, 3, 1, 2});
 }
 
+at::Tensor SplitHeads(const at::Tensor& x, int64_t heads) { return x.unflatten(2, {heads, -1}).transpose(1, 2); }
+at::Tensor MergeHeads(const at::Tensor& x) { return x.transpose(1, 2).flatten(2); }
+
 at::Tensor Sinusoid(const at::Tensor& position, int64_t dim) {
   const int64_t half = dim / 2;
   const at::Tensor index = at::arange(half, position.options().dtype(at::kFloat));
@@ -71,6 +77,8 @@ at::Tensor Sinusoid(const at::Tensor& position, int64_t dim) {
   const at::Tensor angle = position.to(at::kFloat).unsqueeze(1) * frequency;
   return at::cat({angle.sin(), angle.cos()}, 1);
 }
+
+at::Tensor Cosine(const at::Tensor& a, const at::Tensor& b) { return (L2Normalize(a) * L2Normalize(b)).sum(-1); }
 
 at::Tensor L2Normalize(const at::Tensor& x) {
   // In fp32, where the floor is not zero.

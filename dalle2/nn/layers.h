@@ -15,6 +15,8 @@ enum class Bias { kNo, kYes };
 class Linear : public Module {
  public:
   Linear(int64_t in, int64_t out, Bias bias = Bias::kYes);
+  // The bias starts at 0.
+  Linear(int64_t in, int64_t out, Init weight);
   at::Tensor Forward(const at::Tensor& x) const;
 
  private:
@@ -82,10 +84,17 @@ class GainNorm : public Module {
 at::Tensor ToTokens(const at::Tensor& map);
 at::Tensor ToMap(const at::Tensor& tokens, const at::Tensor& like);
 
+// [batch, tokens, heads * head_dim] to [batch, heads, tokens, head_dim], and back.
+at::Tensor SplitHeads(const at::Tensor& x, int64_t heads);
+at::Tensor MergeHeads(const at::Tensor& x);
+
 // [batch] to [batch, dim]: sines, then cosines, of frequencies from 1 down to 1/10000.
 at::Tensor Sinusoid(const at::Tensor& position, int64_t dim);
 
 // Scales the last dimension to unit length.
 at::Tensor L2Normalize(const at::Tensor& x);
+
+// Of the angle between vectors along the last dimension.
+at::Tensor Cosine(const at::Tensor& a, const at::Tensor& b);
 
 }  // namespace dalle2

@@ -62,6 +62,10 @@ class Objective {
 
   // [batch], fp32.
   virtual at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const = 0;
+
+  // Whether a sample's loss depends on the other samples of the global batch. Loss then also finds each output of that
+  // whole batch as "all/NAME", and the place of each of its own samples there as "all/index". It gets no targets.
+  virtual bool couples_samples() const { return false; }
 };
 
 }  // namespace dalle2

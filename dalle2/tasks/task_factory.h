@@ -2,8 +2,9 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "dalle2/base/torch.h"
+#include "dalle2/compat/python_weights.h"
 #include "dalle2/config/config.pb.h"
+#include "dalle2/data/layout.h"
 #include "dalle2/training/task.h"
 
 namespace dalle2 {
@@ -11,7 +12,10 @@ namespace dalle2 {
 // Checks the whole config, and touches neither data nor weights.
 absl::StatusOr<Task> MakeTask(const Config& config, at::Device device);
 
-// Whether the data of this data.url is written into the run's folder when the run starts.
-bool IsBuiltInData(std::string_view url);
+// What the config's model wants of each sample. With no model: pictures, and whatever else is stored.
+SampleSpec SpecOf(const Config& config);
+
+// For moving weights in or out.
+absl::StatusOr<ModelLayout> LayOut(const Config& config);
 
 }  // namespace dalle2

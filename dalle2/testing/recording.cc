@@ -22,7 +22,8 @@ at::Tensor Digest(const std::string& name, const at::Tensor& gradient, int64_t e
 Recording LoadRecording(const std::string& path, google::protobuf::Message& config) {
   SafetensorsFile file = OpenSafetensors(path).value();
   CHECK_EQ(ParseText(file.metadata.at("config"), path, config), absl::OkStatus());
-  Recording recording = {.parameters = absl::StrSplit(file.metadata["parameters"], ' ', absl::SkipEmpty())};
+  Recording recording = {.metadata = file.metadata,
+                         .parameters = absl::StrSplit(file.metadata["parameters"], ' ', absl::SkipEmpty())};
   for (const auto& [key, entry] : file.entries) {
     const at::Tensor tensor = recording.tensors[key] = at::empty(entry.shape);
     CHECK_EQ(file.file.ReadAt(entry.offset, entry.bytes, tensor.data_ptr()), absl::OkStatus());
@@ -49,6 +50,19 @@ at::Tensor PatternWeight(const std::string& name, at::IntArrayRef shape) {
 void BindPatternWeights(const std::vector<NamedParameter>& parameters) {
   for (const auto& [name, parameter] : parameters)
     parameter->value = PatternWeight(name, parameter->shape).requires_grad_();
+}
+
+InferFn InferWith(const Network& network) {
+  return [&network](const TensorMap& inputs) {
+    const at::NoGradGuard no_grad;
+    return network.Run(inputs, Rng(0));
+  };
+}
+
+std::function<at::Tensor(std::string_view, int64_t)> PatternNoise(const std::vector<int64_t>& shape) {
+  return [shape, counts = std::map<std::string, int>()](std::string_view purpose, int64_t /*index*/) mutable {
+    return Pattern(absl::StrCat(purpose, ".", counts[std::string(purpose)]++), shape) * 2;
+  };
 }
 
 testing::AssertionResult Close(const at::Tensor& actual, const at::Tensor& expected, double tolerance, double floor) {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "dalle2/base/torch.h"
-#include "dalle2/nn/module.h"
+#include "dalle2/nn/network.h"
 #include "google/protobuf/message.h"
 #include "gtest/gtest.h"
 
@@ -14,6 +14,7 @@ namespace dalle2 {
 
 struct Recording {
   TensorMap tensors;
+  std::map<std::string, std::string, std::less<>> metadata;
   std::vector<std::string> parameters;  // Those that had a gradient, sorted.
 };
 
@@ -26,6 +27,12 @@ at::Tensor Pattern(std::string_view name, at::IntArrayRef shape);
 // The non-zero weight that the recorder gave to this parameter.
 at::Tensor PatternWeight(const std::string& name, at::IntArrayRef shape);
 void BindPatternWeights(const std::vector<NamedParameter>& parameters);
+
+// Runs `network` without gradients.
+InferFn InferWith(const Network& network);
+
+// What the recorders give a sampler for noise: the pattern PURPOSE.N at its Nth draw for that purpose.
+std::function<at::Tensor(std::string_view purpose, int64_t index)> PatternNoise(const std::vector<int64_t>& shape);
 
 // Whether no element is further off than `tolerance` times the largest expected magnitude, or times `floor`.
 testing::AssertionResult Close(const at::Tensor& actual, const at::Tensor& expected, double tolerance,

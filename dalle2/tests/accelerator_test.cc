@@ -26,13 +26,13 @@ TEST(MockTest, RefusesMixedDevicesAndCountsStalls) {
   EXPECT_EQ(MockAcceleratorStalls(), before + 4);
 }
 
-class AcceleratorTest : public testing::TestWithParam<Arguments> {
+class AcceleratorTest : public testing::TestWithParam<std::pair<const char*, Arguments>> {
  protected:
   void SetUp() override {
     ASSERT_OK(ParseText(TinyConfig(data), "", config));
     ASSERT_OK(ApplyOverrides({"train.steps=7", "log.every_steps=5", "validation.every_steps=0"}, config));
-    ASSERT_OK(ApplyOverrides(GetParam(), config));
-    for (int shard = 0; shard < 3; ++shard) {
+    ASSERT_OK(ApplyOverrides(AsFamily(GetParam().first) + GetParam().second, config));
+    for (int shard = 0; shard < 3 && !config.has_encoder(); ++shard) {
       const at::Tensor text = Pattern(absl::StrCat("text", shard), {7, 3, 4});
       Put(data.data() / absl::StrCat("text_emb_", shard, ".npy"),
           EncodeNpy(text.sizes().vec(), {text.data_ptr<float>(), 7 * 3 * 4}));
@@ -69,35 +69,78 @@ TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
     EXPECT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << name;
 }
 
-TEST_P(AcceleratorTest, DrawsLikeTheCpuWithNoStall) {
-  Tensors pictures;
+TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
+  std::vector<TensorMap> results;
   for (const at::Device device : {at::Device(at::kCPU), MockAccelerator()}) {
     const Task task = MakeTask(config, device).value();
     for (const auto& [name, parameter] : task.network.Parameters())
       parameter->value = PatternWeight(name, parameter->shape).to(device);
-    const TensorMap batch = {{"image_embed", Pattern("embed", {2, ShardSet::kEmbedDim})},
-                             {"text_encodings", Pattern("text", {2, 3, 4})}};
+    const Feed feed = task.open_data("").value();
+    const TensorMap host = feed.data->Open({.global_batch = 2}).value()->Next()->tensors;
     const Rng rng = Rng(1, device).ForSamples(0, 2);
+    const InferFn infer = [&](const TensorMap& in) { return Infer(task.network, in, rng, {device}); };
     const int64_t before = MockAcceleratorStalls();
-    pictures.push_back(task.draw(ToDevice(batch, device), rng,
-                                 [&](const TensorMap& in) { return Infer(task.network, in, rng, {device}); }));
+    TensorMap batch = feed.encode(ToModelInput(host, device), {device});
+    TensorMap& result = results.emplace_back(
+        task.predict ? task.predict(batch, rng, infer) : infer(task.objective->Prepare(batch, rng, 1, infer).inputs));
+    if (task.draw) {
+      result["drawn"] = task.draw(batch, rng, infer);
+      batch.insert(
+          {{"inpaint", batch["image"]}, {"inpaint_keep", ToDevice(Pattern("keep", {2, 1, 8, 8}) > 0, device)}});
+      result["inpainted"] = task.draw(batch, rng, infer);
+    }
     EXPECT_EQ(MockAcceleratorStalls(), before);
-    EXPECT_EQ(pictures.back().device(), device);
+    for (const auto& [name, value] : result) EXPECT_EQ(value.device(), device);
   }
-  EXPECT_TRUE(Close(pictures[1], pictures[0], 1e-4));
+  for (const auto& [name, value] : results[0]) EXPECT_TRUE(Close(results[1].at(name), value, 1e-4)) << name;
 }
 
 INSTANTIATE_TEST_SUITE_P(
-    Decoder, AcceleratorTest,
+    Each, AcceleratorTest,
     testing::Values(
-        Arguments{"decoder.sampler.ddim_eta=0.5"},
-        Arguments{"train.micro_batch_size=4", "parallel.recompute=true",
-                  "decoder.diffusion={timesteps: 5 loss_type: huber p2_loss_weight_gamma: 1 prediction: x_start}",
-                  "decoder.sampler={dynamic_thresholding: true cond_scale: 2}", "decoder.unet.memory_efficient=true",
-                  "decoder.unet.cond_on_text_encodings=true", "decoder.unet.text_embed_dim=4",
-                  "decoder.unet.max_text_len=5", "decoder.unet.cosine_sim_self_attn=true",
-                  "decoder.unet.combine_upsample_fmaps=true", "decoder.unet.cross_embed_downsample=true",
-                  "decoder.unet.resnet_weight_standardization=true", "decoder.unet.pixel_shuffle_upsample=false"}));
+        std::pair{"decoder", Arguments{"decoder.sampler.ddim_eta=0.5"}},
+        std::pair{
+            "decoder",
+            Arguments{"train.micro_batch_size=4", "parallel.recompute=true",
+                      "decoder.diffusion={timesteps: 5 loss_type: huber p2_loss_weight_gamma: 1 prediction: x_start}",
+                      "decoder.sampler={dynamic_thresholding: true cond_scale: 2}",
+                      "decoder.unet.memory_efficient=true", "decoder.unet.cond_on_text_encodings=true",
+                      "decoder.unet.text_embed_dim=4", "decoder.unet.max_text_len=5",
+                      "decoder.unet.cosine_sim_self_attn=true", "decoder.unet.combine_upsample_fmaps=true",
+                      "decoder.unet.cross_embed_downsample=true", "decoder.unet.resnet_weight_standardization=true",
+                      "decoder.unet.pixel_shuffle_upsample=false"}},
+        std::pair{"upsampler", Arguments{}}, std::pair{"prior", Arguments{}},
+        std::pair{"prior",
+                  Arguments{"prior.condition_on_text_encodings=false", "prior.net.attn_dropout=0",
+                            "prior.net.ff_dropout=0", "prior.net.num_timesteps=50", "parallel.recompute=true"}},
+        std::pair{"clip", Arguments{}}, std::pair{"clip", Arguments{"train.micro_batch_size=4"}}));
+
+TEST(CoupledTest, AStepInMicroBatchesHasTheGradientOfTheWholeBatch) {
+  Config config;
+  ASSERT_OK(ParseText(TinyConfig(ShardSet(3, 7)), "", config));
+  ASSERT_OK(
+      ApplyOverrides(AsFamily("clip") + Arguments{"train.micro_batch_size=4", "optimizer.max_grad_norm=0"}, config));
+  const Task task = MakeTask(config, at::kCPU).value();
+  const Feed feed = task.open_data("").value();
+  const TensorMap batch = feed.data->Open({.global_batch = 6}).value()->Next()->tensors;
+  const Job job;
+  Stepper stepper(task, job, feed.encode);
+  stepper.Initialize();
+  const Stepper::Outcome outcome = stepper.Step(1, batch);
+
+  const Network plain = MakeTask(config, at::kCPU)->network;
+  for (const NamedParameter& named : plain.Parameters())
+    named.parameter->value = InitialValue(named, 3).requires_grad_();
+  TensorMap out = plain.Run(ToModelInput(batch, at::kCPU), Rng(0));
+  const at::Tensor logits = out["logit_scale"][0] * out["image_embed"].matmul(out["text_embed"].t());
+  const at::Tensor loss = -(logits.log_softmax(0) + logits.log_softmax(1)).diagonal().mean() / 2;
+  loss.backward();
+  EXPECT_TRUE(Close(outcome.loss, loss, 1e-5));
+  const TensorMap state = stepper.State();
+  // After one step, Adam's first moment is a tenth of the gradient.
+  for (const auto& [name, parameter] : plain.Parameters())
+    EXPECT_TRUE(Close(state.at("adam_m/" + name) * 10, parameter->value.grad(), 1e-4, 1e-3)) << name;
+}
 
 }  // namespace
 }  // namespace dalle2

@@ -5,9 +5,11 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
 #include "dalle2/io/image.h"
+#include "dalle2/io/tar.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
+#include "dalle2/testing/web_server.h"
 #include "dalle2/tests/runs.h"
 
 namespace dalle2 {
@@ -30,6 +32,8 @@ TEST_F(TrainTest, EachMistakeExitsWithTwoAndIsNamedOnce) {
       {{"--output_dir", root / "tiny.textproto/run"}, "--output_dir: cannot create"},
       {{"optimiser.lr=1", "--nproc=2"}, "Did you mean optimizer.lr?"},
       {{"data.url=nowhere", "--nproc=2"}, "data.url: cannot read nowhere"},
+      {{"prior.net.dim=8"}, "for another kind of model"},
+      {{"--stage=a"}, "not a recipe"},
       {{"data.image_size=7"}, "data.image_size is 7"},
       {{"data.splits.val=0.5"}, "add up to 1.35"},
       {{"decoder.unet.image_embed_dim=512", "--nproc=2"}, "img_emb_00000.npy has shape (7, 216)"},
@@ -101,17 +105,62 @@ TEST_F(TrainTest, AJsonConfigKeepsItsGlobalBatchOnFewerRanks) {
   EXPECT_TRUE(Exists(root / "run/samples/step_11.png"));
 }
 
-TEST_F(TrainTest, TheDemoLearnsInTheUsersFolder) {
-  const Arguments demo = {CommandPath("train"), "train.steps=120", "train.global_batch_size=8",
-                          "data.image_size=8",  "train.threads=1", "validation={every_steps: 40 samples: 64}",
+TEST_F(TrainTest, ADecoderLearnsInTheUsersFolder) {
+  const Arguments demo = {CommandPath("train"),
+                          "--config=configs/shapes_decoder.textproto",
+                          "train.steps=120",
+                          "train.global_batch_size=8",
+                          "data.image_size=8",
+                          "train.threads=1",
+                          "validation={every_steps: 40 samples: 64}",
                           "grid.pictures=3"};
   ASSERT_THAT(Process(demo, {{"BUILD_WORKING_DIRECTORY", root}}).Wait(), Ends(0, "samples/s"));
-  const std::map<int, double> loss = Metric(root / "runs/demo_dalle2", "val_loss");
+  const std::map<int, double> loss = Metric(root / "runs/shapes_decoder", "val_loss");
   EXPECT_THAT(loss, ElementsAre(Key(40), Key(80), Key(120)));
   EXPECT_LT(loss.at(120), 0.7 * loss.at(40));
-  const Image grid = DecodeImage(Contents(root / "runs/demo_dalle2/samples/step_120.png")).value();
+  const Image grid = DecodeImage(Contents(root / "runs/shapes_decoder/samples/step_120.png")).value();
   EXPECT_EQ(grid.width, 3 * 66 + 2);
   EXPECT_EQ(grid.height, 2 * 66 + 2);
+}
+
+TEST_F(TrainTest, TheClockCanSaveAndValidate) {
+  ASSERT_THAT(
+      Train("run", {"--nproc=2", "--max_steps=3", "checkpoint.every_seconds=1e-6", "validation.every_seconds=1e-6"}),
+      Ends(0, ""));
+  EXPECT_THAT(ListFolder(root / "run/checkpoints").value(), ElementsAre("step_1", "step_2", "step_3"));
+  EXPECT_THAT(Metric(root / "run", "val_loss"), ElementsAre(Key(1), Key(2), Key(3)));
+}
+
+TEST_F(TrainTest, TooManyBadSamplesStopTheRunWithItsStepsSaved) {
+  Members members = data.MembersOf(1);
+  for (size_t i = 2; i < members.size(); i += 2) members[i].second = "<html>";
+  Put(data.tar(1), EncodeTar(members));
+  const Arguments options = {"--nproc=2",       "train.steps=1000",  "validation.samples=0",
+                             "grid.pictures=0", "data.image_size=2", "decoder.unet.self_cond=false"};
+  EXPECT_THAT(Train("run", options), AllOf(Ends(2, "raise data.max_skipped_share"), Ends(2, "00001.tar")));
+  const int last = Metric(root / "run").rbegin()->first;
+  EXPECT_THAT(Train("run", options + Arguments{"data.max_skipped_share=0.9", absl::StrCat("--max_steps=", last + 1)}),
+              Ends(0, absl::StrCat("Resuming from ", (root / "run/checkpoints/step_").string(), last, ".")));
+}
+
+TEST_F(TrainTest, AWebServerAndACommandGiveTheLocalRunAndNoSecretIsKept) {
+  ASSERT_THAT(Train("local"), Ends(0, ""));
+  WebServer server;
+  for (int shard = 0; shard < 3; ++shard) {
+    for (const Path& file : {data.tar(shard), data.npy(shard)})
+      server.Put("/" + file.filename().string(), Contents(file));
+  }
+  const std::map<std::string, Arguments> places = {
+      {"web", {"data.url=" + server.url() + "/{00000..00002}.tar?key=hunter2", "data.image_embeddings_url="}},
+      {"pipe", {"data.url=pipe:TOKEN=hunter2 cat " + (data.data() / "{00000..00002}.tar").string()}}};
+  server.Expect({WebServer::Fault::kCutInHalf, WebServer::Fault::kBusy, WebServer::Fault::kCutInHalf,
+                 WebServer::Fault::kCutInHalf});
+  for (const auto& [run, options] : places) {
+    EXPECT_THAT(Train(run, options + Arguments{"--max_steps=5"}), AllOf(Ends(0, "Saved"), Not(Ends(0, "hunter2"))));
+    ASSERT_THAT(Train(run, options), Ends(0, "Resuming"));
+    EXPECT_TRUE(SameBits(SavedState(root / run), SavedState(root / "local")));
+    EXPECT_THAT(Process({"grep", "-r", "hunter2", root / run}).Wait(), Ends(1, ""));
+  }
 }
 
 TEST_F(TrainTest, HelpAndDryRunTouchNothing) {

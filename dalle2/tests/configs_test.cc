@@ -36,11 +36,24 @@ constexpr std::string_view kJson = R"({
   "tracker": {"log": {"log_type": "console"}, "load": {"load_from": null}, "save": []}
 })";
 
-absl::StatusOr<Config> FromJson(const Edits& edits, std::vector<std::string>* notes = nullptr) {
-  const Path path = NewFolder() / "decoder.json";
-  Put(path, absl::StrReplaceAll(kJson, edits));
+absl::StatusOr<Recipe> FromText(std::string_view text, const std::vector<std::string>& overrides = {},
+                                std::vector<std::string>* notes = nullptr) {
+  const Path path = NewFolder() / "config";
+  Put(path, text);
   std::vector<std::string> ignored;
-  return LoadConfig(path, {}, notes == nullptr ? ignored : *notes);
+  return LoadRecipe(path, overrides, notes == nullptr ? ignored : *notes);
+}
+
+absl::StatusOr<Config> FromJson(const Edits& edits, std::vector<std::string>* notes = nullptr) {
+  ASSIGN_OR_RETURN(const Recipe recipe, FromText(absl::StrReplaceAll(kJson, edits), {}, notes));
+  return recipe.stage(0).config();
+}
+
+template <typename Message>
+void ExpectText(const Message& actual, std::string_view text) {
+  Message expected;
+  ASSERT_OK(ParseText(text, "", expected));
+  EXPECT_EQ(PrintText(actual), PrintText(expected));
 }
 
 TEST(JsonTest, EachKeyTakesEffectOrIsNoted) {
@@ -50,8 +63,7 @@ TEST(JsonTest, EachKeyTakesEffectOrIsNoted) {
   // The count that dalle2-pytorch gives for this U-Net, LAION's.
   EXPECT_EQ(MakeTask(config, at::kCPU)->network.ParameterCount(), 625'202'950);
   config.mutable_decoder()->clear_unet();
-  Config expected;
-  ASSERT_OK(ParseText(R"(
+  ExpectText(config, R"(
       seed: 7
       decoder { normalize_image_embeds: false
                 diffusion { beta_schedule: linear prediction: v } sampler { steps: 250 cond_scale: 3.5 dynamic_thresholding: true } }
@@ -59,15 +71,67 @@ TEST(JsonTest, EachKeyTakesEffectOrIsNoted) {
              splits { train: 0.7 val: 0.2 test: 0.1 } random_crop { min_scale: 0.75 max_scale: 1 } }
       train { batch_size_per_rank: 60 epochs: 1000 epoch_samples: 8000000 precision: amp }
       optimizer { lr: 1e-3 weight_decay: 0 max_grad_norm: 0 }
-      ema { beta: 0.99 } validation { samples: 500 } grid { pictures: 6 } checkpoint { every_samples: 100000 })",
-                      "", expected));
-  EXPECT_EQ(PrintText(config), PrintText(expected));
+      ema { beta: 0.99 } validation { samples: 500 } grid { pictures: 6 } checkpoint { every_samples: 100000 })");
 }
 
 TEST(JsonTest, ReadsWhatWindowsSaves) {
   EXPECT_EQ(PrintText(FromJson({{"\n", "\r\n"}, {"{\n  \"seed\"", "\xEF\xBB\xBF{\"seed\""}}).value()),
             PrintText(FromJson({}).value()));
-  EXPECT_THAT(FromJson({{"\n", std::string("\n\0", 2)}}), IsBadInput("save it as UTF-8"));
+  std::string utf16 = "\xFF\xFE";
+  for (const char c : kJson) utf16 += {c, 0};
+  EXPECT_EQ(PrintText(FromText(utf16)->stage(0).config()), PrintText(FromJson({}).value()));
+  EXPECT_THAT(FromText("{\"a\": " + std::string(1000000, '[')), IsBadInput("nests more than 64 deep"));
+}
+
+TEST(JsonTest, ACascadeIsARecipeWithPythonsDefaults) {
+  std::vector<std::string> notes;
+  ASSERT_OK_AND_ASSIGN(const Recipe recipe, FromText(R"({
+    "decoder": {"unets": [{"dim": 8, "image_embed_dim": 4}, {"dim": 16, "image_embed_dim": 4}, {"dim": 24}], "image_sizes": [256, 16, 64], "clip": {"model": "ViT-B/32"},
+                "use_noise_for_lowres_cond": [true, false], "use_blur_for_lowres_cond": [false, false, true], "random_crop_sizes": [null, null, 64], "blur_sigma": [0.4, 0.6]},
+    "data": {"webdataset_base_url": "{}.tar", "img_embeddings_url": "emb"}, "train": {"lr": [1, 2, 3], "cond_scale": 2, "unet_training_mask": [false, true, true]}})",
+                                                     {"unet2:seed=5"}, &notes));
+  EXPECT_THAT(notes, ElementsAre(StartsWith("decoder.unets[1].image_embed_dim has no effect")));
+  ExpectText(recipe.stage(1).config().decoder(),
+             "unet {dim: 16 lowres_noise_cond: true} diffusion {learned_variance: false} normalize_image_embeds: false "
+             "upsampler {from_size: 16 nearest: true blur_prob: 0 blur_sigma: [0.4, 0.6]}");
+  ExpectText(recipe.stage(2).config().decoder(),
+             "unet {dim: 24} diffusion {beta_schedule: linear learned_variance: false} normalize_image_embeds: false "
+             "upsampler {from_size: 64 nearest: true crop_size: 64 blur_sigma: [0.4, 0.6]}");
+  for (int i = 0; i < 3; ++i) {
+    const Config& config = recipe.stage(i).config();
+    EXPECT_OK(MakeTask(config, at::kCPU));
+    EXPECT_EQ(std::tuple(recipe.stage(i).skip(), config.optimizer().lr(), config.data().image_size(), config.seed(),
+                         config.encoder().clip()),
+              std::tuple(i == 0, i + 1, 16 << (2 * i), i == 1 ? 5U : 0U, "ViT-B/32"));
+  }
+}
+
+TEST(JsonTest, APriorHasPythonsDefaults) {
+  ASSERT_OK_AND_ASSIGN(const Recipe recipe, FromText(R"({
+    "prior": {"clip": {"make": "openai", "model": "ViT-L/14"}, "net": {"dim": 768, "depth": 12, "max_text_len": null, "ff_dropout": 0.05}, "image_embed_dim": 768, "image_size": 224,
+              "cond_drop_prob": 0.1, "image_cond_drop_prob": 0.2, "sample_timesteps": 64, "predict_x_start": true, "sampling_clamp_l2norm": true},
+    "data": {"image_url": "s3://a/img_emb", "meta_url": "s3://a/metadata", "batch_size": 40, "num_data_points": 25e7, "splits": {"train": 0.9, "val": 0.05, "test": 0.05}},
+    "train": {"epochs": 5, "eval_timesteps": [64, 1000], "random_seed": 3, "save_every_seconds": 60}})"));
+  ExpectText(recipe.stage(0).config(), R"(seed: 3 encoder {clip: "ViT-L/14"}
+      prior { net {dim: 768 depth: 12 ff_dropout: 0.05} diffusion {} text_cond_drop_prob: 0.1 image_cond_drop_prob: 0.2 normalize_embeds: false
+              sampler {steps: 64 sampling_clamp_l2norm: true validation_steps: [64, 1000]} }
+      data { url: "s3://a/img_emb" metadata_url: "s3://a/metadata" max_rows: 250000000 splits {train: 0.9 val: 0.05 test: 0.05} }
+      train {batch_size_per_rank: 40 epochs: 5} optimizer {lr: 1.1e-4 weight_decay: 6.02e-2 eps: 1e-6} ema {beta: 0.99} validation {every_seconds: 3600} checkpoint {every_seconds: 60})");
+  EXPECT_THAT(FromText(R"({"prior": {"net": {"dept": 2}}})"),
+              IsBadInput("unknown key prior.net.dept. Did you mean depth?"));
+  EXPECT_THAT(FromText(R"({"prior": {"clip": {"make": "coca"}}})"), IsBadInput("prior.clip.make must be"));
+}
+
+TEST(RecipeTest, AnOverrideSetsTheStagesThatItFits) {
+  constexpr std::string_view kText =
+      "# A recipe\nall {seed: 1 train {steps: 5}} stage {name: 'a' config {clip {} seed: 2}} stage {name: 'b' config "
+      "{prior {}}}";
+  ExpectText(FromText(kText, {"train.threads=3", "prior.net.dim=8", "a:train.steps=6", "data.url=a:b"}).value(),
+             "stage {name: 'a' config {seed: 2 clip {} data {url: 'a:b'} train {steps: 6 threads: 3}}} stage {name: "
+             "'b' config {seed: 1 prior {net {dim: 8}} data {url: 'a:b'} train {steps: 5 threads: 3}}}");
+  EXPECT_THAT(FromText(kText, {"c:seed=1"}), IsBadInput("The recipe has a, b"));
+  EXPECT_THAT(FromText(kText, {"decoder.unet.dim=8"}), IsBadInput("another kind of model"));
+  EXPECT_THAT(FromText("stage {name: '../a'}"), IsBadInput("cannot name a stage"));
 }
 
 TEST(JsonTest, RefusesByName) {
@@ -79,8 +143,8 @@ TEST(JsonTest, RefusesByName) {
   EXPECT_THAT(FromJson({{"\"seed\": 7,", "\"seed\": 7"}}), IsBadInput("line 3"));
   EXPECT_THAT(FromJson({{"\"wd\"", "\"epochs\""}}), IsBadInput("\"epochs\" occurs twice"));
   EXPECT_THAT(FromJson({{"\"load_from\": null", "\"load_from\": \"local\""}}), IsBadInput("tracker.load.load_from"));
-  EXPECT_THAT(FromJson({{"true, true]}]", "true, true]}, {\"dim\": 8}]"}}),
-              IsBadInput("unet_training_mask must be [true,false]"));
+  EXPECT_THAT(FromJson({{"true, true]}]", "true, true]}, {\"dim\": 8}]"}, {"[64],", "[64, 256],"}}),
+              IsBadInput("decoder.beta_schedule has no value for U-Net 2"));
 }
 
 TEST(ShippedTest, EveryConfigMakesATask) {
@@ -88,11 +152,17 @@ TEST(ShippedTest, EveryConfigMakesATask) {
   for (const auto& [name, text] : BuiltInFiles()) {
     if (Path(name).parent_path() != "configs") continue;
     std::vector<std::string> notes;
-    ASSERT_OK_AND_ASSIGN(const Task task, MakeTask(LoadConfig(name, {}, notes).value(), at::kCPU));
-    sizes[name] = task.network.ParameterCount();
+    ASSERT_OK_AND_ASSIGN(const Recipe recipe, LoadRecipe(name, {}, notes));
+    for (const Recipe::Stage& stage : recipe.stage()) {
+      ASSERT_OK_AND_ASSIGN(const Task task, MakeTask(stage.config(), at::kCPU));
+      sizes[name] += task.network.ParameterCount();
+    }
   }
   // dalle2-pytorch's count, less the null text embedding that it stores and never uses.
   EXPECT_EQ(sizes.at("configs/decoder_small.textproto"), 21'916'614 - 256 * 128);
+  EXPECT_EQ(sizes.at("configs/decoder_64px.textproto"), 625'202'950);
+  // Less the 16 rotary frequencies, which it never trains.
+  EXPECT_EQ(sizes.at("configs/prior_vit_l14.textproto"), 101'756'560 - 16);
 }
 
 std::vector<int64_t> StepsWhere(const Plan& plan, bool (Plan::*holds)(int64_t) const) {

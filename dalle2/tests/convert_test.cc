@@ -2,8 +2,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "dalle2/compat/torch_file.h"
+#include "dalle2/compat/weights_file.h"
 #include "dalle2/config/config.pb.h"
-#include "dalle2/io/safetensors.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
@@ -28,6 +28,23 @@ class ConvertTest : public RunTest {
                    more);
   }
 
+  Finished ImportOther(const std::string& name) const {
+    return Import({"--from", python / (name + ".pth"), "--config", python / (name + ".json")});
+  }
+
+  // Returns how many there are.
+  static size_t ExpectMoments(const Path& run, const TensorMap& sums, int updates) {
+    const TensorMap state = SavedState(run);
+    EXPECT_EQ(state.at("trainer/updates").item<float>(), updates);
+    size_t moments = 0;
+    for (const auto& [name, tensor] : state) {
+      if (!name.starts_with("adam_")) continue;
+      EXPECT_TRUE(Close(tensor.abs().sum(), sums.at(name), 1e-5)) << name;
+      ++moments;
+    }
+    return moments;
+  }
+
   const Path python = "dalle2/tests/testdata/python";
 };
 
@@ -50,15 +67,7 @@ TEST_F(ConvertTest, AnImportDrawsPythonsPicturesAndGoesOnTraining) {
   }
   ASSERT_FALSE(Close(expected.at("ema_sample"), expected.at("live_sample"), 1e-3));
 
-  const TensorMap state = SavedState(root / "run");
-  EXPECT_EQ(state.at("trainer/updates").item<float>(), 5);
-  int moments = 0;
-  for (const auto& [name, tensor] : state) {
-    if (!name.starts_with("adam_")) continue;
-    EXPECT_TRUE(Close(tensor.abs().sum(), expected.at(name), 1e-5)) << name;
-    ++moments;
-  }
-  EXPECT_EQ(moments + 2, expected.size());
+  EXPECT_EQ(ExpectMoments(root / "run", expected, 5) + 2, expected.size());
 
   EXPECT_THAT(Import(), Ends(2, "already holds a run"));
   ASSERT_THAT(Train("run", {"--config", python / "decoder.json", "data.url=builtin:shapes", "--nproc=2",
@@ -67,19 +76,63 @@ TEST_F(ConvertTest, AnImportDrawsPythonsPicturesAndGoesOnTraining) {
   EXPECT_THAT(Metric(root / "run"), ElementsAre(Key(6), Key(7)));
 }
 
+TEST_F(ConvertTest, AnImportedPriorPredictsPythonsEmbeddings) {
+  ASSERT_THAT(ImportOther("prior"), Ends(0, "Imported step 5"));
+  Config unused;
+  const TensorMap expected = LoadRecording(python / "prior.safetensors", unused).tensors;
+  const Arguments sample = {"--checkpoint",
+                            root / "run",
+                            "--out",
+                            root / "out.npy",
+                            "--best_of=1",
+                            "--prior_cond_scale=2",
+                            "prior.sampler.ddim_eta=0",
+                            "--text_embeds",
+                            SaveNpy(root / "e.npy", Pattern("text_embed", {2, 12})),
+                            "--init_noise",
+                            SaveNpy(root / "n.npy", Pattern("start", {2, 1, 12}) * 2)};
+  for (const auto& [flag, name] : {std::pair{"--no_ema=false", "ema_sample"}, {"--no_ema", "live_sample"}}) {
+    ASSERT_THAT(Execute("sample", sample + Arguments{flag}), Ends(0, ""));
+    EXPECT_TRUE(Close(LoadNpy(root / "out.npy"), expected.at(name), 1e-4)) << name;
+  }
+  EXPECT_EQ(ExpectMoments(root / "run", expected, 5) + 2, expected.size());
+
+  for (const std::string kind : {"img_emb", "text_emb"})
+    SaveNpy(root / kind / (kind + "_0.npy"), Pattern(kind, {20, 12}));
+  EXPECT_THAT(Execute("train", {"--config", std::filesystem::absolute(python / "prior.json"), "--output_dir=run"},
+                      {{"BUILD_WORKING_DIRECTORY", root}}),
+              testing::AllOf(Ends(0, "Resuming"), Ends(0, "step 10/10")));
+}
+
+TEST_F(ConvertTest, AnImportedCascadeTrainsTheStagesOfItsMask) {
+  ASSERT_THAT(ImportOther("cascade"), Ends(0, "Imported step 2 into " + (root / "run/unet2").string()));
+  Config unused;
+  const TensorMap expected = LoadRecording(python / "cascade.safetensors", unused).tensors;
+  EXPECT_EQ(ExpectMoments(root / "run/unet2", expected, 2), expected.size());
+  ASSERT_THAT(Train("run", {"--config", python / "cascade.json", "data.url=builtin:shapes", "--max_steps=3"}),
+              Ends(0, "Resuming"));
+  EXPECT_THAT(Metric(root / "run/unet2"), ElementsAre(Key(3)));
+  EXPECT_THAT(ListFolder(root / "run/unet1/checkpoints").value(), ElementsAre("step_1"));
+}
+
 TEST_F(ConvertTest, AnExportIsPythonsStateDictAgain) {
-  ASSERT_THAT(Import(), Ends(0, ""));
-  ASSERT_THAT(Convert({"export", "--checkpoint", root / "run", "--out", root / "out.safetensors", "--no_ema"}),
-              Ends(0, "live"));
-  ASSERT_OK_AND_ASSIGN(const SafetensorsFile exported, OpenSafetensors(root / "out.safetensors"));
-  ASSERT_OK_AND_ASSIGN(const TorchFile original, TorchFile::Open(python / "trainer.pth"));
-  EXPECT_EQ(exported.entries.size(), original.root()["model"].entries.size());
-  for (const auto& [key, value] : original.root()["model"].entries) {
-    const SafetensorsEntry& entry = exported.entries.at(key->text);
-    const at::Tensor tensor = at::empty(entry.shape);
-    ASSERT_OK(exported.file.ReadAt(entry.offset, entry.bytes, tensor.data_ptr()));
-    const bool unused = absl::StrContains(key->text, "null_text_embed") || absl::StrContains(key->text, ".norm_cond.");
-    EXPECT_TRUE(Close(tensor, original.Tensor(*value).value() * (unused ? 0 : 1), 1e-6)) << key->text;
+  for (const std::string name : {"trainer", "cascade", "prior"}) {
+    ASSERT_OK(RemoveTree(root / "run"));
+    ASSERT_THAT(name == "trainer" ? Import() : ImportOther(name), Ends(0, ""));
+    ASSERT_THAT(Convert({"export", "--checkpoint", root / "run", "--out", root / "out.safetensors", "--no_ema"}),
+                Ends(0, "live"));
+    ASSERT_OK_AND_ASSIGN(const TensorMap exported, ReadWeightsFile(root / "out.safetensors"));
+    ASSERT_OK_AND_ASSIGN(const TorchFile original, TorchFile::Open(python / (name + ".pth")));
+    size_t count = 0;
+    for (const auto& [key, value] : original.root()["model"].entries) {
+      const std::string& text = key->text;
+      if (text.starts_with("clip.")) continue;
+      ++count;
+      const bool unused = text.starts_with("unets.1.null_") || text.ends_with(".null_text_embed") ||
+                          absl::StrContains(text, ".norm_cond.");
+      EXPECT_TRUE(Close(exported.at(text), original.Tensor(*value).value() * (unused ? 0 : 1), 1e-6)) << text;
+    }
+    EXPECT_EQ(exported.size(), count);
   }
 }
 

@@ -4,8 +4,12 @@
 #include "absl/strings/substitute.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/config/fields.h"
 #include "dalle2/io/npy.h"
+#include "dalle2/model/clip/clip.h"
+#include "dalle2/model/clip/towers.h"
 #include "dalle2/testing/files.h"
+#include "dalle2/testing/recording.h"
 #include "nlohmann/json.hpp"
 
 namespace dalle2 {
@@ -28,6 +32,54 @@ std::string TinyConfig(const ShardSet& data) {
       log { every_steps: 1 }
       parallel { bucket_mib: 0.05 })",
                           data.data().string(), data.embeddings().string(), ShardSet::kEmbedDim);
+}
+
+Arguments AsFamily(const std::string& family) {
+  if (family == "upsampler") {
+    return {"decoder.upsampler={from_size: 4 crop_size: 6 blur_sigma: [0.4, 1] blur_kernel_size: [1, 5]}",
+            "decoder.unet.lowres_noise_cond=true",
+            "decoder.unet.cond_on_text_encodings=true",
+            "decoder.unet.text_embed_dim=8",
+            "decoder.unet.max_text_len=6",
+            "decoder.unet.image_embed_dim=",
+            "data.image_embeddings_url=",
+            "encoder.clip=" + TinyClip().string()};
+  }
+  if (family == "prior") {
+    return {
+        "prior={net {dim: 8 depth: 2 heads: 2 dim_head: 4 max_text_len: 6 self_cond: true attn_dropout: 0.1 "
+        "ff_dropout: 0.1 normformer: true} diffusion {timesteps: 50} sampler {steps: 3 cond_scale: 1.5} "
+        "text_cond_drop_prob: 0.2 image_cond_drop_prob: 0.2}",
+        "data.image_embeddings_url=", "data.random_crop=", "data.flip=", "encoder.clip=" + TinyClip().string()};
+  }
+  if (family == "clip")
+    return {
+        "clip={embed_dim: 8 vision {width: 8 layers: 1 heads: 2 patch_size: 4} text {width: 8 layers: 1 "
+        "context_length: 6}}",
+        "data.image_embeddings_url="};
+  return {};
+}
+
+Path TinyClip(const std::string& variant) {
+  Path folder = NewFolder();
+  Put(folder / "open_clip_config.json",
+      R"({"model_cfg": {"embed_dim": 8, "vision_cfg": {"image_size": 8, "patch_size": 4, "width": 8, "head_width": 8, "layers": 1},
+      "text_cfg": {"width": 8, "heads": 1, "layers": 1, "context_length": 6}}})");
+  ClipConfig config;
+  CHECK_EQ(
+      ParseText("embed_dim: 8 vision {width: 8 layers: 1 patch_size: 4} text {width: 8 layers: 1 context_length: 6}",
+                "", config),
+      absl::OkStatus());
+  const Network network = BuildClip(ResolveClip(config, 8).value(), 8);
+  TensorMap weights;
+  for (const auto& [name, parameter] : network.Parameters())
+    weights[name] = PatternWeight(variant + name, parameter->shape);
+  CHECK_EQ(WriteSafetensors(folder / "open_clip_model.safetensors", weights), absl::OkStatus());
+  return folder;
+}
+
+Finished Execute(const std::string& name, const Arguments& arguments, const Environment& variables) {
+  return Process(Arguments{CommandPath(name)} + arguments, variables).Wait();
 }
 
 std::map<int, double> Metric(const Path& run, const std::string& name) {
@@ -72,7 +124,12 @@ testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expe
   return testing::AssertionSuccess();
 }
 
-RunTest::RunTest() : root(NewFolder()) { Put(root / "tiny.textproto", TinyConfig(data)); }
+RunTest::RunTest(const std::string& family) : root(NewFolder()) {
+  Config config;
+  CHECK_EQ(ParseText(TinyConfig(data), "", config), absl::OkStatus());
+  CHECK_EQ(ApplyOverrides(AsFamily(family), config), absl::OkStatus());
+  Put(root / "tiny.textproto", PrintText(config));
+}
 
 Arguments RunTest::TrainCommand(const std::string& run, const Arguments& more) const {
   return Arguments{CommandPath("train"), "--config", root / "tiny.textproto", "--output_dir", root / run} + more;

@@ -16,6 +16,15 @@ namespace dalle2 {
 // every kind of state is in play. It logs each of its 12 steps of 6 samples.
 std::string TinyConfig(const ShardSet& data);
 
+// Overrides that turn that config into one of this family: decoder, upsampler, prior or clip.
+Arguments AsFamily(const std::string& family);
+inline constexpr std::array kFamilies = {"decoder", "upsampler", "prior", "clip"};
+
+// The folder of an OpenCLIP model with embeddings and text encodings of length 8. Each `variant` has other weights.
+Path TinyClip(const std::string& variant = "");
+
+Finished Execute(const std::string& name, const Arguments& arguments, const Environment& variables = {});
+
 // Step to value, from metrics.jsonl. It fails the test if a step occurs twice.
 std::map<int, double> Metric(const Path& run, const std::string& name = "loss");
 
@@ -37,7 +46,7 @@ MATCHER_P2(Ends, status, text, "") {  // NOLINT(readability-identifier-naming)
 // For tests of the commands: 21 samples in three shards, and a config file for them.
 class RunTest : public testing::Test {
  protected:
-  RunTest();
+  explicit RunTest(const std::string& family = "decoder");
 
   Arguments TrainCommand(const std::string& run, const Arguments& more = {}) const;
   Finished Train(const std::string& run, const Arguments& more = {}) const {

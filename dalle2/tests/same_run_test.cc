@@ -15,14 +15,23 @@ namespace {
 
 using ::testing::ElementsAre;
 
+// A step that overflowed has no gradient norm.
+MATCHER(SameValue, "") {  // NOLINT(readability-identifier-naming)
+  const auto& [a, b] = arg;
+  return a == b || (a.first == b.first && std::isnan(a.second) && std::isnan(b.second));
+}
+
 class SameRunTest : public RunTest {
  protected:
+  using RunTest::RunTest;
+
   void ExpectSameBits(const std::string& run, const std::string& unbroken) const {
-    for (const char* name : {"loss", "lr", "grad_norm", "samples", "val_loss", "val_loss_ema", "test_loss"}) {
-      EXPECT_EQ(Metric(root / run, name), Metric(root / unbroken, name)) << name;
+    for (const char* name :
+         {"loss", "lr", "grad_norm", "samples", "val_loss", "val_loss_ema", "test_loss", "val_predicted_to_image"}) {
+      EXPECT_THAT(Metric(root / run, name), testing::Pointwise(SameValue(), Metric(root / unbroken, name))) << name;
     }
     EXPECT_TRUE(SameBits(SavedState(root / run), SavedState(root / unbroken)));
-    const std::vector<std::string> grids = ListFolder(root / unbroken / "samples").value();
+    const std::vector<std::string> grids = ListFolder(root / unbroken / "samples").value_or(Arguments());
     for (const std::string& grid : grids) {
       EXPECT_EQ(Contents(root / run / "samples" / grid), Contents(root / unbroken / "samples" / grid));
     }
@@ -37,6 +46,8 @@ class SameRunTest : public RunTest {
       for (const auto& [step, value] : expected)
         EXPECT_NEAR(actual.at(step), value, 2e-5 * value) << run << " " << name << " " << step;
     }
+    for (const auto& [step, value] : Metric(root / unbroken, "val_predicted_to_unrelated"))
+      EXPECT_NEAR(Metric(root / run, "val_predicted_to_unrelated").at(step), value, 2e-5);
     const TensorMap state = SavedState(root / run);
     for (const auto& [name, tensor] : SavedState(root / unbroken))
       EXPECT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << run << " " << name;
@@ -47,7 +58,14 @@ class SameRunTest : public RunTest {
   }
 };
 
-TEST_F(SameRunTest, StoppingAndResumingAcrossEpochsChangesNoBit) {
+class FamilyTest : public SameRunTest, public testing::WithParamInterface<const char*> {
+ protected:
+  FamilyTest() : SameRunTest(GetParam()) {}
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, FamilyTest, testing::ValuesIn(kFamilies), [](const auto& info) { return info.param; });
+
+TEST_P(FamilyTest, StoppingAndResumingAcrossEpochsChangesNoBit) {
   for (const std::string layout : {"--nproc=1", "--nproc=2", "train.threads=2"}) {
     ASSERT_THAT(Train("whole" + layout, {layout}), Ends(0, "step 12/12"));
     // An epoch is under three steps.
@@ -96,7 +114,7 @@ TEST_F(SameRunTest, ASignalCutsALongEvaluationShortAndTheResumeMakesItUp) {
   ExpectSameBits("broken", "whole");
 }
 
-TEST_F(SameRunTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
+TEST_P(FamilyTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
   ASSERT_THAT(Train("one"), Ends(0, ""));
   const std::vector<Arguments> layouts = {{"train.micro_batch_size=4", "data.threads=4", "train.threads=2"},
                                           {"--nproc=2", "train.micro_batch_size=2", "parallel.recompute=true"},
@@ -146,7 +164,7 @@ TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
   EXPECT_THAT(ListFolder(checkpoints).value(), ElementsAre("damaged_6", "damaged_9", "step_12", "step_3"));
 }
 
-TEST_F(SameRunTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
+TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
   ASSERT_THAT(Train("fp32", {"train.steps=5"}), Ends(0, ""));
   for (const std::string precision : {"bf16", "fp16"}) {
     const Arguments options = {"train.steps=5", "train.precision=" + precision};
@@ -154,10 +172,13 @@ TEST_F(SameRunTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
     ASSERT_THAT(Train(precision, options + Arguments{"--max_steps=2"}), Ends(0, ""));
     ASSERT_THAT(Train(precision, options), Ends(0, ""));
     ExpectSameBits(precision, "whole" + precision);
-    for (const auto& [step, loss] : Metric(root / "fp32"))
+    for (const auto& [step, loss] : Metric(root / "fp32")) {
       EXPECT_NEAR(Metric(root / precision).at(step), loss, 0.02 * loss);
+      // fp16 skips steps while it finds its loss scale, and then has other weights.
+      if (precision == "fp16" && std::isnan(Metric(root / precision, "grad_norm").at(step))) break;
+    }
     EXPECT_NE(Metric(root / precision), Metric(root / "fp32"));
-    EXPECT_TRUE(SavedState(root / precision).at("adam_m/init_conv.convs.0.weight").any().item<bool>());
+    EXPECT_GT(SavedState(root / precision).at("trainer/updates").item<float>(), 0);
   }
 }
 

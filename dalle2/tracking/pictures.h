@@ -7,11 +7,15 @@
 
 namespace dalle2 {
 
-// One picture, [channels, height, width].
-absl::Status WritePicture(const Path& path, const at::Tensor& picture);
+// One picture, [channels, height, width]. The notes go into the PNG's metadata.
+absl::Status WritePicture(const Path& path, const at::Tensor& picture,
+                          const std::map<std::string, std::string>& notes = {});
 
 // Rows of `columns` pictures with a white border, as one picture. Small ones are enlarged by a whole factor.
 at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns);
+
+// The same, with a label under each picture.
+at::Tensor MakeLabelledGrid(const at::Tensor& pictures, const std::vector<std::string>& labels, int64_t columns);
 
 // Each row of `real`, and under it the same row of `drawn`.
 at::Tensor MakeComparisonGrid(const at::Tensor& real, const at::Tensor& drawn);

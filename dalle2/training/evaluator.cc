@@ -4,9 +4,13 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/tracking/pictures.h"
+#include "dalle2/training/whole_batch.h"
 
 namespace dalle2 {
 namespace {
+
+// Predicting takes many passes of the network, so no more batches are scored than hold this many samples.
+constexpr int64_t kMostScored = 1024;
 
 // Leaves a sampler's loop from inside its denoiser.
 struct Interrupted : std::exception {};
@@ -67,33 +71,49 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   if (samples == 0) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data_.Open(reading));
   const int64_t share = reading.global_batch / reading.ranks;
-  const int kinds = stepper_.has_average() ? 2 : 1;
-  const at::Tensor sums = at::zeros({kinds}, at::TensorOptions(job_.device).dtype(at::kDouble));
+  const std::string prefix = split == Split::kVal ? "val_" : "test_";
+  std::map<std::string, std::pair<at::Tensor, int64_t>> sums;  // And of how many samples.
   for (int64_t number = 0; number * reading.global_batch < samples; ++number) {
-    ASSIGN_OR_RETURN(const Batch batch, source->Next());
-    const TensorMap input = ToModelInput(batch.tensors, job_.device);
-    for (int kind = 0; kind < kinds; ++kind) {
-      RETURN_IF_ERROR(Run(kind == 1, [&](const InferFn& infer) {
-        for (int64_t begin = 0; begin < share; begin += stepper_.micro_batch()) {
-          const int64_t end = std::min(begin + stepper_.micro_batch(), share);
-          const int64_t ordinal = number * reading.global_batch + reading.rank * share + begin;
-          const Rng rng = Rng(0, job_.device).Fork("held out").ForSamples(ordinal, end - begin);
-          const Objective::Example example =
-              task_.objective->Prepare(SliceBatch(input, begin, end), rng, number, infer);
-          const at::Tensor losses = task_.objective->Loss(infer(example.inputs), example.targets);
-          // The last batch is full like any other, and only its start counts.
-          sums[kind].add_(losses.slice(0, 0, std::max<int64_t>(samples - ordinal, 0)).sum());
-        }
-      }));
+    const absl::StatusOr<Batch> batch = source->Next();
+    RETURN_IF_ERROR(Agree(*job_.group, batch.status()));
+    const int64_t done = number * reading.global_batch;
+    const int64_t first = done + reading.rank * share;
+    const std::vector<Stepper::Part> parts =
+        stepper_.Parts(batch->tensors, Rng(0, job_.device).Fork("held out"), first);
+    ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, /*with_scores=*/done < kMostScored));
+    for (const auto& [name, value] : values) {
+      // The last batch is full like any other, and only its start counts.
+      const at::Tensor part = value.slice(0, 0, std::max<int64_t>(samples - first, 0)).to(at::kDouble).sum().view({1});
+      auto& [sum, count] = sums[name];
+      sum = sum.defined() ? sum + part : part;
+      count += std::min(reading.global_batch, samples - done);
     }
   }
-  const at::Tensor total = sums.cpu();
-  job_.group->AllReduce(total)();
-  for (int kind = 0; kind < kinds; ++kind) {
-    metrics.emplace_back(absl::StrCat(split == Split::kVal ? "val" : "test", "_loss", kind == 1 ? "_ema" : ""),
-                         total[kind].item<double>() / static_cast<double>(samples));
+  for (const auto& [name, total] : sums) {
+    const at::Tensor sum = total.first.cpu();
+    job_.group->AllReduce(sum)();
+    metrics.emplace_back(prefix + name, sum.item<double>() / static_cast<double>(total.second));
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& parts, int64_t number,
+                                             bool with_scores) {
+  TensorMap values;
+  RETURN_IF_ERROR(
+      Run(/*averaged=*/false, [&](const InferFn& infer) { values["loss"] = stepper_.Losses(parts, number, infer); }));
+  RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
+    if (stepper_.has_average()) values["loss_ema"] = stepper_.Losses(parts, number, infer);
+    if (!task_.predict || !with_scores) return;
+    std::vector<TensorMap> predictions;
+    predictions.reserve(parts.size());
+    for (const Stepper::Part& part : parts)
+      predictions.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
+    const int64_t share = values["loss"].size(0);
+    const int64_t first = job_.group->rank() * share;
+    values.merge(SliceBatch(task_.score(GatherBatch(*job_.group, JoinBatches(predictions))), first, first + share));
+  }));
+  return values;
 }
 
 // From the test split, or from the first other one that has enough.
@@ -113,7 +133,9 @@ absl::StatusOr<TensorMap> Evaluator::GridSamples() {
 
 absl::Status Evaluator::WriteGrid(const Path& path) {
   if (!grid_samples_) {
-    ASSIGN_OR_RETURN(grid_samples_, GridSamples());
+    const absl::StatusOr<TensorMap> samples = GridSamples();
+    RETURN_IF_ERROR(Agree(*job_.group, samples.status()));
+    grid_samples_ = *samples;
   }
   Communicator& group = *job_.group;
   const at::Tensor real = ToModelInput(*grid_samples_, at::kCPU).at("image");
@@ -124,14 +146,10 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
   for (const auto& [name, tensor] : *grid_samples_) {
     own[name] = tensor.index_select(0, at::arange(group.rank() * share, (group.rank() + 1) * share) % pictures);
   }
-  const TensorMap input = ToModelInput(own, job_.device);
+  const std::vector<Stepper::Part> inputs = stepper_.Parts(own, Rng(0, job_.device).Fork("grid"), group.rank() * share);
   Tensors parts;
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
-    for (int64_t begin = 0; begin < share; begin += stepper_.micro_batch()) {
-      const int64_t end = std::min(begin + stepper_.micro_batch(), share);
-      const Rng rng = Rng(0, job_.device).Fork("grid").ForSamples(group.rank() * share + begin, end - begin);
-      parts.push_back(task_.draw(SliceBatch(input, begin, end), rng, infer).cpu());
-    }
+    for (const Stepper::Part& part : inputs) parts.push_back(task_.draw(part.input, part.rng, infer).cpu());
   }));
   const at::Tensor drawn = at::cat(parts).contiguous();
   const std::vector<std::string> all = group.AllGather({static_cast<const char*>(drawn.data_ptr()), drawn.nbytes()});

@@ -23,7 +23,7 @@ class Evaluator {
   Evaluator(const Task& task, const Job& job, const Dataset& data, Stepper& stepper, std::function<bool()> should_stop)
       : task_(task), job_(job), data_(data), stepper_(stepper), should_stop_(std::move(should_stop)) {}
 
-  // Adds val_loss and val_loss_ema, or test_loss and test_loss_ema. It adds nothing for an empty split.
+  // Adds val_loss, val_loss_ema and the task's scores, or the same as test_. It adds nothing for an empty split.
   absl::Status AddLosses(Split split, Metrics& metrics);
 
   absl::Status WriteGrid(const Path& path);
@@ -31,6 +31,8 @@ class Evaluator {
  private:
   absl::StatusOr<Reading> PlanReading(Split split, int64_t& samples);
   absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
+  // A value for each sample of this rank's share.
+  absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::Part>& parts, int64_t number, bool with_scores);
   absl::StatusOr<TensorMap> GridSamples();
 
   const Task& task_;

@@ -18,6 +18,8 @@ absl::Status CheckTrainConfig(const Config& config) {
   }
   if (!train.has_steps() && !train.has_epochs())
     return BadInput("the run has no length. Set train.steps or train.epochs.");
+  if (config.checkpoint().has_mirror_url() && !config.checkpoint().mirror_url().starts_with("s3://"))
+    return BadInput("checkpoint.mirror_url must be s3://BUCKET/FOLDER.");
   const OptimizerConfig& optimizer = config.optimizer();
   if (optimizer.min_lr() > 0 && (optimizer.cosine_decay_steps() == 0 || optimizer.min_lr() > optimizer.lr())) {
     return BadInput("optimizer.min_lr needs optimizer.cosine_decay_steps, and must be at most optimizer.lr.");
@@ -42,7 +44,8 @@ bool Plan::Passes(int64_t step, int64_t samples) const {
 
 bool Plan::Saves(int64_t step) const {
   const CheckpointConfig& checkpoint = config_.checkpoint();
-  if (!checkpoint.has_every_steps() && !checkpoint.has_every_samples()) return Every(step, kUsualCadence);
+  if (!checkpoint.has_every_steps() && !checkpoint.has_every_samples() && !checkpoint.has_every_seconds())
+    return Every(step, kUsualCadence);
   return Every(step, checkpoint.every_steps()) || Passes(step, checkpoint.every_samples());
 }
 

@@ -9,6 +9,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/io/url.h"
 
 namespace dalle2 {
 namespace {
@@ -75,7 +76,8 @@ absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ran
   return absl::OkStatus();
 }
 
-absl::Status WriteResolvedConfig(const Path& folder, const Config& config) {
+absl::Status WriteResolvedConfig(const Path& folder, Config config) {
+  RewriteUrls(config, WithoutCredentials);
   return WriteFileAtomically(folder / kConfigName, PrintText(config));
 }
 

@@ -18,6 +18,6 @@ absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 // Sets the global batch size where the config gives it by rank, and checks that the config goes on with `earlier`.
 absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder);
 
-absl::Status WriteResolvedConfig(const Path& folder, const Config& config);
+absl::Status WriteResolvedConfig(const Path& folder, Config config);
 
 }  // namespace dalle2

@@ -13,7 +13,7 @@
 
 namespace dalle2 {
 
-// A batch from a Source as a model takes it: on the device, with `image` as float [samples, channels, size, size].
+// A batch from a Source as a model takes it: on the device, with pictures as float [samples, channels, size, size].
 TensorMap ToModelInput(const TensorMap& batch, at::Device device);
 
 // The trainer/ tensors of a run's state before its first step, but for the count of updates.
@@ -30,7 +30,7 @@ class Stepper {
   };
 
   // The task's config must have its global batch size. Call Initialize, or load State.
-  Stepper(const Task& task, const Job& job);
+  Stepper(const Task& task, const Job& job, Encoder encode);
 
   // From the seed, or with what `fill` puts into the weights, which it gets by name.
   void Initialize();
@@ -43,15 +43,30 @@ class Stepper {
   void WithWeights(bool averaged, const std::function<void(const InferFn&)>& work);
   bool has_average() const { return ema_.has_value(); }
 
-  // Samples of one forward pass.
-  int64_t micro_batch() const;
+  struct Part {
+    TensorMap input;  // On the device, and encoded.
+    Rng rng;
+  };
+  // Cuts a batch from a Source into micro-batches. Its first sample has the ordinal `first` of `rng`.
+  std::vector<Part> Parts(const TensorMap& batch, const Rng& rng, int64_t first) const;
+
+  // Of each sample of this rank's share of a batch, without gradients.
+  at::Tensor Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const;
 
   // Views of all that a checkpoint must hold.
   TensorMap State() const;
 
  private:
+  // Samples of one forward pass.
+  int64_t micro_batch() const;
+  // Both return the sum of the samples' losses.
+  at::Tensor Accumulate(const std::vector<Part>& parts, int64_t step);
+  at::Tensor AccumulateCoupled(const std::vector<Part>& parts, int64_t step);
+  InferFn InferWith(const Rng& rng) const;
+
   const Task& task_;
   const Job& job_;
+  Encoder encode_;
   Rng rng_;
   ParameterStore store_;
   Executor executor_;

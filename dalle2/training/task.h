@@ -3,15 +3,28 @@
 
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/rng.h"
+#include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/data/source.h"
+#include "dalle2/distributed/executor.h"
 #include "dalle2/io/file.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {
+
+// Adds what frozen models make of a batch. It must be pure.
+using Encoder = std::function<TensorMap(TensorMap batch, const Executor::Options& options)>;
+
+// What a model is trained on.
+struct Feed {
+  std::unique_ptr<Dataset> data;
+  Encoder encode = [](TensorMap batch, const Executor::Options&) { return batch; };
+  std::vector<FrozenModel> frozen;  // That `encode` runs, or that made the stored embeddings.
+};
 
 struct Task {
   Config config;  // With the model's defaults written out.
@@ -20,12 +33,18 @@ struct Task {
 
   // Rank 0 calls the first, which may write into the run's folder. Then all ranks call the second.
   std::function<absl::Status(const Path& run_folder)> prepare_data;
-  std::function<absl::StatusOr<std::unique_ptr<Dataset>>(const Path& run_folder)> open_data;
+  std::function<absl::StatusOr<Feed>(const Path& run_folder)> open_data;
+
+  // The rest is optional.
+
   // Logs what the user should know about data like this batch, which is on the host.
   std::function<void(const TensorMap& batch)> remark_on;
-
   // A picture in [0, 1] for each sample of the batch.
   std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> draw;
+  // Validation calls the first on held-out samples, and gives its results for a whole global batch to the second.
+  // That returns named scores, [samples] each, whose means are logged.
+  std::function<TensorMap(const TensorMap& batch, const Rng& rng, const InferFn& infer)> predict;
+  std::function<TensorMap(const TensorMap& predictions)> score;
 };
 
 }  // namespace dalle2

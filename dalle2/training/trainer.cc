@@ -6,6 +6,8 @@
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/frozen.h"
+#include "dalle2/checkpoint/mirror.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/tracking/metrics_log.h"
 #include "dalle2/tracking/progress.h"
@@ -23,16 +25,18 @@ constexpr const char* kEvaluationTime = "evaluation_s";
 
 class Trainer {
  public:
-  Trainer(const Task& task, const Job& job, const RunOptions& options, const Dataset& data, Plan plan)
+  Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Mirror* mirror)
       : task_(task),
         job_(job),
         group_(*job.group),
         options_(options),
-        data_(data),
+        data_(*feed.data),
+        frozen_(feed.frozen),
+        mirror_(mirror),
         plan_(std::move(plan)),
         history_(options.folder),
-        stepper_(task, job),
-        evaluator_(task, job, data, stepper_, [this] { return ShouldStop(); }) {}
+        stepper_(task, job, feed.encode),
+        evaluator_(task, job, data_, stepper_, [this] { return ShouldStop(); }) {}
 
   absl::StatusOr<Ending> Run() {
     RETURN_IF_ERROR(Start());
@@ -42,20 +46,26 @@ class Trainer {
     Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
     for (const int64_t first = step_ + 1; step_ < stop_at && (!stopping_ || saved_step_ != step_);) {
       const Stopwatch waiting;
-      ASSIGN_OR_RETURN(const Batch batch, source_->Next());
+      const absl::StatusOr<Batch> batch = source_->Next();
+      if (const absl::Status read = Agree(group_, batch.status()); !read.ok()) return StopForData(read);
       progress.AddDataWait(waiting.Seconds());
-      if (++step_ == 1 && group_.rank() == 0) task_.remark_on(batch.tensors);
-      const Stepper::Outcome outcome = stepper_.Step(step_, batch.tensors);
-      cursor_ = batch.cursor;
+      if (++step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch->tensors);
+      const Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors);
+      cursor_ = batch->cursor;
 
-      const bool logs = plan_.Logs(step_) || step_ == stop_at || plan_.Validates(step_) || plan_.Draws(step_);
-      save_due_ = ShouldStop() || save_due_ || plan_.Saves(step_) || step_ == stop_at;
+      const Config& config = task_.config;
+      const bool validates =
+          plan_.Validates(step_) ||
+          (config.validation().samples() > 0 && HasPassed(since_validation_, config.validation().every_seconds()));
+      const bool logs = plan_.Logs(step_) || step_ == stop_at || validates || Draws();
+      save_due_ = ShouldStop() || save_due_ || plan_.Saves(step_) || step_ == stop_at ||
+                  HasPassed(since_save_, config.checkpoint().every_seconds());
       if (!logs && !save_due_ && step_ != first) continue;
 
       // Only from here on does the host wait for the device.
       ASSIGN_OR_RETURN(const bool finite, Report(outcome, progress, logs, step_ == first || step_ == stop_at));
       const Stopwatch pause;
-      RETURN_IF_ERROR(Evaluate());
+      RETURN_IF_ERROR(Evaluate(validates));
       // A save that falls on a step whose loss is not finite waits for the next sound one.
       if ((save_due_ || stopping_) && finite) RETURN_IF_ERROR(Save());
       progress.AddPause(pause.Seconds());
@@ -67,14 +77,37 @@ class Trainer {
  private:
   bool ShouldStop() { return stopping_ = stopping_ || AnyRank(group_, options_.stop_requested()); }
 
+  // The ranks' clocks differ, so one rank's word is enough.
+  bool HasPassed(const Stopwatch& clock, double seconds) {
+    return seconds > 0 && AnyRank(group_, clock.Seconds() >= seconds);
+  }
+
+  bool Draws() const { return task_.draw && plan_.Draws(step_); }
+
+  absl::Status StopForData(const absl::Status& fault) {
+    if (step_ > saved_step_) RETURN_IF_ERROR(Save());
+    WaitForMirror();
+    return fault;
+  }
+
+  // Training does not stop for it.
+  void WaitForMirror() {
+    if (mirror_ == nullptr) return;
+    if (const absl::Status copied = mirror_->Wait(); !copied.ok()) LOG(WARNING) << copied.message();
+  }
+
   absl::Status Start() {
     ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadSnapshot(group_, history_, stepper_.State()));
     if (saved) {
       saved_step_ = step_ = saved->step();
       cursor_ = saved->cursor();
+      RETURN_IF_ERROR(
+          Agree(group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
       LOG(INFO) << "Resuming from " << history_.Folder(step_).string() << ".";
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
-      const auto fill = [&](const TensorMap& weights) { return LoadWeights(group_, base, weights); };
+      const auto fill = [&](const TensorMap& weights) {
+        return LoadWeights(group_, ResolveStage(base, options_.folder), weights);
+      };
       RETURN_IF_ERROR(stepper_.Initialize(fill));
     } else {
       stepper_.Initialize();
@@ -94,7 +127,9 @@ class Trainer {
       return absl::OkStatus();
     }));
     // A signal may have cut short the evaluation of the step that was saved.
-    if (step_ > 0 && !AnyRank(group_, log_ && log_->Has(step_, kEvaluationTime))) RETURN_IF_ERROR(Evaluate());
+    if (step_ > 0 && !AnyRank(group_, log_ && log_->Has(step_, kEvaluationTime)))
+      RETURN_IF_ERROR(Evaluate(plan_.Validates(step_)));
+    if (step_ > 0 && mirror_ != nullptr) mirror_->Start(step_);
     return absl::OkStatus();
   }
 
@@ -131,29 +166,31 @@ class Trainer {
                          "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
-  absl::Status Evaluate() {
-    if (!plan_.Validates(step_) && !plan_.Draws(step_)) return absl::OkStatus();
+  absl::Status Evaluate(bool validates) {
+    if (!validates && !Draws()) return absl::OkStatus();
     const Stopwatch time;
     const Path grid = options_.folder / "samples" / absl::StrCat("step_", step_, ".png");
     Metrics metrics;
     absl::Status status;
-    if (plan_.Validates(step_)) status = evaluator_.AddLosses(Split::kVal, metrics);
-    if (status.ok() && plan_.Validates(step_) && step_ == plan_.last_step())
-      status = evaluator_.AddLosses(Split::kTest, metrics);
-    if (status.ok() && plan_.Draws(step_)) status = evaluator_.WriteGrid(grid);
+    if (validates) status = evaluator_.AddLosses(Split::kVal, metrics);
+    if (status.ok() && validates && step_ == plan_.last_step()) status = evaluator_.AddLosses(Split::kTest, metrics);
+    if (status.ok() && Draws()) status = evaluator_.WriteGrid(grid);
     if (absl::IsCancelled(status)) return absl::OkStatus();
     RETURN_IF_ERROR(status);
 
     std::string line = absl::StrCat("step ", step_);
     for (const auto& [name, value] : metrics) absl::StrAppendFormat(&line, "  %s %.4f", name, std::get<double>(value));
-    LOG(INFO) << line << (plan_.Draws(step_) ? "  " + grid.string() : "");
+    LOG(INFO) << line << (Draws() ? "  " + grid.string() : "");
+    if (validates) since_validation_ = Stopwatch();
     metrics.emplace_back(kEvaluationTime, time.Seconds());
     return log_ ? log_->Amend(step_, metrics) : absl::OkStatus();
   }
 
   absl::Status Save() {
     RETURN_IF_ERROR(OnRankZero(group_, [&] { return log_->Sync(); }));
+    WaitForMirror();
     Manifest manifest;
+    manifest.mutable_frozen()->Assign(frozen_.begin(), frozen_.end());
     manifest.set_build(options_.build);
     manifest.set_step(step_);
     *manifest.mutable_config() = task_.config;
@@ -161,14 +198,20 @@ class Trainer {
     RETURN_IF_ERROR(SaveSnapshot(group_, history_, manifest, stepper_.State()));
     saved_step_ = step_;
     save_due_ = false;
+    since_save_ = Stopwatch();
+    if (mirror_ != nullptr) mirror_->Start(step_);
     LOG(INFO) << "Saved " << history_.Folder(step_).string() << ".";
     return absl::OkStatus();
   }
 
-  Ending Finish() {
+  absl::StatusOr<Ending> Finish() {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
-    if (!stopping_) return Ending::kDone;
+    if (!stopping_) {
+      RETURN_IF_ERROR(OnRankZero(group_, [this] { return mirror_ == nullptr ? absl::OkStatus() : mirror_->Wait(); }));
+      return step_ < plan_.last_step() ? Ending::kAtMaxSteps : Ending::kDone;
+    }
+    WaitForMirror();
     LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";
     return Ending::kInterrupted;
   }
@@ -178,6 +221,8 @@ class Trainer {
   Communicator& group_;
   const RunOptions& options_;
   const Dataset& data_;
+  std::vector<FrozenModel> frozen_;
+  Mirror* mirror_;  // Null but on rank 0 of a run that has one.
   const Plan plan_;
   const CheckpointHistory history_;
   Stepper stepper_;
@@ -190,19 +235,27 @@ class Trainer {
   DataCursor cursor_;
   bool save_due_ = false;
   bool stopping_ = false;
+  Stopwatch since_save_;
+  Stopwatch since_validation_;
 };
 
 // Claims the folder on rank 0, and gives every rank the config with its global batch settled.
-absl::Status ClaimFolder(Communicator& group, const Path& folder, Config& config, std::optional<File>& lock) {
-  ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(
-                                                group,
-                                                [&]() -> absl::StatusOr<std::string> {
-                                                  ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
-                                                  ASSIGN_OR_RETURN(const std::optional<Config> earlier,
-                                                                   ConfigOfRun(folder));
-                                                  RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
-                                                  return config.SerializeAsString();
-                                                }));
+absl::Status ClaimFolder(Communicator& group, const Path& folder, Config& config, std::optional<File>& lock,
+                         std::optional<Mirror>& mirror) {
+  const auto claim = [&]() -> absl::StatusOr<std::string> {
+    ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
+    ASSIGN_OR_RETURN(std::optional<Config> earlier, ConfigOfRun(folder));
+    if (config.checkpoint().has_mirror_url()) {
+      if (earlier) RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
+      ASSIGN_OR_RETURN(mirror, Mirror::Open(config, folder));
+      RETURN_IF_ERROR(At("checkpoint.mirror_url", mirror->Restore([&](const Manifest& manifest) {
+        return SettleConfig(config, manifest.config(), group.size(), "it");
+      })));
+    }
+    RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
+    return config.SerializeAsString();
+  };
+  ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(group, claim));
   Config first;
   CHECK(first.ParseFromString(bytes));
   absl::Status status = SettleConfig(config, first, group.size(), folder);
@@ -228,16 +281,17 @@ absl::StatusOr<Plan> MakePlan(Communicator& group, const Config& config, const D
 absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options) {
   Communicator& group = *job.group;
   std::optional<File> lock;
-  RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock));
+  std::optional<Mirror> mirror;
+  RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock, mirror));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
-  const absl::StatusOr<std::unique_ptr<Dataset>> data = task.open_data(options.folder);
-  RETURN_IF_ERROR(Agree(group, data.status()));
-  RETURN_IF_ERROR(OnRankZero(group, [&] { return (*data)->Check(); }));
-  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, **data));
+  const absl::StatusOr<Feed> feed = task.open_data(options.folder);
+  RETURN_IF_ERROR(Agree(group, feed.status()));
+  RETURN_IF_ERROR(OnRankZero(group, [&] { return feed->data->Check(); }));
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *feed->data));
   LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
             << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
             << " samples, in " << options.folder.string() << ".";
-  return Trainer(task, job, options, **data, std::move(plan)).Run();
+  return Trainer(task, job, options, *feed, std::move(plan), mirror ? &*mirror : nullptr).Run();
 }
 
 }  // namespace dalle2

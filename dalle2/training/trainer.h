@@ -19,7 +19,7 @@ struct RunOptions {
   std::function<bool()> stop_requested = [] { return false; };
 };
 
-enum class Ending { kDone, kInterrupted };
+enum class Ending { kDone, kAtMaxSteps, kInterrupted };
 
 // Starts the run, or goes on with the one in the folder. All ranks call it.
 absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options);

@@ -30,7 +30,7 @@ def pattern(name: str, shape: Sequence[int]) -> torch.Tensor:
     for byte in name.encode():
         key = _mix(key ^ np.uint64(byte))
     bits = _mix(key + np.arange(math.prod(shape), dtype=np.uint64)) >> np.uint64(40)
-    return torch.from_numpy(bits.astype(np.float32) / 2**23 - 1).reshape(*shape)
+    return torch.from_numpy(bits.astype(np.float32) / 2**23 - 1).reshape(tuple(shape))
 
 
 def set_weights(module: torch.nn.Module) -> None:
@@ -41,6 +41,8 @@ def set_weights(module: torch.nn.Module) -> None:
     variance near a trained model's. Near 0 the likelihood at t = 0 is a step function, with no useful gradient.
     """
     for name, parameter in module.named_parameters():
+        if not parameter.requires_grad:
+            continue
         values = pattern(name, parameter.shape) * (0.1 if name.startswith("to_out.") else 1)
         if name.endswith("weight") and parameter.ndim > 1:
             parameter.data = values * math.sqrt(3 / parameter[0].numel())

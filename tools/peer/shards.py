@@ -9,7 +9,9 @@ import webdataset
 from PIL import Image
 
 
-def write_shards(folder: Path, pictures: Iterable[Image.Image], embeddings: np.ndarray, shard_rows: int) -> None:
+def write_shards(
+    folder: Path, pictures: Iterable[Image.Image | bytes], embeddings: np.ndarray, shard_rows: int
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for shard, batch in enumerate(itertools.batched(pictures, shard_rows)):
         with (folder / f"{shard:05d}.tar").open("wb") as file, webdataset.TarWriter(file) as writer:

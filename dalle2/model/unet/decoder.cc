@@ -16,9 +16,7 @@ absl::Status CheckSampler(const DecoderConfig& config) {
     return BadInput("decoder.sampler.steps is ", sampler.steps(), ". It must be at most decoder.diffusion.timesteps, ",
                     config.diffusion().timesteps(), ".");
   }
-  const bool drops = (config.unet().image_embed_dim() > 0 && config.image_cond_drop_prob() > 0) ||
-                     (config.unet().cond_on_text_encodings() && config.text_cond_drop_prob() > 0);
-  if (sampler.cond_scale() != 1 && !drops) {
+  if (sampler.cond_scale() != 1 && !CanBeGuided(config)) {
     return BadInput("decoder.sampler.cond_scale is ", sampler.cond_scale(),
                     ", but guidance needs a decoder that is trained both with and without a condition. Set it to 1, or "
                     "train with decoder.image_cond_drop_prob above 0.");
@@ -27,6 +25,11 @@ absl::Status CheckSampler(const DecoderConfig& config) {
 }
 
 }  // namespace
+
+bool CanBeGuided(const DecoderConfig& config) {
+  return (config.unet().image_embed_dim() > 0 && config.image_cond_drop_prob() > 0) ||
+         (config.unet().cond_on_text_encodings() && config.text_cond_drop_prob() > 0);
+}
 
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, int64_t image_size, at::Device device) {
   UnetConfig& unet = *config.mutable_unet();
@@ -39,19 +42,31 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, i
   absl::StatusOr<UnetConfig> resolved = ResolveUnet(unet);
   if (!resolved.ok()) return Under("decoder.unet.", resolved.status());
   unet = *std::move(resolved);
-  if (unet.lowres_cond() || unet.lowres_noise_cond()) {
-    return BadInput("decoder.unet.", unet.lowres_cond() ? "lowres_cond" : "lowres_noise_cond",
-                    " is true, but upsamplers cannot be trained yet. Set it to false.");
+  if ((unet.has_lowres_cond() && unet.lowres_cond() != config.has_upsampler()) ||
+      (unet.lowres_noise_cond() && !config.has_upsampler())) {
+    return BadInput(
+        "decoder.unet.lowres_cond and lowres_noise_cond go with a decoder.upsampler section. Add that, or leave them "
+        "out.");
   }
+  if (config.has_upsampler()) unet.set_lowres_cond(true);
   if (image_size < 1) return BadInput("data.image_size is not set. Give the pictures' side in pixels.");
-  if (image_size % SizeMultiple(unet) != 0) {
-    return BadInput("data.image_size is ", image_size, ", and this U-Net needs a multiple of ", SizeMultiple(unet),
+  for (const auto& [key, size] : {std::pair<const char*, int64_t>{"data.image_size", image_size},
+                                  {"decoder.upsampler.crop_size", config.upsampler().crop_size()}}) {
+    if (size % SizeMultiple(unet) == 0) continue;
+    return BadInput(key, " is ", size, ", and this U-Net needs a multiple of ", SizeMultiple(unet),
                     ". Change it, or shorten decoder.unet.dim_mults.");
   }
   RETURN_IF_ERROR(CheckSampler(config));
   absl::StatusOr<DiffusionProcess> process = DiffusionProcess::Create(config.diffusion(), device);
   if (!process.ok()) return Under("decoder.diffusion.", process.status());
-  return std::unique_ptr<Decoder>(new Decoder(std::move(config), image_size, *std::move(process)));
+  std::optional<LowresConditioner> lowres;
+  if (config.has_upsampler()) {
+    auto made = LowresConditioner::Create(config.upsampler(), unet.lowres_noise_cond(),
+                                          {unet.channels(), image_size, image_size}, device);
+    if (!made.ok()) return Under("decoder.upsampler.", made.status());
+    lowres = *std::move(made);
+  }
+  return std::unique_ptr<Decoder>(new Decoder(std::move(config), image_size, *std::move(process), std::move(lowres)));
 }
 
 TensorMap Decoder::Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const {
@@ -69,21 +84,26 @@ TensorMap Decoder::Conditions(const TensorMap& batch, const at::Tensor& keep_ima
 }
 
 Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
+  const int64_t side = config_.upsampler().has_crop_size() ? config_.upsampler().crop_size() : image_size_;
   const Draws draws = {
       .time = rng.Fork("time").Integers(config_.diffusion().timesteps()),
-      .noise = rng.Fork("noise").Normal(shape()),
+      .noise = rng.Fork("noise").Normal({config_.unet().channels(), side, side}),
       .keep_image = rng.Fork("keep_image").Bernoulli(1 - config_.image_cond_drop_prob()),
       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.text_cond_drop_prob()),
       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
+      .lowres = lowres_ ? lowres_->Draw(rng.Fork("lowres")) : LowresConditioner::Draws(),
   };
   return PrepareWith(batch, draws, infer);
 }
 
 Objective::Example Decoder::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
-  const at::Tensor x0 = batch.at("image") * 2 - 1;
+  const at::Tensor& image = batch.at("image");
+  const at::Tensor x0 = (lowres_ ? lowres_->Crop(image, draws.lowres) : image) * 2 - 1;
+  const TensorMap lowres = lowres_ ? lowres_->ForTraining(image, draws.lowres) : TensorMap();
   const at::Tensor noisy = process_.AddNoise(x0, draws.time, draws.noise);
   const auto inputs = [&](const at::Tensor& keep_image, const at::Tensor& keep_text) {
     TensorMap values = Conditions(batch, keep_image, keep_text);
+    values.insert(lowres.begin(), lowres.end());
     values["noisy"] = noisy;
     values["time"] = draws.time;
     if (config_.unet().self_cond()) values["self_cond"] = at::zeros_like(noisy);
@@ -105,34 +125,37 @@ at::Tensor Decoder::Loss(const TensorMap& outputs, const TensorMap& targets) con
                        {targets.at("x0"), targets.at("time"), targets.at("noise"), targets.at("noisy")});
 }
 
-at::Tensor Decoder::Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, const at::Tensor& start) const {
-  const auto noise = [&](int64_t t) { return rng.Fork("step").Fork(t).Normal(shape()); };
-  return DrawWith(batch, start.defined() ? start : rng.Fork("start").Normal(shape()), noise, infer).clamp(0, 1);
+at::Tensor Decoder::Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
+  const auto noise = [&](std::string_view purpose, int64_t index) {
+    return rng.Fork(purpose).Fork(index).Normal(shape());
+  };
+  const at::Tensor start = batch.contains("init_noise") ? batch.at("init_noise") : rng.Fork("start").Normal(shape());
+  return DrawWith(batch, start, noise, infer, inpaint_repeats).clamp(0, 1);
 }
 
 at::Tensor Decoder::DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                             const InferFn& infer) const {
-  const double scale = config_.sampler().cond_scale();
+                             const InferFn& infer, int inpaint_repeats) const {
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
-  TensorMap conditions = Conditions(batch, keep, keep);
-  // Classifier-free guidance (Ho and Salimans, 2022). The unconditioned pass is the second half of one batch.
-  if (scale != 1) {
-    for (const auto& [name, dropped] : Conditions(batch, ~keep, ~keep)) {
-      conditions[name] = at::cat({conditions[name], dropped});
-    }
+  TensorMap kept = Conditions(batch, keep, keep);
+  TensorMap dropped = Conditions(batch, ~keep, ~keep);
+  if (lowres_) {
+    const at::Tensor small = batch.contains("small") ? batch.at("small") : lowres_->Shrink(batch.at("image"));
+    for (const auto& [name, value] : lowres_->ForSampling(small, [&] { return noise("lowres", 0); }))
+      kept[name] = dropped[name] = value;
   }
-  const auto both = [scale](const at::Tensor& x) { return scale == 1 ? x : at::cat({x, x}); };
-  const auto denoiser = [&](const at::Tensor& noisy, const at::Tensor& t, const at::Tensor& last_start) {
-    TensorMap inputs = conditions;
-    inputs["noisy"] = both(noisy);
-    inputs["time"] = both(t);
-    if (config_.unet().self_cond()) inputs["self_cond"] = both(last_start);
-    at::Tensor output = infer(inputs).at("output").to(at::kFloat);
-    if (scale == 1) return output;
-    const Tensors halves = output.chunk(2);
-    return halves[1] + (halves[0] - halves[1]) * scale;
-  };
-  return (Denoise(process_, config_.sampler(), denoiser, start, noise) + 1) / 2;
+  KnownPart known;
+  if (batch.contains("inpaint")) {
+    const auto resized = [&](const char* name) {
+      return at::upsample_nearest2d(batch.at(name).to(at::kFloat), {image_size_, image_size_});
+    };
+    known = {resized("inpaint") * 2 - 1, resized("inpaint_keep") > 0, inpaint_repeats};
+  }
+  const Denoiser denoiser =
+      GuidedDenoiser(infer, kept, dropped, config_.sampler().cond_scale(), config_.unet().self_cond());
+  return (Denoise(process_, PictureSampler(config_.sampler(), config_.diffusion().timesteps()), denoiser, start, noise,
+                  known) +
+          1) /
+         2;
 }
 
 }  // namespace dalle2

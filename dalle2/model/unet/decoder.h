@@ -5,11 +5,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/diffusion/process.h"
 #include "dalle2/diffusion/sampler.h"
+#include "dalle2/model/unet/lowres.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {
@@ -23,6 +25,7 @@ class Decoder : public Objective {
     at::Tensor keep_image;
     at::Tensor keep_text;
     bool self_condition;
+    LowresConditioner::Draws lowres;
   };
 
   // Checks the config. An error names the key.
@@ -38,21 +41,28 @@ class Decoder : public Objective {
   Example PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
-  // A picture in [0, 1] for each sample of `rng`, as the config's sampler says. `batch` needs no `image`.
-  // `start` replaces the initial noise.
-  at::Tensor Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, const at::Tensor& start = {}) const;
-  at::Tensor DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                      const InferFn& infer) const;
+  // A picture in [0, 1] for each sample of `rng`, as the config's sampler says. Besides the conditions, `batch` may
+  // hold
+  //   small         what an upsampler enlarges. Without it, `image` is shrunk.
+  //   init_noise    in place of the seed's.
+  //   inpaint       a picture of any size, of which `inpaint_keep`, bool [batch, 1, size, size], is kept.
+  at::Tensor Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
+  at::Tensor DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
+                      int inpaint_repeats = 1) const;
 
  private:
-  Decoder(DecoderConfig config, int64_t image_size, DiffusionProcess process)
-      : config_(std::move(config)), image_size_(image_size), process_(std::move(process)) {}
+  Decoder(DecoderConfig config, int64_t image_size, DiffusionProcess process, std::optional<LowresConditioner> lowres)
+      : config_(std::move(config)), image_size_(image_size), process_(std::move(process)), lowres_(std::move(lowres)) {}
 
   TensorMap Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const;
 
   DecoderConfig config_;
   int64_t image_size_;
   DiffusionProcess process_;
+  std::optional<LowresConditioner> lowres_;
 };
+
+// Whether it is trained both with and without a condition.
+bool CanBeGuided(const DecoderConfig& config);
 
 }  // namespace dalle2

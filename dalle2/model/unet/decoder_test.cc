@@ -35,13 +35,6 @@ class ParityTest : public testing::TestWithParam<const char*> {
     batch["text_encodings"][0].slice(0, 2).zero_();
   }
 
-  InferFn Infer() const {
-    return [this](const TensorMap& inputs) {
-      const at::NoGradGuard no_grad;
-      return network.Run(inputs, Rng(0));
-    };
-  }
-
   Recording recording;
   std::unique_ptr<Decoder> decoder;
   Network network;
@@ -55,7 +48,7 @@ TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
                                 .keep_image = at::arange(shape[0]) != 1,
                                 .keep_text = at::arange(shape[0]) != 2,
                                 .self_condition = true};
-  const Objective::Example example = decoder->PrepareWith(batch, draws, Infer());
+  const Objective::Example example = decoder->PrepareWith(batch, draws, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));
   const at::Tensor loss = decoder->Loss(outputs, example.targets).mean();
@@ -66,8 +59,10 @@ TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
 
 TEST_P(ParityTest, SamplesMatchTheOriginal) {
   int draws = 0;
-  const auto noise = [&](int64_t) { return Pattern(absl::StrCat("step_noise.", draws++), shape) * 2; };
-  const at::Tensor pictures = decoder->DrawWith(batch, Pattern("start", shape) * 2, noise, Infer());
+  const auto noise = [&](std::string_view, int64_t) {
+    return Pattern(absl::StrCat("step_noise.", draws++), shape) * 2;
+  };
+  const at::Tensor pictures = decoder->DrawWith(batch, Pattern("start", shape) * 2, noise, InferWith(network));
   EXPECT_TRUE(Close(pictures, recording.tensors["sample"], kTolerance));
 }
 
@@ -88,6 +83,60 @@ TEST(UnetTest, AnUpsamplerMatchesTheOriginal) {
   EXPECT_TRUE(Close(output, recording.tensors.at("output"), kTolerance));
   (output * Pattern("output_gradient", output.sizes())).mean().backward();
   ExpectRecordedGradients(network.Parameters(), recording, kTolerance);
+}
+
+TEST(CascadeTest, UpsamplersTrainSampleAndInpaintAsTheOriginal) {
+  const std::vector<int64_t> shape = {2, 3, 12, 12};
+  for (const char* name : {"cascade_blur", "cascade_noise"}) {
+    SCOPED_TRACE(name);
+    DecoderConfig config;
+    Recording recording = LoadRecording(RecordingPath(name), config);
+    ASSERT_OK_AND_ASSIGN(const auto decoder, Decoder::Create(config, 12, at::kCPU));
+    const Network network = BuildUnet(decoder->config().unet());
+    BindPatternWeights(network.Parameters());
+    TensorMap batch = {{"image", (Pattern("image", shape) * 0.6 + 0.5).clamp(0, 1)},
+                       {"text_encodings", Pattern("text_encodings", {2, 5, 7})},
+                       {"small", Pattern("small", {2, 3, 6, 6}).abs()}};
+    batch["text_encodings"][0].slice(0, 2).zero_();
+    const bool crops = config.upsampler().has_crop_size();
+    const int64_t side = crops ? 8 : 12;
+    const at::Tensor all = at::ones({2}, at::kBool);
+    const Decoder::Draws draws = {.time = at::tensor({3, 1}, at::kLong),
+                                  .noise = Pattern("noise", {2, 3, side, side}) * 2,
+                                  .keep_image = all,
+                                  .keep_text = all,
+                                  .lowres = {.blur_sigma = all * (crops ? 0.8 : 0.6),
+                                             .blur_radius = all * (crops ? 2 : 1),
+                                             .noise_level = at::tensor({200, 10}, at::kLong),
+                                             .noise = Pattern("noise", shape) * 2,
+                                             .crop_top = all * 3,
+                                             .crop_left = all * 1}};
+    const Objective::Example example = decoder->PrepareWith(batch, draws, nullptr);
+    const at::Tensor loss = decoder->Loss(network.Run(example.inputs, Rng(0)), example.targets).mean();
+    EXPECT_TRUE(Close(example.inputs.at("lowres"), recording.tensors["lowres"], kTolerance));
+    EXPECT_TRUE(Close(loss, recording.tensors["loss"], kTolerance));
+    loss.backward();
+    ExpectRecordedGradients(network.Parameters(), recording, kTolerance);
+
+    const at::Tensor start = Pattern("start", shape) * 2;
+    EXPECT_TRUE(Close(decoder->DrawWith(batch, start, PatternNoise(shape), InferWith(network)),
+                      recording.tensors["sample"], kTolerance));
+    batch["inpaint"] = Pattern("inpaint", {2, 3, 24, 24}).abs();
+    batch["inpaint_keep"] = Pattern("keep", {2, 1, 24, 24}) > 0;
+    EXPECT_TRUE(Close(decoder->DrawWith(batch, start, PatternNoise(shape), InferWith(network), 3),
+                      recording.tensors["inpainted"], kTolerance));
+  }
+}
+
+TEST(CascadeTest, BlurAndCropsCoverTheirRanges) {
+  UpsamplerConfig config;
+  ASSERT_OK(ParseText("from_size: 4 blur_prob: 0.25 blur_sigma: [0.4, 0.6] blur_kernel_size: [3, 7] crop_size: 6", "",
+                      config));
+  ASSERT_OK_AND_ASSIGN(const LowresConditioner lowres, LowresConditioner::Create(config, false, {1, 8, 8}, at::kCPU));
+  const LowresConditioner::Draws draws = lowres.Draw(Rng(1).ForSamples(0, 6000));
+  EXPECT_TRUE(Close(draws.blur_radius.bincount() / 6000.0, at::tensor({9, 1, 1, 1}) / 12.0, 0.03));
+  EXPECT_TRUE(Close((draws.crop_top * 3 + draws.crop_left).bincount() / 6000.0, at::ones({9}) / 9, 0.15));
+  EXPECT_TRUE(Close(at::stack({draws.blur_sigma.min(), draws.blur_sigma.max()}), at::tensor({0.4F, 0.6F}), 0.01));
 }
 
 TEST(UnetTest, TheRecordingsSwitchEveryOption) {

@@ -1,0 +1,65 @@
+#include "absl/strings/match.h"
+#include "dalle2/base/exit_status.h"
+#include "dalle2/base/status.h"
+#include "dalle2/cli/command.h"
+#include "dalle2/cli/load_config.h"
+#include "dalle2/cli/stop_signals.h"
+#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/tasks/embedding.h"
+#include "gflags/gflags.h"
+
+DEFINE_string(config, "", "A training config, for its data and encoder sections.");
+DEFINE_string(stage, "", "The stage of a recipe to take them from.");
+DEFINE_string(out, "", "The folder for the embeddings.");
+DEFINE_string(layout, "rows",
+              "rows: clip-retrieval's folders, for a prior. ordered: a file for each tar, for a decoder.");
+DEFINE_bool(text_encodings, false, "ordered: store each token's encoding in place of the caption's embedding.");
+DEFINE_int32(batch_size, 64, "Samples that CLIP takes at once.");
+DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+
+namespace dalle2 {
+namespace {
+
+constexpr std::string_view kHelp =
+    R"(Stores CLIP's embeddings of a data set, on any number of ranks. The same command again resumes.
+
+Usage:    dalle2 embed --out=DIR [--layout=rows|ordered] [--config=FILE] [flags] [key=value ...]
+Example:  dalle2 embed --out=embeddings --nproc=8 data.url=shards encoder.clip=ViT-L/14 train.precision=amp
+)";
+
+absl::StatusOr<int> RunEmbed(const std::vector<std::string>& overrides, char** argv) {
+  if (FLAGS_out.empty()) return BadInput("embed needs --out. See --help.");
+  if (absl::StrContains(FLAGS_out, "://"))
+    return BadInput("--out must be a folder that all ranks see. Copy it elsewhere afterwards.");
+  if (FLAGS_layout != "rows" && FLAGS_layout != "ordered") return BadInput("--layout must be rows or ordered.");
+  if (FLAGS_text_encodings && FLAGS_layout != "ordered") return BadInput("--text_encodings needs --layout=ordered.");
+  if (FLAGS_nproc < 1 || FLAGS_batch_size < 1) return BadInput("--nproc and --batch_size must be at least 1.");
+  ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
+  ASSIGN_OR_RETURN(Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
+  if (config.encoder().clip().empty()) return BadInput("embed needs a CLIP. Give one, as in encoder.clip=ViT-L/14.");
+  if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, StopRequested());
+  // A training config names the embeddings that are about to be made.
+  DataConfig& data = *config.mutable_data();
+  data.clear_image_embeddings_url();
+  data.clear_text_embeddings_url();
+  for (DataConfig::Source& source : *data.mutable_sources()) {
+    source.clear_image_embeddings_url();
+    source.clear_text_embeddings_url();
+  }
+  ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
+  ASSIGN_OR_RETURN(const bool done, Embed(config,
+                                          {FLAGS_out, FLAGS_layout == "ordered", FLAGS_text_encodings, FLAGS_batch_size,
+                                           [] { return StopRequested().load(); }},
+                                          job));
+  LOG(INFO) << (done ? "This rank's shards are done." : "Stopped by a signal. The same command resumes.");
+  return done ? kExitDone : kExitRunAgain;
+}
+
+}  // namespace
+}  // namespace dalle2
+
+int main(int argc, char** argv) {
+  dalle2::CatchStopSignals();
+  const auto run = [argv](const std::vector<std::string>& overrides) { return dalle2::RunEmbed(overrides, argv); };
+  dalle2::RunCommand({"embed", dalle2::kHelp, __FILE__, run}, argc, argv);
+}

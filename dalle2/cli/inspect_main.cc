@@ -1,0 +1,207 @@
+#include <unistd.h>
+
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "dalle2/base/exit_status.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/checkpoint.h"
+#include "dalle2/checkpoint/recipe_folder.h"
+#include "dalle2/cli/command.h"
+#include "dalle2/cli/load_config.h"
+#include "dalle2/data/dataset.h"
+#include "dalle2/data/survey.h"
+#include "dalle2/distributed/job.h"
+#include "dalle2/tasks/feed.h"
+#include "dalle2/tasks/task_factory.h"
+#include "dalle2/tracking/progress.h"
+#include "gflags/gflags.h"
+#include "nlohmann/json.hpp"
+
+DEFINE_string(config, "", "A training config. Without one, give data.url.");
+DEFINE_string(stage, "", "The stage of a recipe.");
+DEFINE_bool(json, false, "Print the report as JSON, with up to a thousand names for each reason to skip.");
+DEFINE_string(dump, "", "A folder for the first 64 samples as the model would see them: N.png, N.txt and N.npy.");
+DEFINE_int32(batches, 0, "Only time this many training batches, after the first.");
+DEFINE_string(checkpoint, "", "Describe these checkpoints instead, and verify their checksums.");
+
+namespace dalle2 {
+namespace {
+
+using Report = nlohmann::ordered_json;
+
+constexpr std::string_view kHelp =
+    R"(Reads a data set through without training, and says what can be used and what cannot. Or describes a checkpoint.
+
+Usage:    dalle2 inspect [--config=FILE] [--json] [--dump=DIR] [key=value ...]
+          dalle2 inspect --checkpoint=DIR [--json]
+Example:  dalle2 inspect data.url=pictures data.image_size=64 --dump=seen
+)";
+
+std::string Plain(const Report& value) {
+  if (value.is_number_integer()) return WithCommas(value.get<int64_t>());
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+void PrintLines(const Report& report, const std::string& indent) {
+  for (const auto& [key, value] : report.items()) {
+    if (value.empty()) continue;
+    std::cout << indent << key << ":" << (value.is_structured() ? "" : " " + Plain(value)) << "\n";
+    if (value.is_object()) PrintLines(value, indent + "  ");
+    for (size_t i = 0; value.is_array() && i < std::min<size_t>(value.size(), 21); ++i)
+      std::cout << indent << "  " << (i < 20 ? Plain(value[i]) : "... (--json lists more)") << "\n";
+  }
+}
+
+void Print(const Report& report) {
+  if (!FLAGS_json) return PrintLines(report, "");
+  std::cout << report.dump(1, ' ', false, Report::error_handler_t::replace) << "\n";
+}
+
+absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
+  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
+  const Manifest& manifest = reader.manifest();
+  int64_t parameters = 0;
+  for (const StoredTensor& stored : manifest.tensors()) {
+    const at::Tensor tensor = at::empty(std::vector<int64_t>(stored.shape().begin(), stored.shape().end()));
+    RETURN_IF_ERROR(reader.ReadInto({{stored.name(), tensor}}));
+    if (stored.name().starts_with("weights/")) parameters += tensor.numel();
+  }
+  const Config& config = manifest.config();
+  const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
+  Report report = {{"model", config.decoder().has_upsampler() || model == nullptr ? "upsampler" : model->name()},
+                   {"parameters", parameters},
+                   {"step", manifest.step()},
+                   {"samples", manifest.step() * config.train().global_batch_size()},
+                   {"ema", config.ema().enabled()},
+                   {"build", manifest.build()}};
+  if (!config.has_prior()) report["image_size"] = config.data().image_size();
+  for (const FrozenModel& frozen : manifest.frozen())
+    report[frozen.kind()] = {{"source", frozen.source()},
+                             {"fingerprint", absl::StrFormat("%016x", frozen.fingerprint())}};
+  return report;
+}
+
+Report Quantiles(const std::map<int, int64_t>& counts) {
+  int64_t total = 0;
+  for (const auto& [value, count] : counts) total += count;
+  Report report = Report::object();
+  for (const auto& [name, share] : {std::pair{"least", 0.0}, {"tenth", 0.1}, {"median", 0.5}, {"most", 1.0}}) {
+    auto before = static_cast<int64_t>(share * static_cast<double>(total - 1));
+    for (auto entry = counts.begin(); entry != counts.end() && before >= 0; before -= (entry++)->second)
+      report[name] = entry->first;
+  }
+  return report;
+}
+
+absl::StatusOr<Report> SurveyAll(const Collection& collection, int threads) {
+  RETURN_IF_ERROR(collection.Check());
+  ASSIGN_OR_RETURN(const Survey survey, SurveyData(collection, threads));
+  Report report;
+  for (const std::unique_ptr<Layout>& layout : collection.layouts) report["sources"].push_back(layout->Describe());
+  report.update({{"samples", survey.samples},
+                 {"captioned", survey.captioned},
+                 {"splits", survey.by_split},
+                 {"formats", survey.formats},
+                 {"shorter_side", Quantiles(survey.shorter_sides)},
+                 {"skipped", Report::object()},
+                 {"skipped_names", Report::object()}});
+  if (collection.layouts[0]->spec().always_tokens) report["captions_cut"] = survey.captions_cut;
+  for (auto& [kind, tally] : collection.context->skipped.Tallies()) {
+    std::ranges::sort(tally.first);
+    report["skipped"][kind] = tally.count;
+    report["skipped_names"][kind] = tally.first;
+  }
+  report.update({{"threads", threads},
+                 {"samples_per_s", std::round(static_cast<double>(survey.samples) * 10 / survey.seconds) / 10}});
+  return report;
+}
+
+absl::StatusOr<Report> TimeBatches(Collection collection, const Config& config, int threads,
+                                   const Stopwatch& since_start) {
+  const TrainConfig& train = config.train();
+  const int64_t size = train.has_global_batch_size() || train.has_batch_size_per_rank()
+                           ? std::max(train.global_batch_size(), train.batch_size_per_rank())
+                           : 64;
+  ASSIGN_OR_RETURN(const std::unique_ptr<Dataset> data, MakeDataset(std::move(collection), config.seed()));
+  RETURN_IF_ERROR(data->Check());
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data->Open({.global_batch = size, .threads = threads}));
+  RETURN_IF_ERROR(source->Next().status());
+  const double first = since_start.Seconds();
+  const Stopwatch time;
+  for (int i = 0; i < FLAGS_batches; ++i) RETURN_IF_ERROR(source->Next().status());
+  return Report{{"samples", size * FLAGS_batches},
+                {"threads", threads},
+                {"first_batch_s", first},
+                {"samples_per_s", static_cast<double>(size * FLAGS_batches) / time.Seconds()}};
+}
+
+absl::StatusOr<Report> InspectData(Config config, const Path& scratch) {
+  const Stopwatch since_start;
+  SampleSpec spec = SpecOf(config);
+  spec.captions = FLAGS_batches == 0 || config.model_case() == Config::MODEL_NOT_SET;
+  if (!config.data().has_image_size()) config.mutable_data()->set_image_size(256);
+  config.mutable_train()->set_device(TrainConfig::cpu);
+  config.mutable_train()->clear_precision();
+  config.clear_parallel();
+  ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
+  RETURN_IF_ERROR(PrepareData(config, scratch));
+  // The stage that it names may not be trained yet, and only the size of its input matters here.
+  if (config.encoder().clip().starts_with("stage:")) {
+    config.mutable_encoder()->clear_clip();
+    spec.clip_image_size = config.data().image_size();
+    spec.context_length = ClipConfig::Text().context_length();
+    spec.tokenizer = &ClipTokenizer::BuiltIn();
+  }
+  ASSIGN_OR_RETURN(OpenedData data, OpenData(config, spec, scratch));
+  if (!FLAGS_dump.empty()) {
+    std::error_code error;
+    // N.png and N.txt could be names of the data's own files.
+    if (IsFolder(FLAGS_dump) && !Exists(Path(FLAGS_dump) / ".dump") && !std::filesystem::is_empty(FLAGS_dump, error))
+      return BadInput("--dump: ", FLAGS_dump, " holds other files. Give a new folder.");
+    RETURN_IF_ERROR(At("--dump", MakeFolders(FLAGS_dump)));
+    RETURN_IF_ERROR(WriteFileAtomically(Path(FLAGS_dump) / ".dump", ""));
+    for (int i = 0; i < 64; ++i) {
+      for (const char* extension : {".png", ".txt", ".npy"})
+        std::filesystem::remove(Path(FLAGS_dump) / absl::StrCat(i, extension), error);
+    }
+    RETURN_IF_ERROR(DumpSamples(data.collection, FLAGS_dump, 64, config.seed()));
+  }
+  return FLAGS_batches > 0 ? TimeBatches(std::move(data.collection), config, job.data_threads, since_start)
+                           : SurveyAll(data.collection, job.data_threads);
+}
+
+absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
+  if (FLAGS_batches < 0) return BadInput("--batches must be at least 1.");
+  if (!FLAGS_checkpoint.empty()) {
+    if (!overrides.empty() || FLAGS_batches > 0 || !absl::StrCat(FLAGS_config, FLAGS_stage, FLAGS_dump).empty())
+      return BadInput("--checkpoint goes only with --json.");
+    ASSIGN_OR_RETURN(const std::vector<Path> folders, FindCheckpoints(FLAGS_checkpoint));
+    Report report;
+    for (const Path& folder : folders) {
+      ASSIGN_OR_RETURN(report[folder.string()], DescribeCheckpoint(folder));
+    }
+    Print(report);
+    return kExitDone;
+  }
+  ASSIGN_OR_RETURN(const Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
+  std::string scratch;  // For built-in data.
+  if (IsBuiltInData(config.data().url())) {
+    scratch = std::filesystem::temp_directory_path() / "dalle2-XXXXXX";
+    if (mkdtemp(scratch.data()) == nullptr) return FileError("create", scratch, errno);
+  }
+  const absl::StatusOr<Report> report = InspectData(config, scratch);
+  if (!scratch.empty()) RemoveTree(scratch).IgnoreError();
+  RETURN_IF_ERROR(report.status());
+  Print(*report);
+  if (report->at("samples") == 0) return BadInput("data.url has no usable sample. The report says why.");
+  return kExitDone;
+}
+
+}  // namespace
+}  // namespace dalle2
+
+int main(int argc, char** argv) {
+  dalle2::RunCommand({"inspect", dalle2::kHelp, __FILE__, dalle2::RunInspect}, argc, argv);
+}

@@ -1,0 +1,13 @@
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/torch.h"
+#include "dalle2/io/file.h"
+
+namespace dalle2 {
+
+// All floating-point tensors of a safetensors file, of a state_dict that torch.save wrote, or of a TorchScript module,
+// as fp32. `scripted` is told if it was the last. A file that is damaged or not finite gives an error with its name.
+absl::StatusOr<TensorMap> ReadWeightsFile(const Path& path, bool* scripted = nullptr);
+
+}  // namespace dalle2

@@ -1,0 +1,72 @@
+#include "dalle2/data/captions.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "dalle2/base/hash.h"
+#include "dalle2/data/shuffle.h"
+#include "dalle2/text/encoding.h"
+
+namespace dalle2 {
+namespace {
+
+std::string VaryTags(std::string_view caption, const DataConfig::Captions& config, uint64_t seed) {
+  std::vector<std::string_view> tags;
+  for (const std::string_view tag : absl::StrSplit(caption, ',', absl::SkipWhitespace()))
+    tags.push_back(absl::StripAsciiWhitespace(tag));
+  if (tags.empty()) return "";
+  if (config.shuffle_tags()) Shuffle(tags, Hash(seed, "order"));
+  std::vector<std::string_view> kept;
+  for (size_t i = 0; i < tags.size(); ++i) {
+    if (UnitInterval(Hash(Hash(seed, "drop"), i)) >= config.tag_drop_prob()) kept.push_back(tags[i]);
+  }
+  if (kept.empty()) kept.push_back(tags[Hash(seed, "last") % tags.size()]);
+  return absl::StrJoin(kept, ", ");
+}
+
+}  // namespace
+
+std::vector<std::string> CaptionColumns(const DataConfig::Captions& config) {
+  if (config.has_column()) return {config.column()};
+  return {"caption", "text", "prompt", "captions", "description", "tags", "title"};
+}
+
+std::optional<std::string> CaptionIn(const nlohmann::json& object, const DataConfig::Captions& config) {
+  if (!object.is_object()) return std::nullopt;
+  for (const std::string& column : CaptionColumns(config)) {
+    for (const auto& [key, value] : object.items()) {
+      if (!absl::EqualsIgnoreCase(key, column)) continue;
+      std::vector<std::string> parts;
+      // A single value is a range of one, and null of none.
+      for (const nlohmann::json& part : value) {
+        if (part.is_string()) parts.push_back(absl::StrJoin(SplitLines(part.get_ref<const std::string&>()), " "));
+        if (part.is_number()) parts.push_back(part.dump());
+      }
+      return absl::StrJoin(parts, column == "tags" ? ", " : "\n");
+    }
+  }
+  return std::nullopt;
+}
+
+std::string DecodeCaptions(std::string_view bytes, std::string_view place, const DataContext& context) {
+  DecodedText decoded = DecodeText(bytes, context.config.captions().encoding());
+  if (!decoded.guess.empty() && !context.config.captions().has_encoding()) {
+    context.skipped.Remark(absl::StrCat(place, " is not Unicode, and is read as ", decoded.guess,
+                                        ". data.captions.encoding names another."));
+  }
+  return std::move(decoded.text);
+}
+
+std::string ChooseCaption(const Record& record, const DataConfig::Captions& config, std::optional<uint64_t> seed) {
+  if (!record.caption) return "";
+  const std::vector<std::string_view> lines = SplitLines(*record.caption);
+  if (lines.empty()) return "";
+  const bool one = config.lines() == DataConfig::Captions::by_layout ? record.caption_per_line
+                                                                     : config.lines() == DataConfig::Captions::one;
+  std::string caption =
+      one ? std::string(lines[seed ? Hash(*seed, "line") % lines.size() : 0]) : absl::StrJoin(lines, " ");
+  return seed && (config.shuffle_tags() || config.tag_drop_prob() > 0) ? VaryTags(caption, config, *seed) : caption;
+}
+
+}  // namespace dalle2

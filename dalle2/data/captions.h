@@ -1,0 +1,27 @@
+// From what a file holds to the caption that a model sees.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "dalle2/data/layout.h"
+#include "nlohmann/json.hpp"
+
+namespace dalle2 {
+
+// The names that a caption's column or field may have, best first.
+std::vector<std::string> CaptionColumns(const DataConfig::Captions& config);
+
+// The caption in a JSON object. A list of tags is joined by commas, and any other list gives a caption on each line.
+std::optional<std::string> CaptionIn(const nlohmann::json& object, const DataConfig::Captions& config);
+
+// UTF-8, with a warning that names `place` if the encoding had to be guessed.
+std::string DecodeCaptions(std::string_view bytes, std::string_view place, const DataContext& context);
+
+// One line of text. With a seed it draws a line, and shuffles and drops tags, as the config says.
+std::string ChooseCaption(const Record& record, const DataConfig::Captions& config, std::optional<uint64_t> seed);
+
+}  // namespace dalle2

@@ -1,0 +1,137 @@
+#include "dalle2/data/collection.h"
+
+#include "absl/strings/match.h"
+#include "dalle2/base/status.h"
+#include "dalle2/data/file_names.h"
+#include "dalle2/data/folder_layout.h"
+#include "dalle2/data/row_layout.h"
+#include "dalle2/data/tar_layout.h"
+#include "dalle2/text/encoding.h"
+
+namespace dalle2 {
+namespace {
+
+enum class Kind { kTars, kRows, kPictures };
+
+absl::StatusOr<Kind> Recognize(const Url& url, const Storage& storage) {
+  const bool pattern = url.text().find_first_of("{*") != std::string::npos || absl::StrContains(url.text(), "::");
+  const bool s3_folder =
+      url.scheme() == Url::Scheme::kS3 && !pattern && !IsTarName(url.name()) && !url.name().ends_with(".txt");
+  if (url.is_local() ? !IsFolder(url.text()) : !s3_folder) return Kind::kTars;
+  bool tars = false;
+  bool arrays = false;
+  bool pictures = false;
+  const auto visit = [&](std::string_view name, bool is_folder) {
+    tars = !is_folder && IsTarName(name);
+    arrays = arrays || (is_folder ? name == "img_emb" : name.ends_with(".npy"));
+    pictures = pictures || (is_folder ? name != "img_emb" && name != "text_emb" && name != "metadata" &&
+                                            name != "stats" && !name.starts_with('.')
+                                      : IsPictureExtension(name.substr(name.rfind('.') + 1)));
+    return !tars;
+  };
+  if (url.is_local()) {
+    RETURN_IF_ERROR(VisitFolder(url.text(), visit));
+  } else {
+    ASSIGN_OR_RETURN(const std::vector<FolderEntry> entries, storage.List(url));
+    for (const FolderEntry& entry : entries) {
+      if (!visit(entry.name, entry.is_folder)) break;
+    }
+  }
+  if (tars) return Kind::kTars;
+  return arrays && !pictures ? Kind::kRows : Kind::kPictures;
+}
+
+absl::StatusOr<std::unique_ptr<Layout>> OpenLayout(const DataConfig::Source& source, const SampleSpec& spec,
+                                                   const DataContext& context) {
+  if (source.url().empty())
+    return BadInput("data.url is not set. Give a folder of pictures or of .tar shards, or a pattern.");
+  const absl::StatusOr<Url> url = Url::Parse(source.url());
+  RETURN_IF_ERROR(At("data.url", url.status()));
+  // Looking into a folder of millions takes seconds, and its index says what it is.
+  std::optional<FolderIndex> index = FolderIndex::Find(*url, context);
+  const absl::StatusOr<Kind> kind = index ? Kind::kPictures : Recognize(*url, context.storage);
+  RETURN_IF_ERROR(At("data.url", kind.status()));
+  if (*kind == Kind::kRows) return OpenRowLayout(source, spec, context);
+  if (context.config.has_max_rows())
+    return BadInput("data.max_rows is for a folder of embeddings, and ", *url,
+                    " is none. Clear it with data.max_rows=");
+  if (*kind == Kind::kTars) return OpenTarLayout(source, spec, context);
+  if (!index) {
+    ASSIGN_OR_RETURN(index, FolderIndex::Open(*url, context));
+  }
+  return OpenFolderLayout(source, *std::move(index), spec, context);
+}
+
+absl::Status CheckSources(const DataConfig& config, const SampleSpec& spec) {
+  const bool has_own = config.has_url() || config.has_image_embeddings_url() || config.has_text_embeddings_url() ||
+                       config.has_metadata_url();
+  if (has_own && !config.sources().empty())
+    return BadInput("data.sources takes the place of data.url and the URLs that go with it. Give one or the other.");
+  for (const DataConfig::Source& source : SourcesOf(config)) {
+    if (spec.image_embed_dim == 0 && !source.image_embeddings_url().empty()) {
+      return BadInput(
+          "data.image_embeddings_url is set, and the model takes no image embedding. Clear the URL, or set "
+          "decoder.unet.image_embed_dim.");
+    }
+    if ((spec.text_embed_dim > 0) == (spec.text_encoding_dim > 0) && !source.text_embeddings_url().empty()) {
+      return BadInput(
+          "data.text_embeddings_url is set, and the model has no use for it. Clear the URL, or set "
+          "decoder.unet.cond_on_text_encodings=true or prior.condition_on_text_encodings=false.");
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<DataConfig::Source> SourcesOf(const DataConfig& config) {
+  if (!config.sources().empty()) return {config.sources().begin(), config.sources().end()};
+  DataConfig::Source source;
+  source.set_url(config.url());
+  source.set_image_embeddings_url(config.image_embeddings_url());
+  source.set_text_embeddings_url(config.text_embeddings_url());
+  source.set_metadata_url(config.metadata_url());
+  return {source};
+}
+
+absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
+  const DataConfig::Splits& splits = config.splits();
+  if (const double sum = splits.train() + splits.val() + splits.test(); std::abs(sum - 1) > 1e-6) {
+    return BadInput("data.splits has train ", splits.train(), ", val ", splits.val(), " and test ", splits.test(),
+                    ", which add up to ", sum, ". Set all three, so that they add up to 1.");
+  }
+  const DataConfig::RandomCrop& crop = config.random_crop();
+  if (crop.min_scale() > crop.max_scale() || crop.min_ratio() > crop.max_ratio())
+    return BadInput("data.random_crop has a minimum above its maximum. Swap them.");
+  if (config.has_random_crop() && config.fit() == DataConfig::pad)
+    return BadInput("data.fit is pad, and data.random_crop would crop all the same. Clear it with data.random_crop=");
+  if (spec.channels == 2 || spec.channels > 3)
+    return BadInput("decoder.unet.channels is ", spec.channels, ". Pictures are read as grey (1) or colour (3).");
+  if (config.captions().has_encoding() && !IsKnownEncoding(config.captions().encoding())) {
+    return BadInput("data.captions.encoding, ", config.captions().encoding(),
+                    ", is not known. Give a name such as windows-1251 or shift_jis.");
+  }
+  return CheckSources(config, spec);
+}
+
+absl::StatusOr<Collection> Collection::Open(const DataConfig& config, const SampleSpec& spec) {
+  RETURN_IF_ERROR(CheckDataConfig(config, spec));
+  Collection collection = {.context = std::make_unique<DataContext>(config)};
+  for (const DataConfig::Source& source : SourcesOf(config)) {
+    absl::StatusOr<std::unique_ptr<Layout>> layout = OpenLayout(source, spec, *collection.context);
+    if (!layout.ok())
+      return config.sources().empty()
+                 ? layout.status()
+                 : At(absl::StrCat("data.sources[", collection.layouts.size(), "]"), layout.status());
+    collection.layouts.push_back(*std::move(layout));
+    collection.weights.push_back(source.weight());
+  }
+  return collection;
+}
+
+absl::Status Collection::Check() const {
+  for (const std::unique_ptr<Layout>& layout : layouts) RETURN_IF_ERROR(layout->Check());
+  return absl::OkStatus();
+}
+
+}  // namespace dalle2

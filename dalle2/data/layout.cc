@@ -1,0 +1,75 @@
+#include "dalle2/data/layout.h"
+
+#include <cmath>
+
+#include "dalle2/base/hash.h"
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+namespace {
+
+StorageOptions OptionsOf(const DataConfig::Remote& remote) {
+  return {.request = {.timeout_s = remote.timeout_s()},
+          .retries = remote.retries(),
+          .cache_folder = remote.cache_dir(),
+          .cache_bytes = std::llround(remote.cache_gib() * (1 << 30))};
+}
+
+bool IsSound(const std::vector<float>& values) {
+  return std::ranges::all_of(values, [](float v) { return std::isfinite(v); }) &&
+         std::ranges::any_of(values, [](float v) { return v != 0; });
+}
+
+}  // namespace
+
+absl::Status ComputeImageEmbeds(SampleSpec& spec) {
+  if (std::exchange(spec.image_embed_dim, 0) <= 0) return absl::OkStatus();
+  spec.always_clip_image = true;
+  if (spec.clip_image_size > 0) return absl::OkStatus();
+  return BadInput(
+      "the model needs image embeddings, and the data has none. Set encoder.clip to compute them, or "
+      "data.image_embeddings_url.");
+}
+
+absl::Status ComputeText(SampleSpec& spec) {
+  const int64_t wanted = std::max(std::exchange(spec.text_embed_dim, 0), std::exchange(spec.text_encoding_dim, 0));
+  if (wanted <= 0) return absl::OkStatus();
+  spec.always_tokens = true;
+  if (spec.tokenizer != nullptr) return absl::OkStatus();
+  return BadInput(
+      "the model needs CLIP's reading of each caption, and the data does not hold that. Set encoder.clip to compute "
+      "it, or ",
+      "data.text_embeddings_url. A model needs none of each token if its cond_on_text_encodings or "
+      "condition_on_text_encodings is false.");
+}
+
+DataContext::DataContext(DataConfig data) : config(std::move(data)), storage(OptionsOf(config.remote())) {}
+
+std::nullopt_t DataContext::Skip(const Record& record, std::string_view kind, std::string_view why) const {
+  skipped.Note(kind, absl::StrCat(record.name, ": ", why));
+  return std::nullopt;
+}
+
+std::optional<Record> DataContext::IfUsable(Record record, const SampleSpec& spec) const {
+  if (record.caption && std::ssize(*record.caption) > kLongestCaption)
+    return Skip(record, "overlong captions", "its caption has over 64 KiB");
+  if (spec.always_tokens && !spec.optional_captions && !record.caption)
+    return Skip(record, "samples with no caption", "it has no caption");
+  for (const auto& [values, what] : {std::pair{&record.image_embed, "image embedding"},
+                                     {&record.text_embed, "text embedding"},
+                                     {&record.text_encodings, "text encoding"}}) {
+    if (values->empty() || IsSound(*values)) continue;
+    return Skip(record, "zero or non-finite embeddings", absl::StrCat("its ", what, " is all zeros, or not finite"));
+  }
+  return record;
+}
+
+double SplitPlace(uint64_t hash) { return UnitInterval(Hash(hash, "split")); }
+
+std::pair<double, double> SplitRange(Split split, const DataConfig::Splits& splits) {
+  if (split == Split::kVal) return {0, splits.val()};
+  if (split == Split::kTest) return {splits.val(), splits.val() + splits.test()};
+  return {split == Split::kTrain ? splits.val() + splits.test() : 0, 1};
+}
+
+}  // namespace dalle2

@@ -1,0 +1,135 @@
+// One way in which data is stored. Each offers shards: runs of samples that are read from start to end, and that
+// lanes share out. A shard is a tar, a part of a folder's pictures, or a range of rows.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/data/skip_log.h"
+#include "dalle2/data/split.h"
+#include "dalle2/io/storage.h"
+#include "dalle2/text/clip_tokenizer.h"
+
+namespace dalle2 {
+
+inline constexpr int64_t kLargestPicture = 256 << 20;  // Bytes of its file.
+inline constexpr int64_t kLongestCaption = 64 << 10;
+
+// What a model wants of each sample, or what a layout gives it. A length of 0 means none.
+struct SampleSpec {
+  // For commands that have no model: whatever is stored, if anything.
+  static constexpr int64_t kAsStored = -1;
+
+  int channels = 3;  // Of the picture.
+  int64_t image_embed_dim = 0;
+  int64_t text_embed_dim = 0;
+  int64_t text_encoding_dim = 0;   // Of each token.
+  int64_t text_tokens = 0;         // Of stored encodings. A layout finds it out.
+  bool captions = false;           // Read them, even if no tokens are made of them.
+  bool optional_captions = false;  // A sample with none gets the tokens of an empty one, and is not skipped.
+
+  // If there is a CLIP, what it takes in place of embeddings that are not stored.
+  int clip_image_size = 0;
+  int context_length = 0;
+  const ClipTokenizer* tokenizer = nullptr;
+  // Give it that whatever is stored.
+  bool always_clip_image = false;
+  bool always_tokens = false;
+
+  bool reads_pictures() const { return channels > 0 || always_clip_image; }
+  bool reads_captions() const { return captions || always_tokens; }
+  bool operator==(const SampleSpec&) const = default;
+};
+
+// Each takes note that an embedding is not stored, and leaves it to CLIP. Without one, that is an error.
+absl::Status ComputeImageEmbeds(SampleSpec& spec);
+absl::Status ComputeText(SampleSpec& spec);
+
+// A sample before its picture is decoded.
+struct Record {
+  std::string key;
+  std::string name;  // For messages.
+  std::string picture;
+  std::optional<std::string> caption;  // UTF-8.
+  bool caption_per_line = false;
+  std::vector<float> image_embed;
+  std::vector<float> text_embed;
+  std::vector<float> text_encodings;  // [tokens, text_encoding_dim]
+  // If set, the record is still empty, and this reads it. It gives nothing if the sample is skipped.
+  std::function<absl::StatusOr<std::optional<Record>>()> load;
+
+  int64_t bytes() const {
+    return std::ssize(picture) + (caption ? std::ssize(*caption) : 0) +
+           4 * (std::ssize(image_embed) + std::ssize(text_embed) + std::ssize(text_encodings));
+  }
+};
+
+// What the layouts of one data set share. It must outlive them.
+struct DataContext {
+  explicit DataContext(DataConfig data);
+
+  // Notes why `record` is skipped.
+  std::nullopt_t Skip(const Record& record, std::string_view kind, std::string_view why) const;
+  // `record`, if it has all that `spec` asks for, and no embedding is zero or not finite.
+  std::optional<Record> IfUsable(Record record, const SampleSpec& spec) const;
+
+  const DataConfig config;
+  const Storage storage;
+  mutable SkipLog skipped;
+};
+
+struct Shard {
+  std::string name;  // For messages.
+  uint64_t id = 0;   // The same wherever the data set is moved.
+
+  Split split = Split::kAll;
+  // Its place, as its layout counts.
+  int64_t file = 0;
+  int64_t begin = 0;
+  int64_t end = 0;
+};
+
+class ShardReader {
+ public:
+  virtual ~ShardReader() = default;
+  // The next sample that is not known to be unusable, or nothing at the end.
+  virtual absl::StatusOr<std::optional<Record>> Next() = 0;
+  // Samples passed so far, usable or not.
+  virtual int64_t position() const = 0;
+};
+
+class Layout {
+ public:
+  virtual ~Layout() = default;
+
+  // "12 WebDataset shards"
+  virtual std::string Describe() const = 0;
+  // What its records hold.
+  virtual const SampleSpec& spec() const = 0;
+  // The models that made its embeddings, if `embed` wrote them.
+  virtual std::vector<FrozenModel> Frozen() const { return {}; }
+  // Looks for every fault that can be found without reading all of the data.
+  virtual absl::Status Check() const { return absl::OkStatus(); }
+
+  virtual std::vector<Shard> Shards(Split split) const = 0;
+  // The samples of a split, if that is known without reading them. Some may turn out to be unusable.
+  virtual std::optional<int64_t> Size(Split /*split*/) const { return std::nullopt; }
+  // Starts at `position`. With an `order`, a layout that can seek deals its samples out to the shards in that order.
+  virtual absl::StatusOr<std::unique_ptr<ShardReader>> Open(const Shard& shard, int64_t position,
+                                                            std::optional<uint64_t> order) const = 0;
+};
+
+// From a hash of what names a sample or a shard. The seed has no part in it, so all runs hold out the same samples.
+double SplitPlace(uint64_t hash);
+// The places of a split, as [begin, end).
+std::pair<double, double> SplitRange(Split split, const DataConfig::Splits& splits);
+
+}  // namespace dalle2

@@ -1,0 +1,74 @@
+#include "dalle2/data/sample.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/data/captions.h"
+#include "dalle2/data/transform.h"
+
+namespace dalle2 {
+namespace {
+
+template <typename T>
+T* RowOf(const TensorMap& batch, std::string_view name, int64_t row) {
+  const at::Tensor& tensor = batch.find(name)->second;
+  return tensor.data_ptr<T>() + row * tensor.stride(0);
+}
+
+absl::Status FillPictures(const Record& record, const SampleSpec& spec, const DataConfig& config,
+                          std::optional<uint64_t> seed, const TensorMap& batch, int64_t row, SampleFacts& facts) {
+  ASSIGN_OR_RETURN(const EncodedImage image, EncodedImage::Open(record.picture, config.max_pixels()));
+  facts.width = image.width();
+  facts.height = image.height();
+  facts.format = image.format();
+  if (spec.channels > 0)
+    RETURN_IF_ERROR(FitPicture(image, config, spec.channels, seed, RowOf<uint8_t>(batch, "image", row)));
+  return spec.always_clip_image ? FitForClip(image, spec.clip_image_size, RowOf<uint8_t>(batch, "clip_image", row))
+                                : absl::OkStatus();
+}
+
+}  // namespace
+
+TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config) {
+  TensorMap batch;
+  if (spec.channels > 0)
+    batch["image"] = at::empty({samples, config.image_size(), config.image_size(), spec.channels}, at::kByte);
+  if (spec.always_clip_image)
+    batch["clip_image"] = at::empty({samples, spec.clip_image_size, spec.clip_image_size, 3}, at::kByte);
+  if (spec.always_tokens) batch["tokens"] = at::empty({samples, spec.context_length}, at::kLong);
+  if (spec.image_embed_dim > 0) batch["image_embed"] = at::empty({samples, spec.image_embed_dim});
+  if (spec.text_embed_dim > 0) batch["text_embed"] = at::empty({samples, spec.text_embed_dim});
+  if (spec.text_encoding_dim > 0)
+    batch["text_encodings"] = at::empty({samples, spec.text_tokens, spec.text_encoding_dim});
+  return batch;
+}
+
+std::nullopt_t SkipPicture(const Record& record, const absl::Status& fault, const DataContext& context) {
+  if (absl::IsOutOfRange(fault))
+    return context.Skip(record, "oversized pictures", absl::StrCat(fault.message(), " (data.max_pixels)"));
+  return context.Skip(record, "unreadable pictures", fault.message());
+}
+
+absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const SampleSpec& spec,
+                                                   const DataContext& context, std::optional<uint64_t> seed,
+                                                   const TensorMap& batch, int64_t row) {
+  if (record.load) {
+    ASSIGN_OR_RETURN(const std::optional<Record> loaded, record.load());
+    if (!loaded) return std::nullopt;
+    return FillRow(*loaded, spec, context, seed, batch, row);
+  }
+  SampleFacts facts = {.key = record.key, .caption = ChooseCaption(record, context.config.captions(), seed)};
+  if (spec.reads_pictures()) {
+    if (const absl::Status filled = FillPictures(record, spec, context.config, seed, batch, row, facts); !filled.ok())
+      return SkipPicture(record, filled, context);
+  }
+  if (spec.always_tokens)
+    facts.caption_cut = !spec.tokenizer->Encode(
+        facts.caption, {RowOf<int64_t>(batch, "tokens", row), static_cast<size_t>(spec.context_length)});
+  for (const auto& [name, values] : {std::pair{"image_embed", &record.image_embed},
+                                     {"text_embed", &record.text_embed},
+                                     {"text_encodings", &record.text_encodings}}) {
+    if (!values->empty()) std::ranges::copy(*values, RowOf<float>(batch, name, row));
+  }
+  return facts;
+}
+
+}  // namespace dalle2

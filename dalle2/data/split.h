@@ -1,0 +1,7 @@
+#pragma once
+
+namespace dalle2 {
+
+enum class Split { kTrain, kVal, kTest, kAll };
+
+}  // namespace dalle2

@@ -1,0 +1,93 @@
+#include "dalle2/data/survey.h"
+
+#include "absl/synchronization/mutex.h"
+#include "dalle2/base/hash.h"
+#include "dalle2/base/parallel.h"
+#include "dalle2/base/status.h"
+#include "dalle2/data/scan.h"
+#include "dalle2/io/image.h"
+#include "dalle2/io/npy.h"
+
+namespace dalle2 {
+namespace {
+
+absl::Status WriteSample(const Scanned& scanned, int64_t row, const std::string& stem) {
+  for (const char* name : {"image", "clip_image"}) {
+    if (!scanned.batch.contains(name)) continue;
+    const at::Tensor pixels = scanned.batch.at(name)[row];
+    const uint8_t* data = pixels.data_ptr<uint8_t>();
+    const auto side = static_cast<int>(pixels.size(0));
+    RETURN_IF_ERROR(WriteFileAtomically(
+        stem + ".png", EncodePng({side, side, static_cast<int>(pixels.size(2)), {data, data + pixels.numel()}})));
+    break;
+  }
+  if (scanned.batch.contains("image_embed")) {
+    const at::Tensor embed = scanned.batch.at("image_embed")[row];
+    RETURN_IF_ERROR(WriteFileAtomically(
+        stem + ".npy", EncodeNpy(embed.sizes().vec(), {embed.data_ptr<float>(), static_cast<size_t>(embed.numel())})));
+  }
+  return WriteFileAtomically(stem + ".txt", scanned.facts[row].caption + "\n");
+}
+
+void Count(const Scanned& scanned, const char* split, Survey& survey) {
+  for (const SampleFacts& facts : scanned.facts) {
+    ++survey.samples;
+    ++survey.by_split[split];
+    survey.captioned += facts.caption.empty() ? 0 : 1;
+    survey.captions_cut += facts.caption_cut ? 1 : 0;
+    if (facts.format.empty()) continue;
+    ++survey.formats[std::string(facts.format)];
+    ++survey.shorter_sides[std::min(facts.width, facts.height)];
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Survey> SurveyData(const Collection& collection, int threads) {
+  const auto start = std::chrono::steady_clock::now();
+  Survey survey;
+  absl::Mutex mutex;
+  for (const std::unique_ptr<Layout>& layout : collection.layouts) {
+    for (const auto& [split, name] :
+         {std::pair{Split::kTrain, "train"}, {Split::kVal, "val"}, {Split::kTest, "test"}}) {
+      if (const auto [begin, end] = SplitRange(split, collection.context->config.splits()); begin == end) continue;
+      const std::vector<Shard> shards = layout->Shards(split);
+      const int each = std::max<int>(threads / std::max<int64_t>(std::ssize(shards), 1), 1);
+      RETURN_IF_ERROR(ForEachInParallel(std::ssize(shards), threads, [&](int64_t i) {
+        return ScanRecords(*layout, shards[i], 32 * each, [&](const std::vector<Record>& records) -> absl::Status {
+          const auto seed = split == Split::kTrain ? std::optional(shards[i].id) : std::nullopt;
+          ASSIGN_OR_RETURN(const Scanned scanned, Decode(records, layout->spec(), *collection.context, seed, each));
+          const absl::MutexLock lock(mutex);
+          Count(scanned, name, survey);
+          return absl::OkStatus();
+        });
+      }));
+    }
+  }
+  survey.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  return survey;
+}
+
+absl::Status DumpSamples(const Collection& collection, const Path& folder, int64_t count, uint64_t seed) {
+  RETURN_IF_ERROR(MakeFolders(folder));
+  int64_t written = 0;
+  // Each source of a mix gets its part.
+  for (size_t source = 0; source < collection.layouts.size(); ++source) {
+    const Layout& layout = *collection.layouts[source];
+    const int64_t end = count * static_cast<int64_t>(source + 1) / std::ssize(collection.layouts);
+    for (const Shard& shard : layout.Shards(Split::kAll)) {
+      if (written >= end) break;
+      const absl::Status status =
+          ScanRecords(layout, shard, end - written, [&](const std::vector<Record>& records) -> absl::Status {
+        ASSIGN_OR_RETURN(const Scanned scanned, Decode(records, layout.spec(), *collection.context, Hash(seed, written), 1));
+            for (int64_t row = 0; row < std::ssize(scanned.facts) && written < end; ++row, ++written)
+              RETURN_IF_ERROR(WriteSample(scanned, row, folder / absl::StrCat(written)));
+            return written < end ? absl::OkStatus() : absl::CancelledError();
+          });
+      if (!absl::IsCancelled(status)) RETURN_IF_ERROR(status);
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace dalle2

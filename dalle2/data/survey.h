@@ -1,0 +1,28 @@
+// What `inspect` finds out about a data set.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "dalle2/data/collection.h"
+
+namespace dalle2 {
+
+struct Survey {
+  int64_t samples = 0;  // That can be used.
+  int64_t captioned = 0;
+  int64_t captions_cut = 0;  // To the tokenizer's context.
+  std::map<std::string, int64_t> by_split;
+  std::map<std::string, int64_t> formats;
+  std::map<int, int64_t> shorter_sides;  // Pictures of each.
+  double seconds = 0;
+};
+
+// Reads and decodes every sample once, as training would. The collection's log then has what was skipped.
+absl::StatusOr<Survey> SurveyData(const Collection& collection, int threads);
+
+// Writes the first `count` samples as N.png, N.txt and, if they have an image embedding, N.npy.
+absl::Status DumpSamples(const Collection& collection, const Path& folder, int64_t count, uint64_t seed);
+
+}  // namespace dalle2

@@ -1,0 +1,106 @@
+#include "dalle2/model/prior/layers.h"
+
+#include <cmath>
+
+namespace dalle2 {
+namespace {
+
+// Distances below 16 have a bucket each, and the other 16 buckets reach to 128 in equal ratios.
+int64_t Bucket(int64_t distance) {
+  if (distance < 16) return std::max<int64_t>(distance, 0);
+  return std::min<int64_t>(16 + static_cast<int64_t>(16 * std::log(static_cast<double>(distance) / 16) / std::log(8.0)),
+                           31);
+}
+
+}  // namespace
+
+at::Tensor CausalBias::Forward(int64_t tokens) const {
+  const at::Tensor buckets = at::empty({tokens, tokens + 1}, at::kLong);
+  auto bucket = buckets.accessor<int64_t, 2>();
+  for (int64_t query = 0; query < tokens; ++query) {
+    for (int64_t key = 0; key <= tokens; ++key) bucket[query][key] = Bucket(query - key);
+  }
+  const at::Tensor later = at::ones({tokens, tokens + 1}, table_->options().dtype(at::kBool)).triu(2);
+  return at::embedding(*table_, ToDevice(buckets, table_->device())).permute({2, 0, 1}).masked_fill(later, -INFINITY);
+}
+
+CausalAttention::CausalAttention(const PriorNetworkConfig& config)
+    : NullKeyAttention(config.dim(), config.dim(), 1,
+                       {config.heads(), config.dim_head(), /*cosine=*/true, /*scale=*/16}),
+      rotary_(config.rotary_emb()),
+      dropout_(config.attn_dropout()) {}
+
+// Turns neighbouring pairs of [..., tokens, head_dim], whose first token has position `first`.
+at::Tensor CausalAttention::Rotate(const at::Tensor& x, int64_t first) const {
+  if (!rotary_) return x;
+  const int64_t turned = std::min<int64_t>(32, x.size(-1));
+  const at::TensorOptions floats = x.options().dtype(at::kFloat);
+  const at::Tensor frequency = at::pow(10000.0, at::arange(0, turned, 2, floats) / -turned);
+  const at::Tensor angle = at::arange(first, first + x.size(-2), floats).unsqueeze(1) * frequency;
+  const at::Tensor cos = angle.cos();
+  const at::Tensor sin = angle.sin();
+  const Tensors pair = x.narrow(-1, 0, turned).unflatten(-1, {-1, 2}).unbind(-1);
+  const at::Tensor rotated = at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, -1).flatten(-2);
+  return at::cat({rotated.to(x.scalar_type()), x.slice(-1, turned)}, -1);
+}
+
+// The queries of `normed` start at position `first`. Keys and values are [batch, 1 + tokens, head_dim].
+at::Tensor CausalAttention::Attend(const at::Tensor& normed, int64_t first, const at::Tensor& keys,
+                                   const at::Tensor& values, const at::Tensor& bias, const Rng& rng) const {
+  const int64_t heads = options_.heads;
+  const at::Tensor q = L2Normalize(Rotate(SplitHeads(to_q_->Forward(normed), heads), first)) * options_.scale;
+  // With one key head, the query heads are simply more queries.
+  const at::Tensor logits = at::matmul(q.flatten(1, 2), keys.transpose(1, 2)).unflatten(1, {heads, -1});
+  const at::Tensor weights = (logits + bias.narrow(1, first, normed.size(1)).narrow(2, 0, keys.size(1))).softmax(3);
+  const at::Tensor out = at::matmul(rng.Dropout(weights, dropout_).flatten(1, 2), values).unflatten(1, {heads, -1});
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(out)));
+}
+
+Tokens CausalAttention::Forward(const Tokens& x, const at::Tensor& bias, bool last_only, const Rng& rng) const {
+  at::Tensor keys = L2Normalize((*null_kv_)[0]).view({1, 1, -1});
+  at::Tensor values = (*null_kv_)[1].view({1, 1, -1});
+  const auto extend = [&](const at::Tensor& normed) {
+    const Tensors kv = to_kv_->Forward(normed).chunk(2, 2);
+    const auto after = [&](const at::Tensor& earlier, const at::Tensor& more) {
+      return at::cat({earlier.to(more.scalar_type()).expand({normed.size(0), -1, -1}), more}, 1);
+    };
+    keys = after(keys, L2Normalize(Rotate(kv[0], keys.size(1) - 1)));
+    values = after(values, kv[1]);
+  };
+  Tokens out;
+  if (x.prefix.size(1) > 0) {
+    const at::Tensor normed = norm_->Forward(x.prefix);
+    extend(normed);
+    if (!last_only) out.prefix = Attend(normed, 0, keys, values, bias, rng);
+  }
+  const at::Tensor normed = norm_->Forward(x.own);
+  extend(normed);
+  const int64_t skipped = last_only ? normed.size(1) - 1 : 0;
+  out.own = Attend(normed.slice(1, skipped), x.prefix.size(1) + skipped, keys, values, bias, rng);
+  return out;
+}
+
+GatedFeedForward::GatedFeedForward(const PriorNetworkConfig& config)
+    : dropout_(config.ff_dropout()),
+      norm_(Add<GainNorm>("0", config.dim())),
+      in_(Add<Linear>("1", config.dim(), int64_t{2} * config.ff_mult() * config.dim(), Bias::kNo)),
+      gate_norm_(config.normformer() ? Add<GainNorm>("3", int64_t{config.ff_mult()} * config.dim()) : nullptr),
+      out_(Add<Linear>("5", int64_t{config.ff_mult()} * config.dim(), config.dim(), Bias::kNo)) {}
+
+at::Tensor GatedFeedForward::Forward(const at::Tensor& x, const Rng& rng) const {
+  const Tensors halves = in_->Forward(norm_->Forward(x)).chunk(2, 2);
+  const at::Tensor gated = halves[0] * at::silu(halves[1]);
+  return out_->Forward(rng.Dropout(gate_norm_ == nullptr ? gated : gate_norm_->Forward(gated), dropout_));
+}
+
+Tokens PriorLayer::Forward(const Tokens& x, const at::Tensor& bias, bool last_only, const Rng& rng) const {
+  const Tokens attended = attention_->Forward(x, bias, last_only, rng.Fork("attention"));
+  const auto finish = [&](const at::Tensor& before, const at::Tensor& change) {
+    const at::Tensor sum = before + change;
+    return sum + feed_forward_->Forward(sum, rng.Fork("feed_forward"));
+  };
+  return {attended.prefix.defined() ? finish(x.prefix, attended.prefix) : x.prefix,
+          finish(last_only ? x.own.slice(1, -1) : x.own, attended.own)};
+}
+
+}  // namespace dalle2

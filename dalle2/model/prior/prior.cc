@@ -1,0 +1,149 @@
+#include "dalle2/model/prior/prior.h"
+
+#include <cmath>
+
+#include "dalle2/base/status.h"
+#include "dalle2/diffusion/loss.h"
+#include "dalle2/nn/layers.h"
+
+namespace dalle2 {
+namespace {
+
+absl::Status CheckNetwork(const PriorConfig& config) {
+  const PriorNetworkConfig& net = config.net();
+  if (!net.has_dim() || !net.has_depth())
+    return BadInput("prior.net.dim and prior.net.depth must be set. dim is the length of CLIP's embeddings.");
+  if (net.dim() % 2 != 0 && !net.has_num_timesteps())
+    return BadInput("prior.net.dim must be even, unless prior.net.num_timesteps is set.");
+  if (net.rotary_emb() && std::min(net.dim_head(), 32) % 2 != 0)
+    return BadInput("prior.net.dim_head must be even, as prior.net.rotary_emb turns pairs.");
+  if (net.has_num_timesteps() && net.num_timesteps() < config.diffusion().timesteps()) {
+    return BadInput("prior.net.num_timesteps is ", net.num_timesteps(),
+                    ". It must be at least prior.diffusion.timesteps, ", config.diffusion().timesteps(), ".");
+  }
+  if (net.max_text_len() == 0 && config.condition_on_text_encodings())
+    return BadInput("prior.net.max_text_len is 0. Raise it, or set prior.condition_on_text_encodings=false.");
+  return absl::OkStatus();
+}
+
+absl::Status CheckProcess(const PriorConfig& config) {
+  const DiffusionConfig& diffusion = config.diffusion();
+  if (diffusion.learned_variance() || diffusion.learned_variance_constrain_frac() || diffusion.has_vb_loss_weight()) {
+    return BadInput(
+        "a prior does not learn its variance. Leave prior.diffusion.learned_variance and its settings out.");
+  }
+  if (config.training_clamp_l2norm() && diffusion.prediction() != DiffusionConfig::x_start)
+    return BadInput("prior.training_clamp_l2norm needs prior.diffusion.prediction=x_start.");
+  const PriorSamplerConfig& sampler = config.sampler();
+  for (const int steps : sampler.validation_steps()) {
+    if (std::max(steps, sampler.steps()) <= diffusion.timesteps()) continue;
+    return BadInput("prior.sampler.steps and validation_steps must be at most prior.diffusion.timesteps, ",
+                    diffusion.timesteps(), ".");
+  }
+  if (sampler.cond_scale() != 1 && (config.text_cond_drop_prob() == 0 || config.image_cond_drop_prob() == 0)) {
+    return BadInput("prior.sampler.cond_scale is ", sampler.cond_scale(),
+                    ", but guidance needs a prior that is trained with prior.text_cond_drop_prob and "
+                    "prior.image_cond_drop_prob above 0. Set it to 1.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Prior>> Prior::Create(PriorConfig config, at::Device device) {
+  RETURN_IF_ERROR(CheckNetwork(config));
+  DiffusionConfig& diffusion = *config.mutable_diffusion();
+  if (!diffusion.has_prediction()) diffusion.set_prediction(DiffusionConfig::x_start);
+  if (!diffusion.has_learned_variance()) diffusion.set_learned_variance(false);
+  if (!config.has_image_embed_scale()) config.set_image_embed_scale(std::sqrt(config.net().dim()));
+  PriorSamplerConfig& sampler = *config.mutable_sampler();
+  if (!sampler.has_clip_estimates()) sampler.set_clip_estimates(diffusion.prediction() == DiffusionConfig::noise);
+  if (sampler.validation_steps().empty())
+    sampler.add_validation_steps(sampler.has_steps() ? sampler.steps() : std::min(64, diffusion.timesteps()));
+  RETURN_IF_ERROR(CheckProcess(config));
+  absl::StatusOr<DiffusionProcess> process = DiffusionProcess::Create(diffusion, device);
+  if (!process.ok()) return BadInput("prior.diffusion.", process.status().message());
+  return std::unique_ptr<Prior>(new Prior(std::move(config), *std::move(process)));
+}
+
+at::Tensor Prior::Stored(const at::Tensor& embed) const {
+  return config_.normalize_embeds() ? L2Normalize(embed) : embed;
+}
+
+at::Tensor Prior::ToScale(const at::Tensor& embed) const { return L2Normalize(embed) * config_.image_embed_scale(); }
+
+TensorMap Prior::Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const {
+  TensorMap inputs = {
+      {"text_embed", Stored(batch.at("text_embed"))}, {"keep_image", keep_image}, {"keep_text", keep_text}};
+  if (config_.condition_on_text_encodings()) inputs["text_encodings"] = batch.at("text_encodings");
+  return inputs;
+}
+
+Objective::Example Prior::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
+  return PrepareWith(batch,
+                     {.time = rng.Fork("time").Integers(config_.diffusion().timesteps()),
+                      .noise = rng.Fork("noise").Normal({config_.net().dim()}),
+                      .keep_image = rng.Fork("keep_image").Bernoulli(1 - config_.image_cond_drop_prob()),
+                      .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.text_cond_drop_prob()),
+                      .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5)},
+                     infer);
+}
+
+Objective::Example Prior::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
+  const at::Tensor x0 = Stored(batch.at("image_embed")) * config_.image_embed_scale();
+  const at::Tensor noisy = process_.AddNoise(x0, draws.time, draws.noise);
+  Example example = {Conditions(batch, draws.keep_image, draws.keep_text),
+                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}}};
+  example.inputs.insert({{"noisy", noisy}, {"time", draws.time}});
+  if (!config_.net().self_cond()) return example;
+  example.inputs["self_cond"] = at::zeros_like(noisy);
+  if (draws.self_condition) {
+    // What the sampler will feed back: the estimate of x_0, made with all conditions.
+    TensorMap inputs = example.inputs;
+    inputs["keep_image"] = inputs["keep_text"] = at::ones_like(draws.keep_text);
+    const at::Tensor estimate = process_.EstimateStart(infer(inputs).at("output"), noisy, draws.time);
+    example.inputs["self_cond"] =
+        config_.diffusion().prediction() == DiffusionConfig::noise ? estimate.clamp(-1, 1) : estimate;
+  }
+  return example;
+}
+
+at::Tensor Prior::Loss(const TensorMap& outputs, const TensorMap& targets) const {
+  const at::Tensor output = outputs.at("output").to(at::kFloat);
+  return DiffusionLoss(process_, config_.training_clamp_l2norm() ? ToScale(output) : output,
+                       {.x0 = targets.at("x0"), .t = targets.at("time"), .noise = targets.at("noise")});
+}
+
+at::Tensor Prior::Predict(const TensorMap& batch, const PriorSamplerConfig& sampler, const Rng& rng,
+                          const InferFn& infer) const {
+  const auto noise = [&](std::string_view purpose, int64_t index) {
+    return rng.Fork(purpose).Fork(index).Normal({sampler.best_of(), config_.net().dim()}).flatten(0, 1);
+  };
+  return PredictWith(batch, sampler,
+                     batch.contains("init_noise") ? batch.at("init_noise").flatten(0, 1) : noise("start", 0), noise,
+                     infer);
+}
+
+at::Tensor Prior::PredictWith(const TensorMap& batch, const PriorSamplerConfig& sampler, at::Tensor start,
+                              const NoiseSource& noise, const InferFn& infer) const {
+  const int64_t best_of = sampler.best_of();
+  const at::Tensor& text = batch.at("text_embed");
+  const at::Tensor keep = at::ones({text.size(0)}, text.options().dtype(at::kBool));
+  const auto repeated = [&](const at::Tensor& kept) {
+    TensorMap inputs = Conditions(batch, kept, kept);
+    for (auto& [name, value] : inputs) value = at::stack(Tensors(best_of, value), 1).flatten(0, 1);
+    return inputs;
+  };
+  if (sampler.init_image_embed_l2norm()) start = ToScale(start);
+  const double scale = config_.image_embed_scale();
+  const Denoiser denoiser =
+      GuidedDenoiser(infer, repeated(keep), repeated(~keep), sampler.cond_scale(), config_.net().self_cond());
+  const at::Tensor x =
+      Denoise(process_, EmbeddingSampler(sampler, config_.diffusion().timesteps(), scale), denoiser, start, noise);
+  const at::Tensor candidates =
+      (sampler.sampling_final_clamp_l2norm() ? L2Normalize(x) : x / scale).unflatten(0, {-1, best_of});
+  const at::Tensor best = Cosine(candidates, text.unsqueeze(1)).argmax(1).view({-1, 1, 1});
+  return candidates.gather(1, best.expand({-1, 1, x.size(1)})).squeeze(1);
+}
+
+}  // namespace dalle2

@@ -1,0 +1,108 @@
+#include "dalle2/model/unet/lowres.h"
+
+#include <array>
+
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+namespace {
+
+constexpr int kNoiseLevels = 1000;
+
+template <typename List>
+absl::Status ResolveRange(std::string_view name, List& range, typename List::value_type usual) {
+  if (range.empty()) range.Add(usual);
+  if (range.size() == 1) range.Add(range[0]);
+  return range.size() == 2 && range[0] <= range[1]
+             ? absl::OkStatus()
+             : BadInput(name, " must be one value, or the smallest and the largest.");
+}
+
+}  // namespace
+
+absl::StatusOr<LowresConditioner> LowresConditioner::Create(UpsamplerConfig config, bool noised,
+                                                            std::vector<int64_t> shape, at::Device device) {
+  const int64_t size = shape.back();
+  if (!config.has_from_size() || config.from_size() > size)
+    return BadInput("from_size must be set to the pixels of the stage before, at most data.image_size.");
+  if (config.crop_size() > size)
+    return BadInput("crop_size is ", config.crop_size(), ". It must be at most data.image_size.");
+  RETURN_IF_ERROR(ResolveRange("blur_sigma", *config.mutable_blur_sigma(), 0.6));
+  RETURN_IF_ERROR(ResolveRange("blur_kernel_size", *config.mutable_blur_kernel_size(), 3));
+  const int64_t blurred = config.downsample_first() ? config.from_size() : size;
+  for (const int kernel : config.blur_kernel_size()) {
+    if (kernel % 2 == 0 || (config.blur_prob() > 0 && kernel / 2 >= blurred))
+      return BadInput("blur_kernel_size has ", kernel, ". It must be odd, and below ", 2 * blurred, ".");
+  }
+  DiffusionConfig noise;
+  noise.set_timesteps(kNoiseLevels);
+  noise.set_beta_schedule(DiffusionConfig::linear);
+  ASSIGN_OR_RETURN(DiffusionProcess process, DiffusionProcess::Create(noise, device));
+  return LowresConditioner(std::move(config), noised, std::move(shape), std::move(process));
+}
+
+LowresConditioner::Draws LowresConditioner::Draw(const Rng& rng) const {
+  const int64_t least = config_.blur_kernel_size(0) / 2;
+  const at::Tensor radius = rng.Fork("blur_radius").Integers(config_.blur_kernel_size(1) / 2 - least + 1) + least;
+  const int64_t places = shape_.back() - config_.crop_size() + 1;
+  return {.blur_sigma = rng.Fork("blur_sigma").Uniform() * (config_.blur_sigma(1) - config_.blur_sigma(0)) +
+                        config_.blur_sigma(0),
+          .blur_radius = radius * rng.Fork("blur").Bernoulli(config_.blur_prob()),
+          .noise_level = rng.Fork("noise_level").Integers(kNoiseLevels),
+          .noise = noised_ ? rng.Fork("noise").Normal(shape_) : at::Tensor(),
+          .crop_top = rng.Fork("crop_top").Integers(places),
+          .crop_left = rng.Fork("crop_left").Integers(places)};
+}
+
+at::Tensor LowresConditioner::Shrink(const at::Tensor& image) const {
+  const std::array<int64_t, 2> size = {config_.from_size(), config_.from_size()};
+  return config_.nearest() ? at::upsample_nearest2d(image, size) : at::_upsample_bilinear2d_aa(image, size, false);
+}
+
+// Each sample has a kernel of its own, so this adds up shifted pictures instead of convolving.
+at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const Draws& draws) const {
+  const int64_t most = config_.blur_kernel_size(1) / 2;
+  const at::Tensor offset = at::arange(-most, most + 1, pictures.options());
+  at::Tensor taps = (-0.5 * (offset / draws.blur_sigma.unsqueeze(1)).square()).exp() *
+                    (offset.abs() <= draws.blur_radius.unsqueeze(1));
+  taps = taps / taps.sum(1, /*keepdim=*/true);
+  at::Tensor x = at::reflection_pad2d(pictures, {most, most, most, most});
+  for (const int64_t dim : {2, 3}) {
+    at::Tensor sum = at::zeros_like(x.narrow(dim, 0, pictures.size(dim)));
+    for (int64_t i = 0; i <= 2 * most; ++i)
+      sum += x.narrow(dim, i, pictures.size(dim)) * PerSample(taps.select(1, i), x);
+    x = sum;
+  }
+  return x;
+}
+
+TensorMap LowresConditioner::Finish(const at::Tensor& small, const at::Tensor& level, const at::Tensor& noise) const {
+  const at::Tensor large = at::upsample_nearest2d(small.clamp(0, 1), {shape_[1], shape_[2]}) * 2 - 1;
+  if (!noised_) return {{"lowres", large}};
+  return {{"lowres", process_.AddNoise(large, level, noise)}, {"lowres_noise_level", level}};
+}
+
+TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const Draws& draws) const {
+  const at::Tensor small = config_.downsample_first() ? Shrink(image) : image;
+  TensorMap inputs = Finish(config_.blur_prob() > 0 ? Blur(small, draws) : small, draws.noise_level, draws.noise);
+  inputs["lowres"] = Crop(inputs["lowres"], draws);
+  return inputs;
+}
+
+TensorMap LowresConditioner::ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const {
+  const auto level = static_cast<int64_t>(config_.sample_noise_level() * kNoiseLevels);
+  return Finish(small, at::full({small.size(0)}, level, small.options().dtype(at::kLong)),
+                noised_ ? noise() : at::Tensor());
+}
+
+at::Tensor LowresConditioner::Crop(const at::Tensor& pictures, const Draws& draws) const {
+  if (!config_.has_crop_size()) return pictures;
+  const int64_t side = config_.crop_size();
+  const at::Tensor steps = at::arange(side, draws.crop_top.options());
+  const at::Tensor rows = (draws.crop_top.unsqueeze(1) + steps).view({-1, 1, side, 1});
+  const at::Tensor columns = (draws.crop_left.unsqueeze(1) + steps).view({-1, 1, 1, side});
+  return pictures.gather(2, rows.expand({-1, shape_[0], side, shape_[2]}))
+      .gather(3, columns.expand({-1, shape_[0], side, side}));
+}
+
+}  // namespace dalle2

@@ -1,0 +1,55 @@
+// The small picture that an upsampler is given (Ho et al., 2021). Pictures are [batch, channels, size, size].
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/rng.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/diffusion/process.h"
+
+namespace dalle2 {
+
+class LowresConditioner {
+ public:
+  // Everything that is random about it in training.
+  struct Draws {
+    at::Tensor blur_sigma;
+    at::Tensor blur_radius;  // 0: no blur.
+    at::Tensor noise_level;
+    at::Tensor noise;
+    at::Tensor crop_top;
+    at::Tensor crop_left;
+  };
+
+  // An error's message starts with the field's name.
+  static absl::StatusOr<LowresConditioner> Create(UpsamplerConfig config, bool noised, std::vector<int64_t> shape,
+                                                  at::Device device);
+
+  Draws Draw(const Rng& rng) const;
+
+  // What the stage before would have drawn for `image`.
+  at::Tensor Shrink(const at::Tensor& image) const;
+
+  // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take pictures in [0, 1].
+  TensorMap ForTraining(const at::Tensor& image, const Draws& draws) const;
+  TensorMap ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const;
+
+  // The part that is trained on.
+  at::Tensor Crop(const at::Tensor& pictures, const Draws& draws) const;
+
+ private:
+  LowresConditioner(UpsamplerConfig config, bool noised, std::vector<int64_t> shape, DiffusionProcess process)
+      : config_(std::move(config)), noised_(noised), shape_(std::move(shape)), process_(std::move(process)) {}
+
+  at::Tensor Blur(const at::Tensor& pictures, const Draws& draws) const;
+  TensorMap Finish(const at::Tensor& small, const at::Tensor& level, const at::Tensor& noise) const;
+
+  UpsamplerConfig config_;
+  bool noised_;
+  std::vector<int64_t> shape_;
+  DiffusionProcess process_;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,44 @@
+// What `sample` is asked for, and the tensors that this gives the stages.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/tasks/chain.h"
+
+namespace dalle2 {
+
+struct DrawRequest {
+  std::vector<std::string> prompts;
+  // Picture files. The last three may also be .npy files of [rows, channels, size, size] in [0, 1].
+  Path variations_of;
+  Path upsample;
+  Path inpaint;
+  Path mask;  // Light where the picture is to be drawn anew.
+  // .npy files, with a row for each condition.
+  Path image_embeds;
+  Path text_embeds;
+  Path text_encodings;
+  Path init_noise;  // Of the first stage. It has a row for each picture.
+
+  int64_t count = 1;  // Pictures for each condition.
+  int64_t batch_size = 16;
+  int inpaint_repeats = 5;
+  uint64_t seed = 0;
+  bool averaged = true;  // Use the EMA weights, where a checkpoint has them.
+  EncoderConfig encoder;
+};
+
+struct DrawInputs {
+  // Drops the stages that the request makes needless, and refuses what no stage takes and what is missing.
+  static absl::StatusOr<DrawInputs> Read(const DrawRequest& request, Chain& chain);
+
+  TensorMap rows;  // One for each condition, or one for all.
+  at::Tensor init_noise;
+  int64_t pictures = 0;
+  std::shared_ptr<const FrozenClip> clip;  // If `rows` has something for it.
+};
+
+}  // namespace dalle2

@@ -1,0 +1,212 @@
+#include "dalle2/tasks/embedding.h"
+
+#include <future>
+#include <set>
+
+#include "absl/strings/str_format.h"
+#include "dalle2/base/hash.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/data/embed_record.h"
+#include "dalle2/data/file_names.h"
+#include "dalle2/data/scan.h"
+#include "dalle2/data/tar_samples.h"
+#include "dalle2/io/npy.h"
+#include "dalle2/io/parquet.h"
+#include "dalle2/tasks/feed.h"
+#include "dalle2/text/encoding.h"
+#include "dalle2/training/run_folder.h"
+#include "dalle2/training/stepper.h"
+
+namespace dalle2 {
+namespace {
+
+struct Unit {
+  const Layout* layout;
+  Shard shard;
+  std::string number;  // In its files' names.
+};
+
+absl::StatusOr<std::vector<Unit>> UnitsOf(const Collection& collection, bool ordered) {
+  std::vector<Unit> units;
+  for (const std::unique_ptr<Layout>& layout : collection.layouts) {
+    for (const Shard& shard : layout->Shards(Split::kAll))
+      units.push_back({layout.get(), shard, absl::StrFormat("%06d", units.size())});
+  }
+  std::set<int64_t> numbers;
+  for (Unit& unit : units) {
+    if (!ordered) break;
+    const std::optional<NumberedName> name = SplitNumber(unit.shard.name);
+    if (unit.layout->Size(Split::kAll) || !name || !numbers.insert(name->number).second) {
+      return BadInput("--layout=ordered needs tars with a number of their own at the end of their names, and ",
+                      unit.shard.name, " is none. `dalle2 convert shards` writes such tars.");
+    }
+    unit.number = absl::StrFormat("%0*d", name->width, name->number);
+  }
+  return units;
+}
+
+absl::Status ClaimFolder(const Path& folder, const EmbedRecord& record) {
+  RETURN_IF_ERROR(At("--out", MakeFolders(folder)));
+  ASSIGN_OR_RETURN(const EmbedRecord earlier, ReadEmbedRecord(Url(folder), Storage()));
+  if (earlier.has_fingerprint()) {
+    return earlier.fingerprint() == record.fingerprint()
+               ? absl::OkStatus()
+               : BadInput(folder.string(),
+                          " holds embeddings of other data, settings or another CLIP. Give another --out.");
+  }
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+  for (const std::string& name : names) {
+    if (name.starts_with("img_emb") || name.starts_with("text_emb") || name == "metadata")
+      return BadInput(folder.string(), " already holds ", name, ", which `embed` did not write. Give another --out.");
+  }
+  return WriteFileAtomically(folder / kEmbedRecordName, PrintText(record));
+}
+
+absl::Status WriteHalves(const Path& path, const at::Tensor& values) {
+  RETURN_IF_ERROR(MakeFolders(path.parent_path()));
+  return WriteFileAtomically(
+      path,
+      EncodeNpyHeader(values.sizes().vec(), 2).append(static_cast<const char*>(values.data_ptr()), values.nbytes()));
+}
+
+class UnitEmbedder {
+ public:
+  UnitEmbedder(const Unit& unit, const OpenedData& data, const EmbedRequest& request, const Job& job)
+      : unit_(unit), data_(data), request_(request), job_(job), context_(*data.collection.context) {
+    const ClipConfig& clip = data.clip->config();
+    image_.push_back(at::empty({0, clip.embed_dim()}, at::kHalf));
+    text_.push_back(request.text_encodings
+                        ? at::empty({0, clip.text().context_length(), clip.text().width()}, at::kHalf)
+                        : image_[0]);
+  }
+
+  Path PathOf(const std::string& kind, std::string_view extension = ".npy") const {
+    return (request_.ordered ? request_.folder : request_.folder / kind) /
+           absl::StrCat(kind, "_", unit_.number, extension);
+  }
+
+  // Returns the number of samples.
+  absl::StatusOr<int64_t> Run() {
+    // The next batch is decoded while CLIP has this one.
+    std::future<absl::StatusOr<Scanned>> decoding;
+    RETURN_IF_ERROR(
+        ScanRecords(*unit_.layout, unit_.shard, request_.batch_size, [&](const std::vector<Record>& records) {
+          if (request_.stop_requested()) return absl::CancelledError();
+          const absl::StatusOr<Scanned> ready = decoding.valid() ? decoding.get() : Scanned();
+          decoding = std::async(std::launch::async, [this, records] {
+            return Decode(records, unit_.layout->spec(), context_, std::nullopt, job_.data_threads);
+          });
+          return Encode(ready);
+        }));
+    if (decoding.valid()) RETURN_IF_ERROR(Encode(decoding.get()));
+    RETURN_IF_ERROR(request_.ordered ? WriteOrdered() : WriteRows());
+    return std::ssize(keys_);
+  }
+
+ private:
+  absl::Status Encode(const absl::StatusOr<Scanned>& scanned) {
+    if (!scanned.ok() || scanned->facts.empty()) return scanned.status();
+    const TensorMap encoded =
+        data_.clip->Encode(ToModelInput(scanned->batch, job_.device), {job_.device, job_.precision});
+    image_.push_back(encoded.at("image_embed").to(at::kHalf).cpu());
+    text_.push_back(encoded.at(request_.text_encodings ? "text_encodings" : "text_embed").to(at::kHalf).cpu());
+    for (const SampleFacts& facts : scanned->facts) {
+      keys_.push_back(ToUtf8(ToCodePoints(facts.key)));
+      captions_.push_back(facts.caption);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteRows() const {
+    RETURN_IF_ERROR(MakeFolders(request_.folder / "metadata"));
+    RETURN_IF_ERROR(WriteFileAtomically(PathOf("metadata", ".parquet"),
+                                        EncodeParquet({{"image_path", keys_}, {"caption", captions_}})));
+    RETURN_IF_ERROR(WriteHalves(PathOf("text_emb"), at::cat(text_)));
+    return WriteHalves(PathOf("img_emb"), at::cat(image_));
+  }
+
+  // A row with no sample stays zero.
+  absl::Status WriteOrdered() const {
+    std::vector<int64_t> rows;
+    std::set<int64_t> taken;
+    for (const std::string& key : keys_) {
+      const std::optional<int64_t> row = RowOfKey(key, context_.config.index_width());
+      if (!row || *row >= 1000 * std::ssize(keys_) + 100000 || !taken.insert(*row).second) {
+        return BadInput(
+            "the last ", context_.config.index_width(), " digits of ", key, " in ", unit_.shard.name,
+            " give it no row of its own. Set data.index_width, or pack the data with `dalle2 convert shards`.");
+      }
+      rows.push_back(*row);
+    }
+    for (const auto& [kind, parts] : {std::pair{"text_emb", &text_}, {"img_emb", &image_}}) {
+      const at::Tensor values = at::cat(*parts);
+      std::vector<int64_t> shape = values.sizes().vec();
+      shape[0] = taken.empty() ? 0 : *taken.rbegin() + 1;
+      RETURN_IF_ERROR(
+          WriteHalves(PathOf(kind), at::zeros(shape, at::kHalf).index_copy_(0, at::tensor(rows, at::kLong), values)));
+    }
+    return absl::OkStatus();
+  }
+
+  const Unit& unit_;
+  const OpenedData& data_;
+  const EmbedRequest& request_;
+  const Job& job_;
+  const DataContext& context_;
+  Tensors image_;
+  Tensors text_;
+  std::vector<std::string> keys_;
+  std::vector<std::string> captions_;
+};
+
+EmbedRecord RecordOf(const OpenedData& data, const std::vector<Unit>& units, const EmbedRequest& request) {
+  const DataConfig& config = data.collection.context->config;
+  EmbedRecord record;
+  record.set_format(kEmbedFormat);
+  record.mutable_frozen()->Assign(data.frozen.begin(), data.frozen.end());
+  uint64_t hash = Hash(0, absl::StrCat(request.ordered, request.text_encodings, config.index_width(),
+                                       config.picture_extension(), PrintText(config.captions())));
+  for (const FrozenModel& model : data.frozen) hash = Hash(hash, model.fingerprint());
+  // Ordered files are numbered as their shards are, so more shards may come later.
+  for (size_t i = 0; i < units.size() && !request.ordered; ++i) hash = Hash(hash, units[i].shard.id);
+  record.set_fingerprint(hash);
+  return record;
+}
+
+}  // namespace
+
+absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, const Job& job) {
+  Communicator& group = *job.group;
+  RETURN_IF_ERROR(OnRankZero(group, [&] { return PrepareData(config, request.folder); }));
+  const absl::StatusOr<OpenedData> data =
+      OpenData(config, {.channels = 0, .optional_captions = true, .always_clip_image = true, .always_tokens = true},
+               request.folder);
+  RETURN_IF_ERROR(Agree(group, data.status()));
+  const absl::StatusOr<std::vector<Unit>> units = UnitsOf(data->collection, request.ordered);
+  RETURN_IF_ERROR(Agree(group, units.status()));
+  std::optional<File> lock;
+  RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
+    RETURN_IF_ERROR(data->collection.Check());
+    ASSIGN_OR_RETURN(lock, LockRunFolder(request.folder));
+    return ClaimFolder(request.folder, RecordOf(*data, *units, request));
+  }));
+  group.Close();
+
+  for (size_t i = group.rank(); i < units->size(); i += group.size()) {
+    UnitEmbedder embedder((*units)[i], *data, request, job);
+    if (Exists(embedder.PathOf("img_emb"))) continue;
+    const absl::StatusOr<int64_t> samples = embedder.Run();
+    if (absl::IsCancelled(samples.status())) return false;
+    RETURN_IF_ERROR(samples.status());
+    LOG(INFO) << "Wrote " << embedder.PathOf("img_emb").string() << " (" << i + 1 << " of " << units->size()
+              << "): " << WithCommas(*samples) << " samples.";
+    RETURN_IF_ERROR(data->collection.context->skipped.CheckShare(config.data().max_skipped_share()));
+  }
+  if (const std::string skipped = data->collection.context->skipped.Summary(); !skipped.empty())
+    LOG(WARNING) << "Skipped " << skipped << ".";
+  return true;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,50 @@
+// The CLIP that encoder.clip names, for inference. See docs/clip.md.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/data/layout.h"
+#include "dalle2/distributed/executor.h"
+
+namespace dalle2 {
+
+class FrozenClip {
+ public:
+  // `run_folder` is that of the run whose config this is.
+  static absl::StatusOr<std::shared_ptr<const FrozenClip>> Load(const EncoderConfig& encoder, const Path& run_folder);
+  // Only downloads it, if it is on the hub. Returns where it is.
+  static absl::StatusOr<Path> Fetch(const EncoderConfig& encoder, const Path& run_folder);
+
+  const ClipConfig& config() const { return config_; }
+  const std::vector<FrozenModel>& identity() const { return identity_; }
+  // Under OpenCLIP's names.
+  const TensorMap& weights() const { return weights_; }
+
+  // Tells `spec` what this CLIP takes. It is an error if it gives other lengths than `spec` wants.
+  absl::Status Offer(SampleSpec& spec) const;
+
+  // Replaces `clip_image` by `image_embed`, and `tokens` by `text_embed` and `text_encodings`. A tower moves to the
+  // device when it is first used.
+  TensorMap Encode(TensorMap batch, const Executor::Options& options) const;
+
+ private:
+  FrozenClip() = default;
+
+  ClipConfig config_;
+  int image_size_ = 0;
+  std::optional<ClipTokenizer> own_tokenizer_;
+  const ClipTokenizer* tokenizer_ = nullptr;
+  Network image_tower_;
+  Network text_tower_;
+  TensorMap weights_;
+  std::vector<FrozenModel> identity_;
+};
+
+FrozenModel IdentityOf(const ClipTokenizer& tokenizer, std::string_view source);
+
+}  // namespace dalle2

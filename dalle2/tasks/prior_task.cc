@@ -1,0 +1,69 @@
+#include "dalle2/tasks/prior_task.h"
+
+#include "absl/strings/strip.h"
+#include "dalle2/base/status.h"
+#include "dalle2/model/prior/network.h"
+#include "dalle2/model/prior/prior.h"
+#include "dalle2/nn/layers.h"
+#include "dalle2/tasks/feed.h"
+
+namespace dalle2 {
+namespace {
+
+// With several numbers of steps, each one's values end in _STEPS.
+TensorMap PredictForValidation(const Prior& prior, const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+  TensorMap values = {{"image", batch.at("image_embed")}, {"caption", batch.at("text_embed")}};
+  PriorSamplerConfig sampler = prior.config().sampler();
+  sampler.set_best_of(1);
+  for (const int steps : sampler.validation_steps()) {
+    sampler.set_steps(steps);
+    values[sampler.validation_steps_size() == 1 ? "predicted" : absl::StrCat("predicted_", steps)] =
+        prior.Predict(batch, sampler, rng, infer);
+  }
+  return values;
+}
+
+TensorMap Similarities(const TensorMap& values) {
+  const at::Tensor& caption = values.at("caption");
+  TensorMap scores = {{"caption_to_image", Cosine(caption, values.at("image"))}};
+  for (const auto& [name, predicted] : values) {
+    std::string_view suffix = name;
+    if (!absl::ConsumePrefix(&suffix, "predicted")) continue;
+    scores[absl::StrCat("predicted_to_image", suffix)] = Cosine(predicted, values.at("image"));
+    scores[absl::StrCat("predicted_to_caption", suffix)] = Cosine(predicted, caption);
+    // That of the sample half a batch away, which another lane read.
+    scores[absl::StrCat("predicted_to_unrelated", suffix)] = Cosine(predicted, caption.roll(caption.size(0) / 2, 0));
+  }
+  return scores;
+}
+
+}  // namespace
+
+SampleSpec SpecOf(const PriorConfig& config) {
+  const int64_t dim = config.net().dim();
+  return {.channels = 0,
+          .image_embed_dim = dim,
+          .text_embed_dim = dim,
+          .text_encoding_dim = config.condition_on_text_encodings() ? dim : 0};
+}
+
+absl::StatusOr<Task> MakePriorTask(const Config& config, at::Device device) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Prior> prior, Prior::Create(config.prior(), device));
+  if (const DataConfig& data = config.data(); data.has_random_crop() || data.flip() || data.fit() != DataConfig::crop) {
+    return BadInput(
+        "CLIP always sees a picture's centre, so a prior has no use for data.random_crop, data.flip or data.fit. Leave "
+        "them out.");
+  }
+  Task task = {.config = config, .network = BuildPriorNetwork(prior->config()), .objective = prior};
+  // The sampler's defaults follow its steps, so they stay open.
+  *task.config.mutable_prior() = prior->config();
+  *task.config.mutable_prior()->mutable_sampler() = config.prior().sampler();
+  RETURN_IF_ERROR(AddFeed(SpecOf(prior->config()), task));
+  task.predict = [prior](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    return PredictForValidation(*prior, batch, rng, infer);
+  };
+  task.score = Similarities;
+  return task;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,22 @@
+// For losses and scores that look across the global batch. `own` has a row for each sample of this rank's share.
+#pragma once
+
+#include "dalle2/distributed/communicator.h"
+#include "dalle2/nn/network.h"
+
+namespace dalle2 {
+
+// The rows of all ranks, in fp32, on all ranks.
+TensorMap GatherBatch(Communicator& group, const TensorMap& own);
+
+struct CoupledLoss {
+  at::Tensor losses;  // Of this rank's samples.
+  // Of the sum of all ranks' losses, for each of this rank's outputs. With these, each micro-batch can go backward by
+  // itself (Gao et al., 2021).
+  TensorMap gradients;
+};
+
+// For an objective that couples samples. It gives gradients only while autograd is on.
+CoupledLoss LossOverWholeBatch(Communicator& group, const Objective& objective, const TensorMap& own);
+
+}  // namespace dalle2
