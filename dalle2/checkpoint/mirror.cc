@@ -75,13 +75,11 @@ absl::Status Mirror::Prune(int64_t newest) const {
   for (const int64_t step : all) {
     const auto place = std::ranges::find(whole, step);
     if (step >= newest || (place != whole.end() && (keep_ == 0 || place - whole.begin() < keep_))) continue;
-    ASSIGN_OR_RETURN(std::vector<FolderEntry> files, storage_.List(UrlOf(step)));
-    std::ranges::stable_partition(files, [](const FolderEntry& file) { return file.name == kManifest; });
-    for (const FolderEntry& file : files) {
-      const Url url = UrlOf(step) / file.name;
-      if (!file.is_folder)
-        RETURN_IF_ERROR(storage_.Retry(url, [&] { return DeleteFromS3(url, storage_.options().request); }));
-    }
+    const Url url = UrlOf(step);
+    const Request& request = storage_.options().request;
+    if (place != whole.end())
+      RETURN_IF_ERROR(storage_.Retry(url, [&] { return DeleteFromS3(url / kManifest, request); }));
+    RETURN_IF_ERROR(storage_.Retry(url, [&] { return DeleteFolderFromS3(url, request); }));
   }
   return absl::OkStatus();
 }

@@ -9,6 +9,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/captions.h"
+#include "dalle2/data/keyed_rows.h"
 #include "dalle2/data/shuffle.h"
 #include "dalle2/io/image.h"
 #include "dalle2/io/json.h"
@@ -20,13 +21,22 @@ using Picture = FolderScan::Picture;
 
 class FolderLayout : public Layout {
  public:
-  FolderLayout(Url root, FolderIndex index, const SampleSpec& spec, const DataContext& context)
-      : root_(std::move(root)), index_(std::move(index)), spec_(spec), context_(context) {}
+  FolderLayout(Url root, FolderIndex index, std::shared_ptr<const KeyedRows> embeddings, const SampleSpec& spec,
+               const DataContext& context)
+      : root_(std::move(root)),
+        index_(std::move(index)),
+        embeddings_(std::move(embeddings)),
+        spec_(spec),
+        context_(context) {}
 
   std::string Describe() const override {
     return absl::StrCat("a folder of ", WithCommas(std::ssize(index_.pictures())), " pictures");
   }
   const SampleSpec& spec() const override { return spec_; }
+
+  std::vector<FrozenModel> Frozen() const override {
+    return embeddings_ == nullptr ? Layout::Frozen() : embeddings_->frozen();
+  }
 
   absl::Status Check() const override {
     for (const uint64_t row : index_.unmatched())
@@ -116,7 +126,9 @@ class FolderLayout : public Layout {
   }
 
   absl::Status ReadFiles(const Picture& picture, Record& record) const {
-    ASSIGN_OR_RETURN(record.picture, ReadSmall(root_ / record.key, kLargestPicture));
+    if (spec_.reads_pictures()) {
+      ASSIGN_OR_RETURN(record.picture, ReadSmall(root_ / record.key, kLargestPicture));
+    }
     if (!spec_.reads_captions() || picture.caption == FolderScan::kNone) return absl::OkStatus();
     if (picture.caption_folder == FolderScan::kInTable) {
       record.caption = index_.Text(picture.caption);
@@ -139,11 +151,14 @@ class FolderLayout : public Layout {
     if (absl::IsInvalidArgument(status))
       return context_.Skip(record, "unreadable files", absl::StripSuffix(status.message(), "."));
     RETURN_IF_ERROR(status);
+ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_->Join(record));
+    if (!joined) return std::nullopt;
     return context_.IfUsable(std::move(record), spec_);
   }
 
   const Url root_;
   const FolderIndex index_;
+  const std::shared_ptr<const KeyedRows> embeddings_;  // May be null.
   const SampleSpec spec_;
   const DataContext& context_;
 };
@@ -158,15 +173,16 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenFolderLayout(const DataConfig::Sourc
                     " holds no .tar shard, no embeddings and no JPEG, PNG, WebP or BMP file. For shards in folders "
                     "below it, give a pattern such as DIR/*/*.tar.");
   }
-  if (!source.image_embeddings_url().empty() || !source.text_embeddings_url().empty() ||
+  ASSIGN_OR_RETURN(auto embeddings, KeyedRows::Open(source.image_embeddings_url(), spec.image_embed_dim, context));
+  if ((embeddings == nullptr && !source.image_embeddings_url().empty()) || !source.text_embeddings_url().empty() ||
       !source.metadata_url().empty()) {
     return BadInput(
-        "data.url is a folder of pictures, which has no rows that stored embeddings could go with. Clear their URLs "
-        "and set encoder.clip, or pack the folder with `dalle2 convert shards`.");
+        "data.url is a folder of pictures. The only stored embeddings that go with it are those of `dalle2 embed "
+        "--layout=rows`, as data.image_embeddings_url. Clear the other URLs.");
   }
-  RETURN_IF_ERROR(ComputeImageEmbeds(spec));
+  if (embeddings == nullptr) RETURN_IF_ERROR(ComputeImageEmbeds(spec));
   RETURN_IF_ERROR(ComputeText(spec));
-  return std::make_unique<FolderLayout>(std::move(root), std::move(index), spec, context);
+  return std::make_unique<FolderLayout>(std::move(root), std::move(index), std::move(embeddings), spec, context);
 }
 
 }  // namespace dalle2

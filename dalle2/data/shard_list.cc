@@ -141,7 +141,7 @@ absl::StatusOr<std::map<int64_t, Url>> EmbeddingFiles(const std::string& typed, 
   if (folder.scheme() == Url::Scheme::kPipe)
     return BadInput("a command has no folder. Give a path, s3:// or http(s)://.");
   if (!CanList(folder)) return UsualFiles(folder, prefix, tars, storage);
-  if (folder.name() == absl::StripSuffix(prefix, "_")) {
+  if (folder.name() == "text_emb") {
     const auto metadata = NumberedFiles(folder.parent() / "metadata", ".parquet", "metadata_", true, storage);
     if (metadata.ok() && !metadata->empty()) {
       return BadInput(folder,

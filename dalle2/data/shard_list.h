@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dalle2/data/keyed_rows.h"
 #include "dalle2/data/layout.h"
 
 namespace dalle2 {
@@ -18,6 +19,7 @@ struct TarFiles {
   // Empty if not needed, or if the embeddings are in the tar.
   Url image_embeddings;
   Url text_embeddings;
+  std::shared_ptr<const KeyedRows> keyed;  // In place of image_embeddings.
 };
 
 // `typed` is a folder, a pattern or a text file with a shard on each line, or several of those with :: between them.

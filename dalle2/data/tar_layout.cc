@@ -98,6 +98,9 @@ absl::StatusOr<int64_t> OwnEmbeddingLength(const TarFiles& files, const DataCont
 absl::Status FindImageEmbeds(const DataConfig::Source& source, const DataContext& context, std::vector<TarFiles>& tars,
                              SampleSpec& spec) {
   if (spec.image_embed_dim == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto keyed, KeyedRows::Open(source.image_embeddings_url(), spec.image_embed_dim, context));
+  for (TarFiles& files : tars) files.keyed = keyed;
+  if (keyed != nullptr) return absl::OkStatus();
   const bool any_length = spec.image_embed_dim == SampleSpec::kAsStored;
   ASSIGN_OR_RETURN(const bool in_files, AttachEmbeddings(source.image_embeddings_url(), /*text=*/false, context, tars));
   if (in_files && any_length) {
@@ -138,6 +141,7 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& 
   RETURN_IF_ERROR(FindImageEmbeds(source, context, *tars, spec));
   RETURN_IF_ERROR(FindText(source, context, *tars, spec));
   std::vector<FrozenModel> frozen;
+  if (tars->front().keyed != nullptr) frozen = tars->front().keyed->frozen();
   for (const Url& file : {tars->front().image_embeddings, tars->front().text_embeddings}) {
     if (!file.empty()) RETURN_IF_ERROR(AddMakersOf(file.parent(), context.storage, frozen));
   }

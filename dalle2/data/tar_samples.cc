@@ -117,6 +117,10 @@ class TarSamples : public ShardReader {
     }
   }
 
+  bool TakesOwnEmbeddings() const {
+    return spec_.image_embed_dim != 0 && files_.image_embeddings.empty() && files_.keyed == nullptr;
+  }
+
   // Where the current member goes, and the most bytes that it may have.
   std::pair<Member*, int64_t> SlotOf(Group& group) const {
     const auto is = [this](const std::string& chosen, bool usual) {
@@ -124,8 +128,7 @@ class TarSamples : public ShardReader {
     };
     if (spec_.reads_pictures() && is(config_.picture_extension(), IsPictureExtension(extension_)))
       return {&group.picture, kLargestPicture};
-    if (extension_ == "npy" && spec_.image_embed_dim != 0 && files_.image_embeddings.empty())
-      return {&group.embedding, kLargestSideFile};
+    if (extension_ == "npy" && TakesOwnEmbeddings()) return {&group.embedding, kLargestSideFile};
     if (!spec_.reads_captions()) return {};
     if (extension_ == "json") return {&group.json, kLargestSideFile};
     const bool usual =
@@ -210,16 +213,14 @@ class TarSamples : public ShardReader {
     // The damage may have taken its caption.
     if (damaged_ && spec_.reads_captions() && !record.caption) return std::nullopt;
 
-    if (spec_.image_embed_dim != 0 && files_.image_embeddings.empty() &&
-        (group.embedding || spec_.image_embed_dim > 0)) {
+    if (TakesOwnEmbeddings() && (group.embedding || spec_.image_embed_dim > 0)) {
       absl::StatusOr<std::vector<float>> own = OwnEmbedding(group.embedding);
       if (!own.ok())
         return context_.Skip(record, group.embedding ? "unreadable embeddings" : "missing embeddings",
                              own.status().message());
       record.image_embed = *std::move(own);
     }
-    ASSIGN_OR_RETURN(const bool has_image,
-                     ReadRow(group, record, embeddings_.image, files_.image_embeddings, record.image_embed));
+    ASSIGN_OR_RETURN(const bool has_image, files_.keyed != nullptr ? files_.keyed->Join(record) : ReadRow(group, record, embeddings_.image, files_.image_embeddings, record.image_embed));
     if (!has_image) return std::nullopt;
     ASSIGN_OR_RETURN(const bool has_text, ReadRow(group, record, embeddings_.text, files_.text_embeddings, spec_.text_embed_dim > 0 ? record.text_embed : record.text_encodings));
     if (!has_text) return std::nullopt;

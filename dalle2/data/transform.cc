@@ -21,8 +21,11 @@ at::Tensor View(const uint8_t* pixels, int64_t width, int64_t height, int64_t ch
                        {height * width * channels, 1, width * channels, channels}, at::kByte);
 }
 
-at::Tensor Part(const at::Tensor& pixels, const Box& box) {
-  return pixels.narrow(2, box.top, box.height).narrow(3, box.left, box.width);
+// Into a picture that is `width` wide.
+void Copy(const at::Tensor& pixels, uint8_t* out, int64_t width) {
+  const at::Tensor dense = pixels.contiguous(at::MemoryFormat::ChannelsLast);
+  const int64_t row = dense.size(3) * dense.size(1);
+  for (int64_t y = 0; y < dense.size(2); ++y) std::copy_n(dense.data_ptr<uint8_t>() + y * row, row, out + y * width * dense.size(1));
 }
 
 // It may be a view of `image`.
@@ -70,7 +73,7 @@ absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int
   if (channels == 1) decoded = ToGrey(decoded);
   at::Tensor pixels = Resized(decoded, to.width, to.height, /*cubic=*/false);
   if (seed && config.flip() && Hash(*seed, "flip") % 2 == 1) pixels = pixels.flip(3);
-  Part(View(out, size, size, channels), to).copy_(pixels);
+  Copy(pixels, out + (int64_t{to.top} * size + to.left) * channels, size);
   return absl::OkStatus();
 }
 
@@ -84,9 +87,8 @@ absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out) {
   const auto height = static_cast<int>(int64_t{size} * box.height / side);
   // torchvision rounds halves to even.
   const auto margin = [size](int length) { return static_cast<int>(std::nearbyint((length - size) / 2.0)); };
-  View(out, size, size, 3)
-      .copy_(Part(Resized(decoded, width, height, /*cubic=*/true), {margin(width), margin(height), size, size}));
-  return absl::OkStatus();
+  Copy(Resized(decoded, width, height, /*cubic=*/true).narrow(2, margin(height), size).narrow(3, margin(width), size), out, size);
+return absl::OkStatus();
 }
 
 absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side) {
@@ -94,9 +96,8 @@ absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side) {
   ASSIGN_OR_RETURN(const Image decoded, image.Decode({0, 0, image.width(), image.height()}, side));
   Image small = {.width = Round(image.width() * scale), .height = Round(image.height() * scale), .channels = 3};
   small.pixels.resize(size_t{3} * small.width * small.height);
-  View(small.pixels.data(), small.width, small.height, 3)
-      .copy_(Resized(decoded, small.width, small.height, /*cubic=*/false));
-  return small;
+  Copy(Resized(decoded, small.width, small.height, /*cubic=*/false), small.pixels.data(), small.width);
+return small;
 }
 
 }  // namespace dalle2

@@ -86,6 +86,13 @@ TEST(ImageTest, StrayBytesAreHarmlessAndHideNoCut) {
   EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("cut short"));
 }
 
+TEST(ImageTest, AJpegNeverGetsTheTablesOfTheOneBefore) {
+  const std::string sound = Contents(Sample("baseline.jpg"));
+  ASSERT_OK(DecodeImage(sound));
+  std::string lacking = sound;
+  EXPECT_THAT(DecodeImage(lacking.erase(lacking.rfind("\xFF\xDB"), 69)), IsBadInput("damaged"));
+}
+
 TEST(ImageTest, RefusesAHeaderThatClaimsGigapixels) {
   std::string bytes = Contents(Sample("baseline.jpg"));
   bytes.replace(bytes.find("\xFF\xC0") + 5, 4, "\xF0\x01\xF0\x01");

@@ -10,6 +10,7 @@
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/codec.h"
+#include <numeric>
 
 namespace dalle2 {
 namespace {
@@ -31,8 +32,26 @@ bool IsHarmless(std::string_view warning) {
 }
 
 absl::Status Check(tjhandle codec, int result) {
-  const std::string_view text = tj3GetErrorStr(codec);
-  return result == 0 || IsHarmless(text) ? absl::OkStatus() : BadInput("its JPEG data is damaged (", text, ")");
+  if (result == 0) return absl::OkStatus();
+const std::string_view text = tj3GetErrorStr(codec); return IsHarmless(text) ? absl::OkStatus() : BadInput("its JPEG data is damaged (", text, ")");
+}
+
+// Whether a baseline JPEG defines the two quantisation tables and four Huffman tables of a usual colour picture before
+// its only scan, and no others.
+bool HasUsualTables(std::string_view jpeg) {
+  uint64_t defined = 0;
+  size_t at = 2;
+  for (; at + 4 <= jpeg.size() && jpeg[at] == '\xFF' && jpeg[at + 1] != '\xDA'; at += 2 + ReadNumber(jpeg, at + 2, 2, true)) {
+    const auto marker = static_cast<uint8_t>(jpeg[at + 1]);
+    if (marker < 0xE0 && marker != 0xC0 && marker != 0xC4 && marker != 0xDB) return false;
+    const std::string_view body = jpeg.substr(at + 4, ReadNumber(jpeg, at + 2, 2, true) - 2);
+    for (size_t table = 0; (marker == 0xC4 || marker == 0xDB) && table < body.size();) {
+      defined |= uint64_t{1} << ((body[table] & 31) + (marker == 0xDB ? 32 : 0));
+      const std::string_view counts = body.substr(table + 1, 16);
+      table += marker == 0xDB ? 65 : std::accumulate(counts.begin(), counts.end(), 17, [](int sum, uint8_t n) { return sum + n; });
+    }
+  }
+  return defined == 0x3'0003'0003 && jpeg.substr(std::min(at, jpeg.size())).starts_with({"\xFF\xDA\0\x0C\x03", 5});
 }
 
 // Rounds the box's edges to the pixels of a picture that is `factor` times smaller.
@@ -70,10 +89,15 @@ absl::StatusOr<PictureHeader> JpegHeader(std::string_view bytes) {
 
 absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Box& box, int shrink) {
   if (!HasEnd(bytes)) return BadInput("its JPEG data is cut short");
-  const Handle owner(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);
+  // A new decoder asks the processor what it can do, which is slow in a virtual machine. One that is used again still has
+  // the last picture's tables, so it goes only to a picture that replaces them all.
+  static thread_local Handle spare(nullptr, tj3Destroy);
+  const bool usual = HasUsualTables(bytes);
+  Handle owner = usual && spare != nullptr ? std::move(spare) : Handle(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);
   tjhandle codec = owner.get();
   const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
   tj3Set(codec, TJPARAM_SCANLIMIT, 500);
+  tj3SetCroppingRegion(codec, TJUNCROPPED);
   RETURN_IF_ERROR(Check(codec, tj3DecompressHeader(codec, data, bytes.size())));
   const int width = tj3Get(codec, TJPARAM_JPEGWIDTH);
   const int height = tj3Get(codec, TJPARAM_JPEGHEIGHT);
@@ -87,7 +111,7 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Box& box, int shr
       lossless ? 1 : static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(shrink * 2 / 3, 1, 8))));
   const Box wanted = Shrunk(box, factor);
   tjregion region = {0, 0, (width + factor - 1) / factor, (height + factor - 1) / factor};
-  if (factor > 1) RETURN_IF_ERROR(Check(codec, tj3SetScalingFactor(codec, {1, factor})));
+  RETURN_IF_ERROR(Check(codec, tj3SetScalingFactor(codec, {1, factor})));
   if (const int sampling = tj3Get(codec, TJPARAM_SUBSAMP); sampling != TJSAMP_UNKNOWN && !lossless) {
     // A crop starts at a block. The margin gives the box's edge the neighbours that chroma is interpolated from.
     const int block = tjMCUWidth[sampling] / factor;
@@ -96,8 +120,9 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Box& box, int shr
     RETURN_IF_ERROR(Check(codec, tj3SetCroppingRegion(codec, region)));
   }
   std::vector<uint8_t> pixels(static_cast<size_t>(channels) * region.w * region.h);
-  RETURN_IF_ERROR(
-      Check(codec, tj3Decompress8(codec, data, bytes.size(), pixels.data(), 0, channels == 4 ? TJPF_CMYK : TJPF_RGB)));
+  const int result = tj3Decompress8(codec, data, bytes.size(), pixels.data(), 0, channels == 4 ? TJPF_CMYK : TJPF_RGB);
+  RETURN_IF_ERROR(Check(codec, result));
+  if (usual && result == 0) spare = std::move(owner);
 
   // The box moves to the front of the same memory.
   uint8_t* out = pixels.data();

@@ -170,6 +170,11 @@ absl::Status UploadToS3(const Path& from, const Url& to, const Request& request)
   return status;
 }
 
+absl::Status DeleteFolderFromS3(const Url& folder, const Request& request) {
+  ASSIGN_OR_RETURN(const auto client, ClientFor(folder, request));
+  return FromArrow(folder, client->DeleteDir(folder.text()));
+}
+
 absl::Status DeleteFromS3(const Url& file, const Request& request) {
   ASSIGN_OR_RETURN(const auto client, ClientFor(file, request));
   return FromArrow(file, client->DeleteFile(file.text()));

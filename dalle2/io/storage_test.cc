@@ -62,7 +62,7 @@ TEST(CacheTest, KeepsWhatWasUsedLastWithinItsLimit) {
     };
     const int64_t before = gets();
     EXPECT_EQ(ReadWhole(server.url() + "/" + name, options).value(), std::string(1000, name));
-    if (gets() > before + 1) fetched += name;  // The first request only asks for the size.
+    if (gets() > before + 1) fetched += name;                    // The first request only asks for the size.
     std::this_thread::sleep_for(std::chrono::milliseconds(20));  // Files' times have ticks.
   }
   EXPECT_EQ(fetched, "abcb");

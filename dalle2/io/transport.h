@@ -56,6 +56,7 @@ std::unique_ptr<Transport> MakeS3Transport(const Request& request);
 // Only S3 can be written to.
 absl::Status UploadToS3(const Path& from, const Url& to, const Request& request);
 absl::Status DeleteFromS3(const Url& file, const Request& request);
+absl::Status DeleteFolderFromS3(const Url& folder, const Request& request);
 
 // The file of certificate authorities: the environment's, the system's, or the one that is packed with the program.
 std::string CertificateBundle();

@@ -96,6 +96,28 @@ TEST_F(EmbedTest, StoredEmbeddingsTrainAsThoseMadeOnTheFly) {
               Ends(2, "stored embeddings were made by another"));
 }
 
+TEST_F(EmbedTest, RowsAreJoinedToShardsAndFoldersByKey) {
+  for (int shard = 0; shard < 3; ++shard) {
+    for (const auto& [name, contents] : data.MembersOf(shard)) Put(root / "folder" / name, contents);
+  }
+  for (const Path& source : {data.data(), root / "folder"}) {
+    const std::string name = source.filename();
+    const Arguments options = {"data.url=" + source.string(), "data.index_dir=" + root.string()};
+    ASSERT_THAT(Embed(name + ".rows", options), Ends(0, ""));
+    ASSERT_THAT(Train(name + ".fly", options), Ends(0, ""));
+    ASSERT_THAT(
+        Train(name + ".stored", options + Arguments{"data.image_embeddings_url=" + (root / (name + ".rows")).string()}),
+        Ends(0, "CLIP encodes the captions"));
+    for (const auto& [step, loss] : Metric(root / (name + ".fly")))
+      EXPECT_NEAR(Metric(root / (name + ".stored")).at(step), loss, 2e-3 * loss);
+  }
+  Put(root / "data.rows/metadata/metadata_000001.parquet",
+      Contents(root / "data.rows/metadata/metadata_000000.parquet"));
+  EXPECT_THAT(Execute("inspect", {"data.url=" + data.data().string(),
+                                  "data.image_embeddings_url=" + (root / "data.rows/img_emb").string()}),
+              AllOf(Ends(0, "samples: 7"), Ends(0, "2 rows of data.image_embeddings_url have its key")));
+}
+
 TEST_F(EmbedTest, APriorReportsTheSimilaritiesOfItsRows) {
   ASSERT_THAT(Embed("rows"), Ends(0, ""));
   const Arguments rows = {"data.url=" + (root / "rows").string(), "data.splits={train: 0.6667 val: 0.3333 test: 0}",
@@ -111,8 +133,6 @@ TEST_F(EmbedTest, APriorReportsTheSimilaritiesOfItsRows) {
   EXPECT_GT(Metric(root / "run", "val_predicted_to_image").at(12),
             Metric(root / "run", "val_predicted_to_image").at(4));
 
-  EXPECT_THAT(Train("wrong", {"data.image_embeddings_url=" + (root / "rows/img_emb").string()}),
-              Ends(2, "not in the order of the shards' keys"));
   Put(root / "rows/metadata/metadata_000001.parquet", EncodeParquet({{"caption", {"a"}}}));
   EXPECT_THAT(Train("run", rows), Ends(2, "metadata_000001.parquet has 1 rows"));
 }

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 from benchmark import ROOT, processor, run, spread
@@ -27,11 +28,12 @@ CROP = "data.random_crop={min_scale: 0.75 min_ratio: 1 max_ratio: 1}"
 def picture(random: np.random.Generator) -> bytes:
     """About 19.5 kB."""
     out = io.BytesIO()
-    Image.fromarray(random.integers(0, 256, (40, 40, 3), np.uint8)).resize((256, 256)).save(out, "JPEG", quality=82)
+    Image.fromarray(random.integers(0, 256, (40, 40, 3), np.uint8)).resize((256, 256)).save(out, "JPEG", quality=84)
     return out.getvalue()
 
 
 def run_original(folder: Path, workers: int, batches: int) -> None:
+    sys.modules["clip"] = mock.Mock()  # Only the prior's loader needs it, and it does not import with a new setuptools.
     from dalle2_pytorch.dataloaders import create_image_embedding_dataloader
     from torchvision import transforms
 
@@ -85,7 +87,7 @@ def shards(folder: Path, rounds: int) -> None:
     ratios, scaling = [], []
     for number in range(rounds):
         theirs = float(run(original, 1)[0])
-        one, two = (measure_ours(folder, cores[:count], 400 * count, *options)[0]["samples_per_s"] for count in (1, 2))
+        one, two = (measure_ours(folder, cores[:count], 1000 * count, *options)[0]["samples_per_s"] for count in (1, 2))
         print(
             f"round {number + 1}  dalle2-pytorch {theirs:.0f}  dalle2 {one:.0f}, and on two cores {two:.0f} pictures a second"
         )
@@ -137,7 +139,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.case == "original":
-        run_original(options.folder, workers=0, batches=50)
+        run_original(options.folder, workers=1, batches=200)
         return
     with tempfile.TemporaryDirectory() as scratch:
         if options.case == "shards":
