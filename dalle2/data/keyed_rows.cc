@@ -20,7 +20,7 @@ absl::StatusOr<std::shared_ptr<const KeyedRows>> KeyedRows::Open(const std::stri
     if (absl::IsUnavailable(status)) return status;
   }
   if (!metadata.ok() || !embeddings.ok() || metadata->empty() || embeddings->empty()) return nullptr;
-  const std::shared_ptr<KeyedRows> rows(new KeyedRows(context));
+  std::shared_ptr<KeyedRows> rows(new KeyedRows(context));
   for (const auto& [number, file] : *embeddings) {
     if (!metadata->contains(number))
       return BadInput(root / "metadata", " has no file with the number of ", file, ". Add it, or remove that one.");

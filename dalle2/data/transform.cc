@@ -25,7 +25,8 @@ at::Tensor View(const uint8_t* pixels, int64_t width, int64_t height, int64_t ch
 void Copy(const at::Tensor& pixels, uint8_t* out, int64_t width) {
   const at::Tensor dense = pixels.contiguous(at::MemoryFormat::ChannelsLast);
   const int64_t row = dense.size(3) * dense.size(1);
-  for (int64_t y = 0; y < dense.size(2); ++y) std::copy_n(dense.data_ptr<uint8_t>() + y * row, row, out + y * width * dense.size(1));
+  for (int64_t y = 0; y < dense.size(2); ++y)
+    std::copy_n(dense.data_ptr<uint8_t>() + y * row, row, out + y * width * dense.size(1));
 }
 
 // It may be a view of `image`.
@@ -87,8 +88,9 @@ absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out) {
   const auto height = static_cast<int>(int64_t{size} * box.height / side);
   // torchvision rounds halves to even.
   const auto margin = [size](int length) { return static_cast<int>(std::nearbyint((length - size) / 2.0)); };
-  Copy(Resized(decoded, width, height, /*cubic=*/true).narrow(2, margin(height), size).narrow(3, margin(width), size), out, size);
-return absl::OkStatus();
+  Copy(Resized(decoded, width, height, /*cubic=*/true).narrow(2, margin(height), size).narrow(3, margin(width), size),
+       out, size);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side) {
@@ -97,7 +99,7 @@ absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side) {
   Image small = {.width = Round(image.width() * scale), .height = Round(image.height() * scale), .channels = 3};
   small.pixels.resize(size_t{3} * small.width * small.height);
   Copy(Resized(decoded, small.width, small.height, /*cubic=*/false), small.pixels.data(), small.width);
-return small;
+  return small;
 }
 
 }  // namespace dalle2

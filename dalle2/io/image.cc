@@ -95,8 +95,8 @@ void RowCollector::Add(int y, const uint8_t* rgba) {
   const float scale = 1.0F / static_cast<float>(255 * factor_ * factor_);
   const size_t start = image_.pixels.size();
   image_.pixels.resize(start + sums_.size());
-  // NOLINTNEXTLINE(bugprone-incorrect-roundings): nothing is negative, and lround would not be vectorised.
   std::ranges::transform(sums_, &image_.pixels[start], [scale](uint32_t sum) {
+    // NOLINTNEXTLINE(bugprone-incorrect-roundings): nothing is negative, and lround would not be vectorised.
     return static_cast<uint8_t>(static_cast<float>(sum) * scale + 0.5F);
   });
   std::ranges::fill(sums_, 0);

@@ -5,12 +5,12 @@
 #include <bit>
 #include <cstring>
 #include <memory>
+#include <numeric>
 
 #include "absl/strings/match.h"
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/codec.h"
-#include <numeric>
 
 namespace dalle2 {
 namespace {
@@ -33,7 +33,8 @@ bool IsHarmless(std::string_view warning) {
 
 absl::Status Check(tjhandle codec, int result) {
   if (result == 0) return absl::OkStatus();
-const std::string_view text = tj3GetErrorStr(codec); return IsHarmless(text) ? absl::OkStatus() : BadInput("its JPEG data is damaged (", text, ")");
+  const std::string_view text = tj3GetErrorStr(codec);
+  return IsHarmless(text) ? absl::OkStatus() : BadInput("its JPEG data is damaged (", text, ")");
 }
 
 // Whether a baseline JPEG defines the two quantisation tables and four Huffman tables of a usual colour picture before
@@ -41,14 +42,17 @@ const std::string_view text = tj3GetErrorStr(codec); return IsHarmless(text) ? a
 bool HasUsualTables(std::string_view jpeg) {
   uint64_t defined = 0;
   size_t at = 2;
-  for (; at + 4 <= jpeg.size() && jpeg[at] == '\xFF' && jpeg[at + 1] != '\xDA'; at += 2 + ReadNumber(jpeg, at + 2, 2, true)) {
+  for (; at + 4 <= jpeg.size() && jpeg[at] == '\xFF' && jpeg[at + 1] != '\xDA';
+       at += 2 + ReadNumber(jpeg, at + 2, 2, true)) {
     const auto marker = static_cast<uint8_t>(jpeg[at + 1]);
     if (marker < 0xE0 && marker != 0xC0 && marker != 0xC4 && marker != 0xDB) return false;
     const std::string_view body = jpeg.substr(at + 4, ReadNumber(jpeg, at + 2, 2, true) - 2);
     for (size_t table = 0; (marker == 0xC4 || marker == 0xDB) && table < body.size();) {
       defined |= uint64_t{1} << ((body[table] & 31) + (marker == 0xDB ? 32 : 0));
       const std::string_view counts = body.substr(table + 1, 16);
-      table += marker == 0xDB ? 65 : std::accumulate(counts.begin(), counts.end(), 17, [](int sum, uint8_t n) { return sum + n; });
+      table += marker == 0xDB
+                   ? 65
+                   : std::accumulate(counts.begin(), counts.end(), 17, [](int sum, uint8_t n) { return sum + n; });
     }
   }
   return defined == 0x3'0003'0003 && jpeg.substr(std::min(at, jpeg.size())).starts_with({"\xFF\xDA\0\x0C\x03", 5});
@@ -89,8 +93,8 @@ absl::StatusOr<PictureHeader> JpegHeader(std::string_view bytes) {
 
 absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Box& box, int shrink) {
   if (!HasEnd(bytes)) return BadInput("its JPEG data is cut short");
-  // A new decoder asks the processor what it can do, which is slow in a virtual machine. One that is used again still has
-  // the last picture's tables, so it goes only to a picture that replaces them all.
+  // A new decoder asks the processor what it can do, which is slow in a virtual machine. One that is used again still
+  // has the last picture's tables, so it goes only to a picture that replaces them all.
   static thread_local Handle spare(nullptr, tj3Destroy);
   const bool usual = HasUsualTables(bytes);
   Handle owner = usual && spare != nullptr ? std::move(spare) : Handle(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);

@@ -68,7 +68,7 @@ absl::StatusOr<NpyHeader> ParseHeader(std::string_view bytes) {
 }
 
 template <typename Stored>
- std::vector<float> Convert(std::string_view bytes) {
+std::vector<float> Convert(std::string_view bytes) {
   std::vector<float> values(bytes.size() / sizeof(Stored));
   for (size_t i = 0; i < values.size(); ++i) {
     Stored value;
@@ -79,10 +79,10 @@ template <typename Stored>
 }
 
 // Older processors convert float16 in software.
-[[gnu::target_clones("arch=x86-64-v3", "default")]] void Widen(const char* halves, size_t count, float* out) {
+[[gnu::target_clones("arch=x86-64-v3", "default")]] void Widen(std::string_view halves, size_t count, float* out) {
   for (size_t i = 0; i < count; ++i) {
     _Float16 value = 0;
-    std::memcpy(&value, halves + 2 * i, 2);
+    std::memcpy(&value, &halves[2 * i], 2);
     out[i] = value;
   }
 }
@@ -90,7 +90,7 @@ template <typename Stored>
 std::vector<float> ToFloats(std::string_view bytes, int item_bytes) {
   if (item_bytes != 2) return item_bytes == 4 ? Convert<float>(bytes) : Convert<double>(bytes);
   std::vector<float> values(bytes.size() / 2);
-  Widen(bytes.data(), values.size(), values.data());
+  Widen(bytes, values.size(), values.data());
   return values;
 }
 

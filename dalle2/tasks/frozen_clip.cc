@@ -118,7 +118,7 @@ absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const Encoder
   stored->config = *resolved;
   RETURN_IF_ERROR(CheckWeights(*stored));
 
-  const std::shared_ptr<FrozenClip> clip(new FrozenClip());
+  std::shared_ptr<FrozenClip> clip(new FrozenClip());
   if (!stored->merges.empty()) {
     absl::StatusOr<ClipTokenizer> tokenizer = ClipTokenizer::Create(stored->merges);
     RETURN_IF_ERROR(At((path / "merges.txt").string(), tokenizer.status()));

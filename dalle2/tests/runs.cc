@@ -46,11 +46,12 @@ Arguments AsFamily(const std::string& family) {
             "encoder.clip=" + TinyClip().string()};
   }
   if (family == "prior") {
-    return {
+    const std::string prior =
         "prior={net {dim: 8 depth: 2 heads: 2 dim_head: 4 max_text_len: 6 self_cond: true attn_dropout: 0.1 "
         "ff_dropout: 0.1 normformer: true} diffusion {timesteps: 50} sampler {steps: 3 cond_scale: 1.5} "
-        "text_cond_drop_prob: 0.2 image_cond_drop_prob: 0.2}",
-        "data.image_embeddings_url=", "data.random_crop=", "data.flip=", "encoder.clip=" + TinyClip().string()};
+        "text_cond_drop_prob: 0.2 image_cond_drop_prob: 0.2}";
+    return {prior,
+            "data.image_embeddings_url=", "data.random_crop=", "data.flip=", "encoder.clip=" + TinyClip().string()};
   }
   if (family == "clip")
     return {
