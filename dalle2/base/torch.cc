@@ -22,6 +22,12 @@ TensorMap SliceBatch(const TensorMap& batch, int64_t begin, int64_t end) {
   return part;
 }
 
+Pieces AsPieces(const TensorMap& tensors) {
+  Pieces pieces;
+  for (const auto& [name, tensor] : tensors) pieces.push_back({name, tensor.sizes().vec(), 0, tensor});
+  return pieces;
+}
+
 TensorMap JoinBatches(const std::vector<TensorMap>& batches) {
   TensorMap joined;
   for (const auto& entry : batches.at(0)) {

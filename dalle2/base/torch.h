@@ -21,6 +21,18 @@ using Tensors = std::vector<at::Tensor>;
 // Named values. In a batch, dimension 0 of each one counts the samples.
 using TensorMap = std::map<std::string, at::Tensor, std::less<>>;
 
+// A run of the elements of a named tensor, in row-major order.
+struct Piece {
+  std::string name;
+  std::vector<int64_t> shape;  // Of the whole.
+  int64_t begin;
+  at::Tensor values;
+};
+using Pieces = std::vector<Piece>;
+
+// Each tensor as one piece.
+Pieces AsPieces(const TensorMap& tensors);
+
 // Copies a host tensor to `device` without making the host wait for it.
 at::Tensor ToDevice(const at::Tensor& tensor, at::Device device);
 TensorMap ToDevice(const TensorMap& tensors, at::Device device);

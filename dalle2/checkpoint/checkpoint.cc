@@ -1,5 +1,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 
+#include <cmath>
+
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -39,22 +41,30 @@ std::string_view BytesOf(const at::Tensor& host) {
 
 }  // namespace
 
-absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const TensorMap& tensors) {
-  ASSIGN_OR_RETURN(File file, CreateFor(folder / file_name, tensors));
+absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const Pieces& pieces) {
+  std::vector<SafetensorsEntry> entries;
+  for (const auto& [name, shape, begin, tensor] : pieces) {
+    entries.push_back({name, "F32",
+                       tensor.numel() == c10::multiply_integers(shape) ? shape : std::vector{tensor.numel()},
+                       4 * tensor.numel()});
+  }
+  ASSIGN_OR_RETURN(File file, CreateSafetensors(folder / file_name, entries));
   Manifest manifest;
-  for (const auto& [name, tensor] : tensors) {
+  for (const auto& [name, shape, begin, tensor] : pieces) {
     const at::Tensor host = tensor.cpu().contiguous();
-    if (!host.isfinite().all().item<bool>()) return Failure(name, " is no longer finite. Lower optimizer.lr.");
+    if (!std::all_of(host.data_ptr<float>(), host.data_ptr<float>() + host.numel(),
+                     [](float value) { return std::isfinite(value); }))
+      return Failure(name, " is no longer finite. Lower optimizer.lr.");
     const std::string_view bytes = BytesOf(host);
     RETURN_IF_ERROR(file.Write(bytes));
     StoredTensor& stored = *manifest.add_tensors();
     stored.set_name(name);
-    stored.mutable_shape()->Assign(host.sizes().begin(), host.sizes().end());
+    stored.mutable_shape()->Assign(shape.begin(), shape.end());
     StoredTensor::Piece& piece = *stored.add_pieces();
     piece.set_file(file_name);
     piece.set_key(name);
-    piece.set_begin(0);
-    piece.set_end(host.numel());
+    piece.set_begin(begin);
+    piece.set_end(begin + host.numel());
     piece.set_crc32c(crc32c::Crc32c(bytes.data(), bytes.size()));
   }
   RETURN_IF_ERROR(file.Sync());
@@ -120,35 +130,58 @@ absl::Status CheckpointReader::ReadPiece(const StoredTensor::Piece& piece, float
   return absl::OkStatus();
 }
 
-absl::Status CheckpointReader::ReadInto(const TensorMap& tensors) {
+// `host` takes the elements from `begin` on.
+absl::Status CheckpointReader::Fill(const StoredTensor& stored, int64_t begin, const at::Tensor& host) {
+  const int64_t end = begin + host.numel();
+  std::vector<StoredTensor::Piece> pieces(stored.pieces().begin(), stored.pieces().end());
+  std::ranges::sort(pieces, {}, &StoredTensor::Piece::begin);
+  const int64_t size = c10::multiply_integers(stored.shape());
+  int64_t covered = 0;
+  for (const StoredTensor::Piece& piece : pieces) {
+    if (piece.begin() != covered || piece.end() < covered || piece.end() > size) break;
+    covered = piece.end();
+    const int64_t first = std::max(piece.begin(), begin);
+    const int64_t count = std::min(piece.end(), end) - first;
+    float* out = host.data_ptr<float>() + (first - begin);
+    if (count == piece.end() - piece.begin()) {
+      RETURN_IF_ERROR(ReadPiece(piece, out));
+    } else if (count > 0) {
+      // Its checksum is of all of it.
+      std::vector<float> whole(piece.end() - piece.begin());
+      RETURN_IF_ERROR(ReadPiece(piece, whole.data()));
+      std::copy_n(whole.begin() + (first - piece.begin()), count, out);
+    }
+  }
+  return covered == size ? absl::OkStatus()
+                         : Damaged(folder_ / kManifestName, "has pieces that do not make up ", stored.name(), ".");
+}
+
+absl::Status CheckpointReader::ReadPieces(const Pieces& wanted) {
   std::map<std::string_view, const StoredTensor*> by_name;
   for (const StoredTensor& stored : manifest_.tensors()) by_name[stored.name()] = &stored;
-  for (const auto& [name, tensor] : tensors) {
+  for (const auto& [name, shape, begin, tensor] : wanted) {
     const auto found = by_name.find(name);
-    if (found == by_name.end() || !std::ranges::equal(found->second->shape(), tensor.sizes())) {
-      return BadInput(folder_.string(), " has no ", name, " of shape [", absl::StrJoin(tensor.sizes(), ", "),
+    if (found == by_name.end() || !std::ranges::equal(found->second->shape(), shape)) {
+      return BadInput(folder_.string(), " has no ", name, " of shape [", absl::StrJoin(shape, ", "),
                       "], so it is of another model.");
     }
     const at::Tensor host = tensor.is_cpu() && tensor.is_contiguous() ? tensor : at::empty(tensor.sizes());
-    std::vector<StoredTensor::Piece> pieces(found->second->pieces().begin(), found->second->pieces().end());
-    std::ranges::sort(pieces, {}, &StoredTensor::Piece::begin);
-    int64_t filled = 0;
-    for (const StoredTensor::Piece& piece : pieces) {
-      if (piece.begin() != filled || piece.end() < filled || piece.end() > host.numel()) break;
-      RETURN_IF_ERROR(ReadPiece(piece, host.data_ptr<float>() + filled));
-      filled = piece.end();
-    }
-    if (filled != host.numel()) return Damaged(folder_ / kManifestName, "has pieces that do not make up ", name, ".");
+    RETURN_IF_ERROR(Fill(*found->second, begin, host));
     if (!host.is_same(tensor)) tensor.copy_(host);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> CheckpointReader::ReadWeights(const TensorMap& weights, bool averaged) {
+absl::Status CheckpointReader::Verify() {
+  for (const StoredTensor& stored : manifest_.tensors())
+    RETURN_IF_ERROR(Fill(stored, 0, at::empty({c10::multiply_integers(stored.shape())})));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> CheckpointReader::ReadWeightPieces(Pieces weights, bool averaged) {
   averaged = averaged && manifest_.config().ema().enabled();
-  TensorMap stored;
-  for (const auto& [name, tensor] : weights) stored[(averaged ? "ema/" : "weights/") + name] = tensor;
-  RETURN_IF_ERROR(ReadInto(stored));
+  for (Piece& piece : weights) piece.name.insert(0, averaged ? "ema/" : "weights/");
+  RETURN_IF_ERROR(ReadPieces(weights));
   return averaged;
 }
 

@@ -15,9 +15,9 @@ namespace dalle2 {
 
 inline constexpr int kCheckpointFormat = 1;
 
-// Writes and syncs one file of float32 tensors, from any device. Returns a manifest that lists only them.
-// It refuses values that are not finite.
-absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const TensorMap& tensors);
+// Writes and syncs one file of float32 pieces, from any device, with at most one of each tensor. Returns a manifest
+// that lists only them. It refuses values that are not finite.
+absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const Pieces& pieces);
 
 // A file for others to read, which belongs to no checkpoint. It is replaced atomically.
 absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors);
@@ -33,15 +33,24 @@ class CheckpointReader {
   const Manifest& manifest() const { return manifest_; }
 
   // Fills each tensor, on any device, with the one of its name, and verifies the checksums.
-  absl::Status ReadInto(const TensorMap& tensors);
+  absl::Status ReadInto(const TensorMap& tensors) { return ReadPieces(AsPieces(tensors)); }
+  // The same for parts of tensors, however the stored ones were cut.
+  absl::Status ReadPieces(const Pieces& wanted);
+  // Reads all, a tensor at a time.
+  absl::Status Verify();
 
   // The same for a network's weights, by their plain names: their moving average if that is wanted and there is one.
   // Returns whether it was read.
-  absl::StatusOr<bool> ReadWeights(const TensorMap& weights, bool averaged);
+  absl::StatusOr<bool> ReadWeights(const TensorMap& weights, bool averaged) {
+    return ReadWeightPieces(AsPieces(weights), averaged);
+  }
+  absl::StatusOr<bool> ReadWeightPieces(Pieces weights, bool averaged);
 
  private:
   CheckpointReader(Path folder, Manifest manifest) : folder_(std::move(folder)), manifest_(std::move(manifest)) {}
   absl::Status ReadPiece(const StoredTensor::Piece& piece, float* out);
+
+  absl::Status Fill(const StoredTensor& stored, int64_t begin, const at::Tensor& host);
 
   Path folder_;
   Manifest manifest_;

@@ -10,14 +10,9 @@ namespace {
 class PiecesTest : public testing::Test {
  protected:
   void SetUp() override {
-    manifest = WriteTensors(folder, "b.safetensors", {{"w", whole.flatten().slice(0, 3)}}).value();
-    StoredTensor& stored = *manifest.mutable_tensors(0);
-    stored.mutable_pieces(0)->set_begin(3);
-    stored.mutable_pieces(0)->set_end(10);
-    *stored.add_pieces() =
-        WriteTensors(folder, "a.safetensors", {{"w", whole.flatten().slice(0, 0, 3)}})->tensors(0).pieces(0);
-    stored.set_shape(0, 2);
-    stored.add_shape(5);
+    manifest = WriteTensors(folder, "b.safetensors", {{"w", {2, 5}, 3, whole.flatten().slice(0, 3)}}).value();
+    *manifest.mutable_tensors(0)->add_pieces() =
+        WriteTensors(folder, "a.safetensors", {{"w", {2, 5}, 0, whole.flatten().slice(0, 0, 3)}})->tensors(0).pieces(0);
     ASSERT_OK(WriteManifest(folder, manifest));
   }
 
@@ -36,6 +31,17 @@ TEST_F(PiecesTest, AreJoined) {
   ASSERT_OK(ReadInto(read));
   EXPECT_TRUE(at::equal(read, whole));
   EXPECT_THAT(ReadInto(at::zeros({5, 2})), IsBadInput("has no w of shape [5, 2]"));
+}
+
+TEST_F(PiecesTest, GiveAnyRange) {
+  ASSERT_OK_AND_ASSIGN(CheckpointReader reader, CheckpointReader::Open(folder));
+  for (int64_t begin = 0; begin < 10; ++begin) {
+    for (int64_t end = begin + 1; end <= 10; ++end) {
+      const at::Tensor read = at::empty({end - begin});
+      ASSERT_OK(reader.ReadPieces({{"w", {2, 5}, begin, read}}));
+      EXPECT_TRUE(at::equal(read, at::arange(begin, end, at::kFloat)));
+    }
+  }
 }
 
 TEST_F(PiecesTest, MustCoverTheTensor) {
@@ -64,7 +70,7 @@ TEST_F(PiecesTest, NoCutOrFlippedByteGivesWrongValues) {
 }
 
 TEST(WriteTest, RefusesValuesThatAreNotFinite) {
-  EXPECT_THAT(WriteTensors(NewFolder(), "a.safetensors", {{"w", at::ones({3}) / 0}}).status().message(),
+  EXPECT_THAT(WriteTensors(NewFolder(), "a.safetensors", AsPieces({{"w", at::ones({3}) / 0}})).status().message(),
               testing::HasSubstr("w is no longer finite"));
 }
 

@@ -30,9 +30,10 @@ absl::Status CheckpointHistory::Begin() const {
 
 absl::Status CheckpointHistory::Commit(int64_t step) const { return RenameDurably(Draft(), Folder(step)); }
 
-absl::Status CheckpointHistory::Prune(int keep) const {
+absl::Status CheckpointHistory::Prune(int keep, const std::function<bool(int64_t step)>& wanted) const {
   ASSIGN_OR_RETURN(const std::vector<int64_t> steps, Steps());
   for (size_t i = keep; keep > 0 && i < steps.size(); ++i) {
+    if (wanted(steps[i])) continue;
     RETURN_IF_ERROR(RenameDurably(Folder(steps[i]), Draft()));
     RETURN_IF_ERROR(RemoveTree(Draft()));
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -23,8 +24,8 @@ class CheckpointHistory {
   absl::Status Begin() const;
   absl::Status Commit(int64_t step) const;
 
-  // Deletes all but the newest `keep`. 0 keeps all.
-  absl::Status Prune(int keep) const;
+  // Deletes all but the newest `keep`, of which 0 keeps all, and those that are `wanted`.
+  absl::Status Prune(int keep, const std::function<bool(int64_t step)>& wanted) const;
   // Renames a damaged checkpoint, which its owner may still want to look at. Returns the new name.
   absl::StatusOr<Path> SetAside(int64_t step) const;
 

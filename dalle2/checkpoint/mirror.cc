@@ -74,7 +74,9 @@ absl::Status Mirror::Prune(int64_t newest) const {
   ASSIGN_OR_RETURN(const std::vector<int64_t> all, Steps(/*only_whole=*/false));
   for (const int64_t step : all) {
     const auto place = std::ranges::find(whole, step);
-    if (step >= newest || (place != whole.end() && (keep_ == 0 || place - whole.begin() < keep_))) continue;
+    if (step >= newest || (place != whole.end() && Exists(CheckpointHistory(folder_).Folder(step))) ||
+        (place != whole.end() && (keep_ == 0 || place - whole.begin() < keep_)))
+      continue;
     const Url url = UrlOf(step);
     const Request& request = storage_.options().request;
     if (place != whole.end())

@@ -22,6 +22,10 @@ namespace {
 
 using Flags = std::vector<gflags::CommandLineFlagInfo>;
 
+constexpr std::string_view kMemoryCures =
+    " For activations, lower train.micro_batch_size or set parallel.recompute=true. For the model's state, set "
+    "parallel.zero_stage or parallel.offload. `train --dry_run --device_gib=N` finds a layout that fits.";
+
 Flags FlagsOf(const Command& command) {
   Flags flags;
   gflags::GetAllFlags(&flags);
@@ -95,13 +99,14 @@ absl::StatusOr<int> Run(const Command& command, const std::vector<std::string>& 
   try {
     return command.run(rest);
   } catch (const c10::OutOfMemoryError& error) {
-    return Failure(error.what_without_backtrace(),
-                   " Try a smaller train.micro_batch_size, or parallel.recompute=true.");
+    return Failure(error.what_without_backtrace(), kMemoryCures);
   } catch (const c10::Error& error) {
-    return Failure(error.what_without_backtrace());
+    const std::string_view what = error.what_without_backtrace();
+    return Failure(what, absl::StrContains(what, "allocate memory") ? kMemoryCures : "");
+  } catch (const std::bad_alloc&) {
+    return Failure("out of memory.", kMemoryCures);
   } catch (const std::exception& error) {
-    const std::string_view what = error.what();
-    return Failure(absl::StrContains(what, "gloo") ? "another rank has ended or does not answer: " : "", what);
+    return Failure(error.what());
   }
 }
 

@@ -62,12 +62,10 @@ void Print(const Report& report) {
 absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
   const Manifest& manifest = reader.manifest();
+  RETURN_IF_ERROR(reader.Verify());
   int64_t parameters = 0;
-  for (const StoredTensor& stored : manifest.tensors()) {
-    const at::Tensor tensor = at::empty(std::vector<int64_t>(stored.shape().begin(), stored.shape().end()));
-    RETURN_IF_ERROR(reader.ReadInto({{stored.name(), tensor}}));
-    if (stored.name().starts_with("weights/")) parameters += tensor.numel();
-  }
+  for (const StoredTensor& stored : manifest.tensors())
+    parameters += stored.name().starts_with("weights/") ? c10::multiply_integers(stored.shape()) : 0;
   const Config& config = manifest.config();
   const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
   Report report = {{"model", config.decoder().has_upsampler() || model == nullptr ? "upsampler" : model->name()},
@@ -76,6 +74,7 @@ absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
                    {"samples", manifest.step() * config.train().global_batch_size()},
                    {"ema", config.ema().enabled()},
                    {"build", manifest.build()}};
+  if (manifest.has_val_loss()) report["val_loss"] = manifest.val_loss();
   if (!config.has_prior()) report["image_size"] = config.data().image_size();
   for (const FrozenModel& frozen : manifest.frozen())
     report[frozen.kind()] = {{"source", frozen.source()},

@@ -109,7 +109,8 @@ absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
     RETURN_IF_ERROR(MakeFolders(cache));
     names.push_back(cache);
   }
-  // Each node has its own, so the folder above it is bound.
+  // Each node has its own of these, so the folders above them are bound.
+  if (config.parallel().has_offload_dir()) names.push_back(Absolute(config.parallel().offload_dir()).parent_path());
   if (config.data().remote().has_cache_dir())
     names.push_back(Absolute(config.data().remote().cache_dir()).parent_path());
   for (const std::string& name : names) {

@@ -19,6 +19,7 @@ void RequestStop(int signal) {
 
 void CatchStopSignals() {
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) std::signal(signal, RequestStop);
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on files' sizes then acts as a full disk does.
   UnblockSignals();
 }
 

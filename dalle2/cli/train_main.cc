@@ -1,17 +1,14 @@
 
-#include <iostream>
 
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
-#include "dalle2/base/strings.h"
 #include "dalle2/cli/command.h"
+#include "dalle2/cli/dry_run.h"
 #include "dalle2/cli/load_config.h"
 #include "dalle2/cli/recipe_run.h"
 #include "dalle2/cli/stop_signals.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/distributed/local_ranks.h"
-#include "dalle2/tasks/task_factory.h"
-#include "dalle2/training/run_folder.h"
 #include "dalle2/training/trainer.h"
 #include "gflags/gflags.h"
 
@@ -22,7 +19,9 @@ DEFINE_string(output_dir, "", "Where checkpoints, metrics and grids go. Default:
 DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
 DEFINE_int64(max_steps, 0, "Save and stop at this step, without changing the schedule.");
-DEFINE_bool(dry_run, false, "Check the config and print the model's size. It reads no data and writes nothing.");
+DEFINE_bool(dry_run, false, "Check the config, and predict each rank's memory and traffic. It reads no data.");
+DEFINE_int32(ranks, 0, "--dry_run: predict for this many ranks.");
+DEFINE_double(device_gib, 0, "--dry_run: also suggest the lightest layout that fits a device of this size.");
 
 namespace dalle2 {
 namespace {
@@ -46,25 +45,11 @@ absl::StatusOr<Path> ConfigFile() {
   return file;
 }
 
-absl::Status DryRun(const Recipe::Stage& stage, int ranks) {
-  ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
-  if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
-  RETURN_IF_ERROR(SettleConfig(task.config, std::nullopt, ranks, ""));
-  const int64_t parameters = task.network.ParameterCount();
-  const bool ema = task.config.ema().enabled();
-  std::cout << "parameters: " << WithCommas(parameters) << " in " << task.network.Parameters().size() << " tensors and "
-            << task.network.blocks().size() << " blocks\n"
-            << "batch: " << task.config.train().global_batch_size() << " samples on " << ranks
-            << (ranks == 1 ? " rank\n" : " ranks\n")
-            << "memory of each rank, without activations: " << FormatBytes(4 * parameters * (ema ? 5 : 4))
-            << " (weights, gradients, Adam's moments" << (ema ? ", EMA)\n" : ")\n")
-            << "each checkpoint: " << FormatBytes(4 * parameters * (ema ? 4 : 3)) << "\n";
-  return absl::OkStatus();
-}
-
 absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** argv) {
   if (FLAGS_nproc < 1) return BadInput("--nproc must be at least 1.");
   if (FlagIsSet("max_steps") && FLAGS_max_steps < 1) return BadInput("--max_steps must be at least 1.");
+  if ((FlagIsSet("ranks") || FlagIsSet("device_gib")) && (!FLAGS_dry_run || FLAGS_ranks < 0 || FLAGS_device_gib < 0))
+    return BadInput("--ranks and --device_gib go with --dry_run, and must be above 0.");
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(const Path file, ConfigFile());
   std::vector<std::string> notes;
@@ -76,7 +61,8 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
     for (const std::string& note : notes) LOG(WARNING) << note;
   }
   if (FLAGS_dry_run) {
-    for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(DryRun(stage, world.size * FLAGS_nproc));
+    for (const Recipe::Stage& stage : stages)
+      RETURN_IF_ERROR(DryRun(stage, FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
     return kExitDone;
   }
 

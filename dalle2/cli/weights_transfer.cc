@@ -29,7 +29,10 @@ absl::Status WriteRun(ImportedStage stage) {
   *manifest.mutable_config() = stage.config;
   stage.imported.state.merge(InitialTrainerState());
   RETURN_IF_ERROR(WriteResolvedConfig(stage.folder, stage.config));
-  RETURN_IF_ERROR(SaveSnapshot(*GroupOfOne(), CheckpointHistory(stage.folder), manifest, stage.imported.state));
+  const std::unique_ptr<Communicator> alone = GroupOfOne();
+  Saver saver(*alone, CheckpointHistory(stage.folder));
+  saver.Begin(manifest, AsPieces(stage.imported.state), /*in_background=*/false);
+  RETURN_IF_ERROR(saver.Finish());
   LOG(INFO) << "Imported step " << manifest.step() << " into " << stage.folder.string()
             << ". `sample` can use it, and `train` can go on with it.";
   return absl::OkStatus();

@@ -250,7 +250,7 @@ bool TranslateTrain(JsonSection train, const Stage& stage, Config& config) {
   for (const auto* key : {"find_unused_parameters", "static_graph"})
     train.NoEffect(key, "no parameter is unused here.");
   train.NoEffect("save_latest", "the newest checkpoints are always kept.");
-  train.NoEffect("save_best", "the newest checkpoints are kept, and checkpoint.keep_last says how many.");
+  if (train.Bool("save_best", train.Take("save_best"), false)) config.mutable_checkpoint()->set_keep_best(true);
   train.NoEffect("save_immediately", "the output folder is tested before step 1.");
   train.Finish();
   return trained;

@@ -1,12 +1,14 @@
 #include "dalle2/distributed/c10d_group.h"
 
 #include <cstring>
+#include <map>
 
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/distributed/gloo_backend.h"
 #include "dalle2/distributed/gpu.h"
 #include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/watchdog.h"
 #include "torch/csrc/distributed/c10d/PrefixStore.hpp"
 #include "torch/csrc/distributed/c10d/TCPStore.hpp"
 
@@ -21,11 +23,16 @@ StorePtr Under(const std::string& prefix, const StorePtr& store) {
 
 class C10dGroup : public Communicator {
  public:
-  C10dGroup(World world, StorePtr store, const std::string& address, std::chrono::seconds timeout)
+  // A subgroup shares the watchdog of the whole job, and is closed with it.
+  C10dGroup(World world, StorePtr store, std::string address, std::chrono::seconds timeout, C10dGroup* whole = nullptr)
       : world_(std::move(world)),
+        address_(std::move(address)),
         timeout_(timeout),
+        whole_(whole == nullptr ? this : whole),
         store_(std::move(store)),
-        gloo_(MakeGlooBackend(Under("gloo", store_), world_, address, timeout)) {}
+        gloo_(MakeGlooBackend(Under("gloo", store_), world_, address_, timeout)) {
+    if (whole == nullptr) watchdog_ = std::make_unique<Watchdog>(world_, Gather(HostName()), timeout);
+  }
 
   // A back end's destructor waits for its collectives, which after an error may never end. The process is about to.
   ~C10dGroup() override {
@@ -36,41 +43,131 @@ class C10dGroup : public Communicator {
   int rank() const override { return world_.rank; }
   int size() const override { return world_.size; }
 
-  Wait AllReduce(const at::Tensor& tensor) override {
-    if (tensor.is_cuda() && !nccl_) nccl_ = MakeNcclBackend(Under("nccl", store_), world_, timeout_);
-    Tensors tensors = {tensor};
-    return [work = (tensor.is_cuda() ? nccl_ : gloo_)->allreduce(tensors)] { work->wait(); };
+  Wait AllReduce(const at::Tensor& tensor) override { return Sum(tensor); }
+
+  Wait ReduceScatter(const at::Tensor& part, const at::Tensor& whole) override {
+    if (whole.is_cuda())
+      return Await(Backend(whole)._reduce_scatter_base(const_cast<at::Tensor&>(part), const_cast<at::Tensor&>(whole)));
+    // Gloo's own is an all-reduce of a copy. This sends half as much.
+    const at::Tensor received = at::empty_like(whole);
+    return [wait = AllToAll(received, whole), received, part, ranks = size()]() mutable {
+      wait();
+      at::Tensor out = part;
+      at::sum_out(out, received.view({ranks, -1}), 0);
+    };
   }
 
-  std::vector<std::string> AllGather(const std::string& bytes) override {
-    const at::Tensor sizes = at::zeros({size()}, at::kLong);
-    sizes[rank()] = std::ssize(bytes);
-    AllReduce(sizes)();
-    const int64_t longest = std::max<int64_t>(sizes.max().item<int64_t>(), 1);
-    Tensors own = {at::zeros({longest}, at::kByte)};
-    std::memcpy(own[0].data_ptr(), bytes.data(), bytes.size());
-    std::vector<Tensors> all = {at::empty({size(), longest}, at::kByte).unbind()};
-    gloo_->allgather(all, own)->wait();
-    std::vector<std::string> result(size());
-    for (int i = 0; i < size(); ++i)
-      result[i].assign(static_cast<const char*>(all[0][i].data_ptr()), sizes[i].item<int64_t>());
-    return result;
+  Wait GatherParts(const at::Tensor& whole, const at::Tensor& part) override {
+    return Await(Backend(whole)._allgather_base(const_cast<at::Tensor&>(whole), const_cast<at::Tensor&>(part)));
   }
+
+  Wait AllToAll(const at::Tensor& received, const at::Tensor& whole) override {
+    std::vector<int64_t> equal_parts;
+    return Await(Backend(whole).alltoall_base(const_cast<at::Tensor&>(received), const_cast<at::Tensor&>(whole),
+                                              equal_parts, equal_parts));
+  }
+
+  void Exchange(int peer, const Tensors& out, const Tensors& in) override {
+    if (out.empty() && in.empty()) return;
+    const at::Tensor& any = out.empty() ? in[0] : out[0];
+    c10d::Backend& backend = Backend(any);
+    // NCCL would run a send and a receive one after the other, and so would the peer.
+    if (any.is_cuda()) backend.startCoalescing();
+    std::vector<Work> works;
+    Watched([&] {
+      for (const Tensors* tensors : {&out, &in}) {
+        for (int tag = 0; tag < std::ssize(*tensors); ++tag) {
+          Tensors one = {(*tensors)[tag]};
+          works.push_back(tensors == &out ? backend.send(one, peer, tag) : backend.recv(one, peer, tag));
+        }
+      }
+    });
+    if (any.is_cuda()) works = {backend.endCoalescing()};
+    for (const Work& work : works) Await(work)();
+  }
+
+  Communicator& Subgroup(const std::vector<int>& ranks) override {
+    if (std::ssize(ranks) == size()) return *this;
+    std::unique_ptr<Communicator>& group = subgroups_[ranks];
+    if (group != nullptr) return *group;
+    World part = world_;
+    part.rank = static_cast<int>(std::ranges::find(ranks, rank()) - ranks.begin());
+    part.size = static_cast<int>(ranks.size());
+    const std::string name = absl::StrCat("group/", ranks.front(), "-", ranks.back(), "-", ranks.size());
+    group = part.size == 1 ? GroupOfOne()
+                           : std::make_unique<C10dGroup>(part, Under(name, store_), address_, timeout_, whole_);
+    return *group;
+  }
+
+  std::vector<std::string> AllGather(const std::string& bytes) override { return Gather(bytes); }
 
   void Close() override {
+    for (const auto& [ranks, group] : subgroups_) group->Close();
     // NCCL's watchdog uses the store, so rank 0 must serve it until every rank's has stopped.
     if (nccl_) nccl_->shutdown();
     nccl_.reset();
+    Await(gloo_->barrier())();
+    // No rank leaves while another still watches it.
+    watchdog_ = nullptr;
     gloo_->barrier()->wait();
     gloo_.reset();
   }
 
  private:
+  using Work = c10::intrusive_ptr<c10d::Work>;
+
+  c10d::Backend& Backend(const at::Tensor& tensor) {
+    if (tensor.is_cuda() && !nccl_) nccl_ = MakeNcclBackend(Under("nccl", store_), world_, timeout_);
+    return tensor.is_cuda() ? *nccl_ : *gloo_;
+  }
+
+  // Runs `call`. If it fails, the exception says which rank is at fault.
+  void Watched(const std::function<void()>& call) const {
+    try {
+      call();
+    } catch (const std::exception& error) {
+      if (whole_->watchdog_ == nullptr) throw;
+      const std::string_view what = error.what();
+      throw std::runtime_error(absl::StrCat(whole_->watchdog_->Explain(), " (",
+                                            what.substr(0, std::min<size_t>(what.find('\n'), 200)), ")"));
+    }
+  }
+
+  Wait Await(const Work& work) const {
+    return [this, work] { Watched([&] { work->wait(); }); };
+  }
+
+  Wait Sum(const at::Tensor& tensor) {
+    // Pipeline stages make different calls, but not of this kind.
+    if (watchdog_ != nullptr) watchdog_->CountCall();
+    Tensors tensors = {tensor};
+    return Await(Backend(tensor).allreduce(tensors));
+  }
+
+  std::vector<std::string> Gather(const std::string& bytes) {
+    const at::Tensor sizes = at::zeros({world_.size}, at::kLong);
+    sizes[world_.rank] = std::ssize(bytes);
+    Sum(sizes)();
+    const int64_t longest = std::max<int64_t>(sizes.max().item<int64_t>(), 1);
+    Tensors own = {at::zeros({longest}, at::kByte)};
+    std::memcpy(own[0].data_ptr(), bytes.data(), bytes.size());
+    std::vector<Tensors> all = {at::empty({world_.size, longest}, at::kByte).unbind()};
+    Await(gloo_->allgather(all, own))();
+    std::vector<std::string> result(world_.size);
+    for (int i = 0; i < world_.size; ++i)
+      result[i].assign(static_cast<const char*>(all[0][i].data_ptr()), sizes[i].item<int64_t>());
+    return result;
+  }
+
   World world_;
+  std::string address_;
   std::chrono::seconds timeout_;
+  C10dGroup* whole_;
   StorePtr store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   c10::intrusive_ptr<c10d::Backend> nccl_;
+  std::unique_ptr<Watchdog> watchdog_;
+  std::map<std::vector<int>, std::unique_ptr<Communicator>> subgroups_;
 };
 
 std::string Arrival(int rank) { return absl::StrCat("arrived/", rank); }

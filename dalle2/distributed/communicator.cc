@@ -14,6 +14,13 @@ class Alone : public Communicator {
   Wait AllReduce(const at::Tensor& /*tensor*/) override {
     return [] {};
   }
+  Wait ReduceScatter(const at::Tensor& part, const at::Tensor& whole) override { return AllReduce(part.copy_(whole)); }
+  Wait GatherParts(const at::Tensor& whole, const at::Tensor& part) override { return AllReduce(whole.copy_(part)); }
+  Wait AllToAll(const at::Tensor& received, const at::Tensor& whole) override {
+    return AllReduce(received.copy_(whole));
+  }
+  void Exchange(int /*peer*/, const Tensors& /*out*/, const Tensors& /*in*/) override { LOG(FATAL) << "no other rank"; }
+  Communicator& Subgroup(const std::vector<int>& /*ranks*/) override { return *this; }
   std::vector<std::string> AllGather(const std::string& bytes) override { return {bytes}; }
   void Close() override {}
 };

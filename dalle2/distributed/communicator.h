@@ -25,6 +25,20 @@ class Communicator {
   // Starts to sum a tensor over the ranks, in place. All get the same bits. It may be on the host or on the device.
   virtual Wait AllReduce(const at::Tensor& tensor) = 0;
 
+  // Each takes flat tensors, in which `whole` is a part for each rank. A part may be a view of its own place there.
+  // The sum of all ranks' part r goes to rank r.
+  virtual Wait ReduceScatter(const at::Tensor& part, const at::Tensor& whole) = 0;
+  virtual Wait GatherParts(const at::Tensor& whole, const at::Tensor& part) = 0;
+  // Rank r's part s becomes rank s's part r.
+  virtual Wait AllToAll(const at::Tensor& received, const at::Tensor& whole) = 0;
+
+  // Sends `out` to a rank and receives `in` from it, as one operation, which that rank must mirror. The tensors are
+  // contiguous, and all on the host or all on the device. Only those two ranks call it.
+  virtual void Exchange(int peer, const Tensors& out, const Tensors& in) = 0;
+
+  // The group of these ranks, which all call it. It lives as long as this one, and is closed with it.
+  virtual Communicator& Subgroup(const std::vector<int>& ranks) = 0;
+
   // Each rank's bytes, by rank. It never touches the device.
   virtual std::vector<std::string> AllGather(const std::string& bytes) = 0;
 

@@ -3,6 +3,8 @@
 namespace dalle2 {
 namespace {
 
+using enum ParameterStore::Direction;
+
 class AutocastScope {
  public:
   explicit AutocastScope(const Executor::Options& options) : type_(options.device.type()) {
@@ -44,8 +46,16 @@ void AddByName(const std::vector<std::string>& names, const Tensors& gradients, 
 
 }  // namespace
 
-Executor::Executor(const Network& network, ParameterStore& store, const Options& options)
-    : network_(network), store_(store), options_(options) {
+Executor::Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
+                   const Options& options)
+    : network_(network),
+      blocks_(blocks),
+      pipeline_(pipeline),
+      store_(store),
+      options_(options),
+      incoming_(ValuesAcross(network, blocks.begin)),
+      outgoing_(ValuesAcross(network, blocks.end)),
+      outputs_(ValuesAcross(network, network.blocks().size())) {
   for (const Block& block : network.blocks()) computed_.insert(block.writes.begin(), block.writes.end());
 }
 
@@ -55,8 +65,27 @@ TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng,
   return network.Run(inputs, rng);
 }
 
-TensorMap Executor::Infer(const TensorMap& inputs, const Rng& rng) const {
-  return dalle2::Infer(network_, inputs, rng, options_);
+// With the stage at that distance, if there is one.
+void Executor::Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const {
+  const int peer = pipeline_.rank() + offset;
+  if (peer >= 0 && peer < pipeline_.size()) ExchangeValues(pipeline_, peer, names, options_.device, out, in);
+}
+
+TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
+  const at::NoGradGuard no_grad;
+  Exchange(-1, incoming_, nullptr, &values);
+  for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
+    store_.Acquire(i, kForward);
+    const Tensors outputs = RunBlock(i, network_.TakeInputs(i, values), rng);
+    store_.Release(i, kForward);
+    for (size_t j = 0; j < outputs.size(); ++j) values[network_.blocks()[i].writes[j]] = outputs[j];
+  }
+  Exchange(1, outgoing_, &values, nullptr);
+  Exchange(1, outputs_, nullptr, &values);
+  TensorMap outputs;
+  for (const std::string& name : outputs_) outputs[name] = values.at(name);
+  Exchange(-1, outputs_, &values, nullptr);
+  return outputs;
 }
 
 Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const {
@@ -69,34 +98,57 @@ at::Tensor Executor::Cut(const std::string& name, const at::Tensor& value) const
   return value.detach().requires_grad_(computed_.contains(name) && value.is_floating_point());
 }
 
-void Executor::Accumulate(TensorMap values, const Rng& rng, const LossFn& loss, MicroBatch micro_batch) {
-  const std::vector<Block>& blocks = network_.blocks();
-  std::vector<Pass> passes(blocks.size());
-  for (size_t i = 0; i < blocks.size(); ++i) {
-    Pass& pass = passes[i];
-    pass.inputs = network_.TakeInputs(i, values);
-    for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = Cut(blocks[i].reads[j], pass.inputs[j]);
-    const at::AutoGradMode keep_graph(!options_.recompute);
-    pass.outputs = RunBlock(i, pass.inputs, rng);
-    for (size_t j = 0; j < pass.outputs.size(); ++j) values[blocks[i].writes[j]] = pass.outputs[j];
-  }
-
-  std::vector<std::string> names;
-  Tensors outputs;
-  for (auto& [name, value] : values) {
-    names.push_back(name);
-    outputs.push_back(value = Cut(name, value));
-  }
-  TensorMap gradients;
-  AddByName(names, Differentiate({loss(values)}, {}, outputs), gradients);
-
-  for (size_t i = blocks.size(); i-- > 0;) {
-    if (options_.recompute) passes[i].outputs = RunBlock(i, passes[i].inputs, rng);
-    Backward(i, std::move(passes[i]), gradients, micro_batch);
+void Executor::Accumulate(const std::vector<Work>& micro_batches) {
+  const auto count = static_cast<int>(micro_batches.size());
+  std::vector<Flight> flights(count);
+  for (const auto& [kind, own, receives] : Schedule(pipeline_.rank(), pipeline_.size(), count)) {
+    const auto part = [&](int index, TensorMap Flight::* member) {
+      return index == Action::kNone ? nullptr : &(flights[index].*member);
+    };
+    if (kind == Action::Kind::kForward) Forward(micro_batches[own], flights[own]);
+    if (kind == Action::Kind::kBackward) Backward(micro_batches[own], flights[own], {own, count});
+    if (kind == Action::Kind::kWithNext)
+      Exchange(1, outgoing_, part(own, &Flight::values), part(receives, &Flight::gradients));
+    if (kind == Action::Kind::kWithPrevious)
+      Exchange(-1, incoming_, part(own, &Flight::gradients), part(receives, &Flight::values));
   }
 }
 
-void Executor::Backward(size_t index, Pass pass, TensorMap& gradients, MicroBatch micro_batch) {
+void Executor::Forward(const Work& work, Flight& flight) const {
+  TensorMap& values = flight.values;
+  values.insert(work.inputs.begin(), work.inputs.end());
+  for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
+    const Block& block = network_.blocks()[i];
+    Pass& pass = flight.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
+    for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = Cut(block.reads[j], pass.inputs[j]);
+    const at::AutoGradMode keep_graph(!options_.recompute);
+    store_.Acquire(i, kForward);
+    pass.outputs = RunBlock(i, pass.inputs, work.rng);
+    store_.Release(i, kForward);
+    for (size_t j = 0; j < pass.outputs.size(); ++j) values[block.writes[j]] = pass.outputs[j];
+  }
+}
+
+void Executor::Backward(const Work& work, Flight& flight, MicroBatch micro_batch) {
+  if (blocks_.end == network_.blocks().size()) {
+    TensorMap named;
+    Tensors outputs;
+    for (const std::string& name : outputs_) outputs.push_back(named[name] = Cut(name, flight.values.at(name)));
+    AddByName(outputs_, Differentiate({work.loss(named)}, {}, outputs), flight.gradients);
+  }
+  flight.values.clear();
+  for (size_t i = blocks_.end; i-- > blocks_.begin; flight.passes.pop_back()) {
+    Pass& pass = flight.passes.back();
+    store_.Acquire(i, kBackward);
+    if (options_.recompute) pass.outputs = RunBlock(i, pass.inputs, work.rng);
+    const Tensors gradients = ParameterGradients(i, std::move(pass), flight.gradients);
+    store_.Release(i, kBackward);
+    store_.AddGradients(i, gradients, micro_batch);
+  }
+}
+
+// It also trades the gradients of the block's outputs for those of its inputs.
+Tensors Executor::ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const {
   const Block& block = network_.blocks()[index];
   Tensors outputs;
   Tensors output_gradients;
@@ -109,7 +161,7 @@ void Executor::Backward(size_t index, Pass pass, TensorMap& gradients, MicroBatc
   for (const NamedParameter& named : block.parameters) pass.inputs.push_back(named.parameter->value);
   const Tensors found = Differentiate(outputs, output_gradients, pass.inputs);
   AddByName(block.reads, found, gradients);
-  store_.AddGradients(index, {found.begin() + std::ssize(block.reads), found.end()}, micro_batch);
+  return {found.begin() + std::ssize(block.reads), found.end()};
 }
 
 }  // namespace dalle2

@@ -1,15 +1,15 @@
 // Runs a network one block at a time, forward and backward. LibTorch's C++ modules have no hooks, so this loop is where
-// communication overlaps with backward and where activations are recomputed.
+// weights are gathered, where gradients start to travel, where activations are recomputed, and where a pipeline is cut.
 #pragma once
 
 #include <functional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "dalle2/base/rng.h"
-#include "dalle2/base/torch.h"
 #include "dalle2/distributed/parameter_store.h"
-#include "dalle2/nn/network.h"
+#include "dalle2/distributed/pipeline.h"
 
 namespace dalle2 {
 
@@ -20,15 +20,23 @@ class Executor {
     at::ScalarType precision = at::kFloat;  // Of the blocks' convolutions and matrix products.
     bool recompute = false;
   };
-  // From the network's outputs to the scalar to differentiate. It runs in fp32.
-  using LossFn = std::function<at::Tensor(const TensorMap&)>;
+  // A micro-batch. Every stage of a pipeline has all of the inputs.
+  struct Work {
+    TensorMap inputs;
+    Rng rng;
+    // From the network's outputs to the scalar to differentiate. It runs in fp32, on the last stage.
+    std::function<at::Tensor(const TensorMap&)> loss;
+  };
 
-  Executor(const Network& network, ParameterStore& store, const Options& options);
+  // `blocks` are those of this rank's stage.
+  Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
+           const Options& options);
 
-  TensorMap Infer(const TensorMap& inputs, const Rng& rng) const;
+  // All stages call it, and all get the outputs.
+  TensorMap Infer(TensorMap values, const Rng& rng) const;
 
-  // Adds the gradient of `loss` to the store.
-  void Accumulate(TensorMap values, const Rng& rng, const LossFn& loss, MicroBatch micro_batch);
+  // Puts the gradient of the sum of their losses into the store.
+  void Accumulate(const std::vector<Work>& micro_batches);
 
  private:
   // One block's graph, cut off from its neighbours'.
@@ -36,15 +44,28 @@ class Executor {
     Tensors inputs;
     Tensors outputs;
   };
+  struct Flight {
+    TensorMap values;
+    TensorMap gradients;
+    std::vector<Pass> passes;
+  };
 
   Tensors RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const;
-  void Backward(size_t index, Pass pass, TensorMap& gradients, MicroBatch micro_batch);
+  void Forward(const Work& work, Flight& flight) const;
+  void Backward(const Work& work, Flight& flight, MicroBatch micro_batch);
+  Tensors ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const;
   at::Tensor Cut(const std::string& name, const at::Tensor& value) const;
+  void Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const;
 
   const Network& network_;
+  BlockRange blocks_;
+  Communicator& pipeline_;
   ParameterStore& store_;
   Options options_;
   std::set<std::string> computed_;  // The values that blocks write.
+  std::vector<std::string> incoming_;
+  std::vector<std::string> outgoing_;
+  std::vector<std::string> outputs_;
 };
 
 // Runs the network without gradients, on whatever weights it is bound to.

@@ -3,99 +3,191 @@
 namespace dalle2 {
 namespace {
 
-constexpr int64_t kParameterAlignment = 64;  // Elements: 256 bytes, as cuDNN and cuBLAS like.
-
-int64_t RoundUp(int64_t value, int64_t multiple) { return (value + multiple - 1) / multiple * multiple; }
+// The views that autograd has saved stay valid, and find the new memory.
+void SetMemory(const at::Tensor& tensor, size_t bytes) {
+  const at::Storage& storage = tensor.storage();
+  storage.set_data_ptr_noswap(storage.allocator()->allocate(bytes));
+  storage.set_nbytes(bytes);
+}
 
 }  // namespace
 
-ParameterStore::ParameterStore(const Network& network, Communicator& group, at::Device device, int64_t bucket_bytes)
-    : group_(group), blocks_(network.blocks().size()) {
-  // Counted from the first block, whose message leaves last and is the only one that backward cannot hide.
-  int64_t bytes = 0;
-  for (size_t begin = 0, end = 1; end <= blocks_.size(); ++end) {
-    for (const NamedParameter& named : network.blocks()[end - 1].parameters) bytes += 4 * named.parameter->size();
-    if (bytes < (begin == 0 ? bucket_bytes / 16 : bucket_bytes) && end < blocks_.size()) continue;
-    AddBucket(network, begin, end, device);
-    begin = end;
-    bytes = 0;
+ParameterStore::ParameterStore(std::vector<BucketPlan> plans, const Mesh& mesh, const GradientSum::Options& options,
+                               at::Device device, StateMemory& memory)
+    : mesh_(mesh), options_(options), memory_(memory) {
+  for (BucketPlan& plan : plans) {
+    const int64_t length = plan.length;
+    Bucket& bucket = buckets_.emplace_back(Bucket{.plan = std::move(plan),
+                                                  .gradients = GradientSum(length, mesh, options, device),
+                                                  .weights = at::zeros({length}, device)});
+    for (const BucketPlan::Place& place : bucket.plan.places) {
+      Parameter& parameter = *place.named.parameter;
+      // With a version of its own, so that autograd does not mind the buffer being gathered again.
+      parameter.value = bucket.weights.narrow(0, place.offset, parameter.size())
+                            .view(parameter.shape)
+                            .variable_data()
+                            .requires_grad_();
+    }
+    masters_.push_back(memory.offloaded() || options.zero_stage == 3 ? memory.Zeros(length / mesh.shards.size())
+                                                                     : OwnPart(bucket));
+    Drop(bucket);
   }
-  Bind(weights());
+  source_ = masters_;
 }
 
-// A bucket is two slices in one buffer: the parameters that decay, and then the others.
-void ParameterStore::AddBucket(const Network& network, size_t begin, size_t end, at::Device device) {
-  std::vector<int64_t> lengths = {0, 0};
-  for (size_t block = begin; block < end; ++block) {
-    for (const NamedParameter& named : network.blocks()[block].parameters) {
-      const size_t half = named.parameter->shape.size() >= 2 ? 0 : 1;
-      blocks_[block].places.push_back({named, slices_.size() + half, lengths[half]});
-      lengths[half] += RoundUp(named.parameter->size(), kParameterAlignment);
-    }
-  }
-  for (int64_t& length : lengths) length = RoundUp(std::max<int64_t>(length, 1), kSliceMultiple);
-  const Tensors weights = at::zeros({lengths[0] + lengths[1]}, device).split_with_sizes(lengths);
-  blocks_[begin].completes = at::zeros({lengths[0] + lengths[1]}, device);
-  const Tensors gradients = blocks_[begin].completes.split_with_sizes(lengths);
-  slices_.push_back({weights[0], gradients[0], true});
-  slices_.push_back({weights[1], gradients[1], false});
-  for (size_t block = begin; block < end; ++block) {
-    for (const Place& place : blocks_[block].places) {
-      blocks_[block].gradients.push_back(View(place, slices_[place.slice].gradients));
-    }
-  }
+at::Tensor ParameterStore::OwnPart(const Bucket& bucket) const {
+  return bucket.weights.view({mesh_.shards.size(), -1})[mesh_.shards.rank()];
 }
 
-at::Tensor ParameterStore::View(const Place& place, const at::Tensor& buffer) {
-  return buffer.narrow(0, place.offset, place.named.parameter->size()).view(place.named.parameter->shape);
+size_t ParameterStore::BucketOf(size_t block) const {
+  return std::ranges::upper_bound(buckets_, block, {}, [](const Bucket& bucket) { return bucket.plan.blocks.end; }) -
+         buckets_.begin();
+}
+
+Tensors ParameterStore::gradients() const {
+  Tensors shards;
+  for (const Bucket& bucket : buckets_) shards.push_back(bucket.gradients.shard());
+  return shards;
+}
+
+int64_t ParameterStore::Decaying(size_t bucket) const {
+  const int64_t own = masters_[bucket].numel();
+  return std::clamp<int64_t>(buckets_[bucket].plan.decaying - mesh_.shards.rank() * own, 0, own);
+}
+
+Pieces ParameterStore::PiecesOf(const Tensors& shards, const std::string& prefix) const {
+  Pieces pieces;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    const int64_t first = mesh_.shards.rank() * shards[i].numel();
+    for (const auto& [named, block, offset] : buckets_[i].plan.places) {
+      const int64_t begin = std::max(offset, first);
+      const int64_t end = std::min(offset + named.parameter->size(), first + shards[i].numel());
+      if (begin < end)
+        pieces.push_back({prefix + named.name, named.parameter->shape, begin - offset,
+                          shards[i].slice(0, begin - first, end - first)});
+    }
+  }
+  return pieces;
 }
 
 void ParameterStore::Initialize(uint64_t seed) {
-  for (const BlockState& block : blocks_) {
-    for (const Place& place : block.places) {
-      View(place, slices_[place.slice].weights).copy_(InitialValue(place.named, seed));
+  std::map<std::string, NamedParameter> by_name;
+  for (const Bucket& bucket : buckets_) {
+    for (const BucketPlan::Place& place : bucket.plan.places) by_name[place.named.name] = place.named;
+  }
+  for (const Piece& piece : PiecesOf(masters_, ""))
+    piece.values.copy_(
+        InitialValue(by_name.at(piece.name), seed).flatten().narrow(0, piece.begin, piece.values.numel()));
+}
+
+// Starts to gather a bucket's weights. The first block that needs them waits.
+void ParameterStore::Fetch(size_t index) {
+  Bucket& bucket = buckets_[index];
+  if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
+  if (!std::exchange(bucket.present, true)) SetMemory(bucket.weights, bucket.weights.nbytes());
+  const at::Tensor own = OwnPart(bucket);
+  if (!source_[index].is_alias_of(own)) own.copy_(source_[index]);
+  memory_.Evict(source_[index]);
+  if (mesh_.shards.size() > 1) bucket.arrival = mesh_.shards.GatherParts(bucket.weights, own);
+}
+
+void ParameterStore::Drop(Bucket& bucket) const {
+  if (options_.zero_stage < 3 || !bucket.present) return;
+  if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
+  SetMemory(bucket.weights, 0);
+  bucket.present = false;
+}
+
+void ParameterStore::Publish(const Tensors& shards) {
+  source_ = shards;
+  for (size_t i = 0; i < buckets_.size(); ++i) {
+    Drop(buckets_[i]);
+    if (options_.zero_stage == 3) continue;
+    Fetch(i);
+    // Gloo gathers through a copy of the bucket, so few may be under way.
+    if (i >= 2 && buckets_[i - 2].arrival) std::exchange(buckets_[i - 2].arrival, nullptr)();
+  }
+  for (Bucket& bucket : buckets_) {
+    if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
+  }
+}
+
+void ParameterStore::With(const Tensors& shards, const std::function<void()>& work) {
+  // Where the masters are the weights' own memory, the two trade places. That takes no more memory than a bucket.
+  const bool trades = masters_[0].is_alias_of(buckets_[0].weights);
+  const auto use = [&](const Tensors& wanted) {
+    for (size_t i = 0; i < shards.size() && trades; ++i) {
+      const at::Tensor kept = shards[i].clone();
+      shards[i].copy_(masters_[i]);
+      masters_[i].copy_(kept);
     }
-  }
+    Publish(trades ? masters_ : wanted);
+  };
+  use(shards);
+  work();
+  use(masters_);
 }
 
-Tensors ParameterStore::weights() const {
-  Tensors buffers;
-  for (const Slice& slice : slices_) buffers.push_back(slice.weights);
-  return buffers;
+void ParameterStore::Acquire(size_t block, Direction direction) {
+  const size_t index = BucketOf(block);
+  if (!buckets_[index].present) Fetch(index);
+  // One bucket ahead.
+  if (const size_t next = direction == Direction::kForward ? index + 1 : index - 1;
+      next < buckets_.size() && !buckets_[next].present)
+    Fetch(next);
+  if (buckets_[index].arrival) std::exchange(buckets_[index].arrival, nullptr)();
 }
 
-TensorMap ParameterStore::Views(const Tensors& buffers) const {
-  TensorMap views;
-  for (const BlockState& block : blocks_) {
-    for (const Place& place : block.places) views[place.named.name] = View(place, buffers[place.slice]);
-  }
-  return views;
-}
-
-void ParameterStore::Bind(const Tensors& buffers) {
-  for (const BlockState& block : blocks_) {
-    for (const Place& place : block.places) {
-      place.named.parameter->value = View(place, buffers[place.slice]).detach().requires_grad_();
-    }
-  }
+void ParameterStore::Release(size_t block, Direction direction) {
+  const size_t index = BucketOf(block);
+  const BlockRange& blocks = buckets_[index].plan.blocks;
+  // The pass in the other direction starts with the bucket at this end.
+  if (direction == Direction::kForward ? block + 1 == blocks.end && index + 1 < buckets_.size()
+                                       : block == blocks.begin && index > 0)
+    Drop(buckets_[index]);
 }
 
 void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroBatch micro_batch) {
-  const BlockState& state = blocks_[block];
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    if (!gradients[i].defined()) {
-      if (micro_batch.first) state.gradients[i].zero_();
-    } else if (micro_batch.first) {
-      state.gradients[i].copy_(gradients[i]);
-    } else {
-      state.gradients[i].add_(gradients[i]);
-    }
+  Bucket& bucket = buckets_[BucketOf(block)];
+  for (auto gradient = gradients.begin(); const BucketPlan::Place& place : bucket.plan.places) {
+    if (place.block == block)
+      bucket.gradients.Add(place.offset, place.named.parameter->shape, *gradient++, micro_batch);
   }
-  if (micro_batch.last && state.completes.defined()) reductions_.push_back(group_.AllReduce(state.completes));
+  if (block != bucket.plan.blocks.begin) return;
+  if (GradientSum::Rest rest = bucket.gradients.Send(micro_batch); rest.step) sums_.push_back(std::move(rest));
+  // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce.
+  const bool in_place = options_.zero_stage == 0 && !options_.bitwise && !options_.in_16_bits;
+  while (!in_place && sums_.size() > 1) Advance();
+}
+
+void ParameterStore::Advance() {
+  const GradientSum::Rest rest = sums_.front().step();
+  sums_.pop_front();
+  if (rest.step) later_sums_.push_back(rest);
 }
 
 void ParameterStore::WaitForGradients() {
-  for (const Communicator::Wait& wait : std::exchange(reductions_, {})) wait();
+  while (!sums_.empty() || !later_sums_.empty()) {
+    if (sums_.empty()) std::swap(sums_, later_sums_);
+    Advance();
+  }
+}
+
+// In two levels: one fp32 running sum over millions of squares loses three digits. The ranks add only zeros to one
+// another's rows, which is exact.
+at::Tensor ParameterStore::GradientNorm() const {
+  Tensors parts;
+  for (const Bucket& bucket : buckets_) {
+    const at::Tensor own = at::linalg_vector_norm(bucket.gradients.shard().view({-1, kRowLength}), 2, 1);
+    const int64_t before = mesh_.shards.rank() * own.numel();
+    parts.push_back(at::constant_pad_nd(own, {before, bucket.plan.length / kRowLength - before - own.numel()})
+                        .narrow(0, 0, bucket.plan.used / kRowLength));
+  }
+  const at::Tensor rows = at::cat(parts);
+  mesh_.shards.AllReduce(rows)();
+  const at::Tensor squares = rows.to(at::kDouble).square().sum().view({1});
+  mesh_.pipeline.AllReduce(squares)();
+  return squares[0].sqrt().to(at::kFloat);
 }
 
 }  // namespace dalle2

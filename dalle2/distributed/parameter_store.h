@@ -1,68 +1,76 @@
-// Holds a network's weights and gradients in a few flat fp32 buffers, and sums the gradients over the ranks while
-// backward is still running. Each rank has all of both: this is data parallelism.
+// Holds the weights and gradients of a stage's blocks in a few flat fp32 buffers. A rank owns a shard of each, which
+// under ZeRO (Rajbhandari et al., 2020) is only a part. Gradients are summed while backward is still running.
 #pragma once
 
+#include <deque>
+#include <functional>
+#include <string>
 #include <vector>
 
-#include "dalle2/base/torch.h"
-#include "dalle2/distributed/communicator.h"
-#include "dalle2/nn/network.h"
+#include "dalle2/distributed/buckets.h"
+#include "dalle2/distributed/gradient_sum.h"
+#include "dalle2/distributed/state_memory.h"
 
 namespace dalle2 {
 
-struct MicroBatch {
-  bool first;  // Of this step.
-  bool last;
-};
-
 class ParameterStore {
  public:
-  // What the optimizer sees. Its length is a multiple of kSliceMultiple, and the padding stays zero.
-  struct Slice {
-    at::Tensor weights;
-    at::Tensor gradients;
-    bool decays;  // Its parameters have two dimensions or more.
-  };
-  static constexpr int64_t kSliceMultiple = 1024;
+  // Binds the parameters, which are zero until Publish. The mesh and the memory must outlive it.
+  ParameterStore(std::vector<BucketPlan> plans, const Mesh& mesh, const GradientSum::Options& options,
+                 at::Device device, StateMemory& memory);
 
-  // Binds the network's parameters, which are zero until Initialize. Neighbouring blocks share a buffer and a message
-  // until it has `bucket_bytes`.
-  ParameterStore(const Network& network, Communicator& group, at::Device device, int64_t bucket_bytes);
+  // What this rank owns of each bucket. Other state, such as Adam's moments, is laid out in the same way.
+  const Tensors& masters() const { return masters_; }
+  Tensors gradients() const;
+  // How many of a shard's first elements have weight decay.
+  int64_t Decaying(size_t bucket) const;
+  // The parts of the parameters in such shards, each named `prefix` + its name.
+  Pieces PiecesOf(const Tensors& shards, const std::string& prefix) const;
 
+  // Fills the master weights.
   void Initialize(uint64_t seed);
+  // Makes the network compute with them, after they have changed.
+  void Publish() { Publish(masters_); }
+  // Makes it compute with other shards for a while.
+  void With(const Tensors& shards, const std::function<void()>& work);
 
-  const std::vector<Slice>& slices() const { return slices_; }
-  Tensors weights() const;
-
-  // `buffers` is laid out as weights(): an optimizer's moments, say. Returns each parameter's part, by name.
-  TensorMap Views(const Tensors& buffers) const;
-  // Makes the network read its weights from `buffers`. Nothing is copied.
-  void Bind(const Tensors& buffers);
+  // A block's weights can be read only between these two. Blocks must come in their order, or in its reverse.
+  enum class Direction { kForward, kBackward };
+  void Acquire(size_t block, Direction direction);
+  void Release(size_t block, Direction direction);
 
   // Takes a gradient for each of the block's parameters, where undefined means zero. Blocks come last to first.
   void AddGradients(size_t block, const Tensors& gradients, MicroBatch micro_batch);
   // After the last micro-batch, waits until the gradients are the sums over all ranks.
   void WaitForGradients();
+  // Over all stages, and with the same bits however the shards are cut. A scalar on the device.
+  at::Tensor GradientNorm() const;
 
  private:
-  struct Place {
-    NamedParameter named;
-    size_t slice;
-    int64_t offset;
-  };
-  struct BlockState {
-    std::vector<Place> places;
-    Tensors gradients;
-    at::Tensor completes;  // The gradient buffer of the bucket, if this is its first block and so the last to finish.
+  struct Bucket {
+    BucketPlan plan;
+    GradientSum gradients;
+    at::Tensor weights;  // Under ZeRO-3 its memory is there only while it is needed.
+    Communicator::Wait arrival;
+    bool present = true;
   };
 
-  void AddBucket(const Network& network, size_t begin, size_t end, at::Device device);
-  static at::Tensor View(const Place& place, const at::Tensor& buffer);
+  size_t BucketOf(size_t block) const;
+  at::Tensor OwnPart(const Bucket& bucket) const;
+  void Publish(const Tensors& shards);
+  void Fetch(size_t index);
+  void Drop(Bucket& bucket) const;
+  void Advance();
 
-  Communicator& group_;
-  std::vector<BlockState> blocks_;
-  std::vector<Slice> slices_;
-  std::vector<Communicator::Wait> reductions_;
+  const Mesh& mesh_;
+  GradientSum::Options options_;
+
+  StateMemory& memory_;
+  std::deque<Bucket> buckets_;
+  Tensors masters_;  // Views of the weights, unless they are offloaded or under ZeRO-3.
+  Tensors source_;   // What the weights are gathered from.
+  std::deque<GradientSum::Rest> sums_;
+  std::deque<GradientSum::Rest> later_sums_;  // Their second steps, which are waited for at the end.
 };
 
 }  // namespace dalle2

@@ -22,6 +22,11 @@ int64_t Network::ParameterCount() const {
   return count;
 }
 
+std::optional<size_t> Network::LastReader(const std::string& name) const {
+  const auto found = last_reader_.find(name);
+  return found == last_reader_.end() ? std::nullopt : std::optional(found->second);
+}
+
 Tensors Network::TakeInputs(size_t index, TensorMap& values) const {
   const Block& block = blocks_[index];
   Tensors inputs;

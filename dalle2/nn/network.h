@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,9 @@ class Network {
   const std::vector<Block>& blocks() const { return blocks_; }
   std::vector<NamedParameter> Parameters() const;
   int64_t ParameterCount() const;
+
+  // Nothing if it is an output.
+  std::optional<size_t> LastReader(const std::string& name) const;
 
   // Moves the inputs of block `index` out of `values`. Those that a later block reads stay there as well.
   Tensors TakeInputs(size_t index, TensorMap& values) const;

@@ -15,45 +15,32 @@ double LearningRate(const OptimizerConfig& config, int64_t step) {
                                       : lr;
 }
 
-AdamW::AdamW(OptimizerConfig config, std::vector<Slice> slices)
-    : config_(std::move(config)), slices_(std::move(slices)), updates_(at::zeros({}, slices_.at(0).weights.options())) {
-  for (const Slice& slice : slices_) {
-    first_moments_.push_back(at::zeros_like(slice.weights));
-    second_moments_.push_back(at::zeros_like(slice.weights));
-  }
-}
-
-// In two levels: one fp32 running sum over millions of squares loses three digits.
-at::Tensor AdamW::GradientNorm() const {
-  Tensors rows;
-  for (const Slice& slice : slices_) rows.push_back(at::linalg_vector_norm(slice.gradients.view({-1, 1024}), 2, 1));
-  return at::linalg_vector_norm(at::cat(rows).to(at::kDouble)).to(at::kFloat);
-}
-
-AdamW::Outcome AdamW::Step(double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
-  const at::Tensor norm = GradientNorm() / loss_scale;
+AdamW::Decision AdamW::Decide(const at::Tensor& scaled_norm, const at::Tensor& loss, const at::Tensor& loss_scale) {
+  const at::Tensor norm = scaled_norm / loss_scale;
   const at::Tensor skipped = (~(norm.isfinite() & loss.isfinite())).to(at::kFloat);
-  at::Tensor divisor = loss_scale;
+  at::Tensor divisor = loss_scale.clone();
   if (config_.max_grad_norm() > 0) divisor = divisor * ((norm + 1e-6) / config_.max_grad_norm()).clamp_min(1);
-  updates_.add_(1 - skipped);
+  return {norm, skipped, divisor, updates_.add_(1 - skipped)};
+}
+
+void AdamW::Update(const std::vector<Slice>& slices, double lr, const Decision& decision) const {
   for (const bool decays : {true, false}) {
     Tensors weights;
     Tensors gradients;
     Tensors first;
     Tensors second;
-    for (size_t i = 0; i < slices_.size(); ++i) {
-      if (slices_[i].decays != decays) continue;
-      weights.push_back(slices_[i].weights);
-      gradients.push_back(slices_[i].gradients);
-      first.push_back(first_moments_[i]);
-      second.push_back(second_moments_[i]);
+    for (const Slice& slice : slices) {
+      if (slice.decays != decays || slice.weights.numel() == 0) continue;
+      weights.push_back(slice.weights);
+      gradients.push_back(slice.gradients);
+      first.push_back(slice.first_moments);
+      second.push_back(slice.second_moments);
     }
     if (weights.empty()) continue;
-    at::_fused_adamw_(weights, gradients, first, second, {}, Tensors(weights.size(), updates_), lr, config_.beta1(),
-                      config_.beta2(), decays ? config_.weight_decay() : 0, config_.eps(), /*amsgrad=*/false,
-                      /*maximize=*/false, divisor, skipped);
+    at::_fused_adamw_(weights, gradients, first, second, {}, Tensors(weights.size(), decision.updates), lr,
+                      config_.beta1(), config_.beta2(), decays ? config_.weight_decay() : 0, config_.eps(),
+                      /*amsgrad=*/false, /*maximize=*/false, decision.divisor, decision.skipped);
   }
-  return {norm, skipped};
 }
 
 }  // namespace dalle2

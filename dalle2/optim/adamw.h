@@ -13,35 +13,39 @@ double LearningRate(const OptimizerConfig& config, int64_t step);
 
 class AdamW {
  public:
-  // Flat, and a multiple of 1024 long.
+  // Flat, and of one length.
   struct Slice {
     at::Tensor weights;
     at::Tensor gradients;
+    at::Tensor first_moments;
+    at::Tensor second_moments;
     bool decays;
   };
-  // Scalars on the device.
-  struct Outcome {
+  // Scalars.
+  struct Decision {
     at::Tensor grad_norm;  // Before clipping.
     at::Tensor skipped;    // 1 or 0, as a float.
+    at::Tensor divisor;    // Of the gradients.
+    at::Tensor updates;
+
+    Decision To(at::Device device) const {
+      return {grad_norm.to(device), skipped.to(device), divisor.to(device), updates.to(device)};
+    }
   };
 
-  AdamW(OptimizerConfig config, std::vector<Slice> slices);
+  AdamW(OptimizerConfig config, at::Device device) : config_(std::move(config)), updates_(at::zeros({}, device)) {}
 
-  // Divides the gradients by `loss_scale`, clips them and updates. If they or `loss` are not finite it changes nothing.
-  Outcome Step(double lr, const at::Tensor& loss, const at::Tensor& loss_scale);
+  // Begins a step. The gradients, and so their norm, are `loss_scale` times too large. If they or `loss` are not
+  // finite, the step changes nothing.
+  Decision Decide(const at::Tensor& scaled_norm, const at::Tensor& loss, const at::Tensor& loss_scale);
+  // Unscales, clips and updates. The decision must be on the slices' device.
+  void Update(const std::vector<Slice>& slices, double lr, const Decision& decision) const;
 
-  // The state to save: a buffer for each slice, and the number of steps that were not skipped.
-  const Tensors& first_moments() const { return first_moments_; }
-  const Tensors& second_moments() const { return second_moments_; }
+  // The steps that were not skipped. A checkpoint holds it.
   const at::Tensor& updates() const { return updates_; }
 
  private:
-  at::Tensor GradientNorm() const;
-
   OptimizerConfig config_;
-  std::vector<Slice> slices_;
-  Tensors first_moments_;
-  Tensors second_moments_;
   at::Tensor updates_;
 };
 

@@ -1,4 +1,4 @@
-// An exponential moving average of flat weight buffers, on the schedule of ema-pytorch.
+// An exponential moving average of the weights, on the schedule of ema-pytorch.
 #pragma once
 
 #include "dalle2/base/torch.h"
@@ -6,20 +6,12 @@
 
 namespace dalle2 {
 
-class Ema {
- public:
-  // Starts as a copy of `weights`, and keeps reading them.
-  Ema(EmaConfig config, Tensors weights);
+inline bool EmaMovesAt(const EmaConfig& config, int64_t step) {
+  return config.enabled() && (step - 1) % config.update_every() == 0;
+}
 
-  // After the optimizer's step `step`, from 1. `skipped` is 1 or 0, on the device.
-  void Update(int64_t step, const at::Tensor& skipped);
-
-  const Tensors& averages() const { return averages_; }
-
- private:
-  EmaConfig config_;
-  Tensors weights_;
-  Tensors averages_;
-};
+// After the optimizer's step `step`, from 1, if the average moves at it. `skipped` is 1 or 0, on their device.
+void UpdateEma(const EmaConfig& config, int64_t step, const at::Tensor& skipped, const at::Tensor& weights,
+               const at::Tensor& average);
 
 }  // namespace dalle2

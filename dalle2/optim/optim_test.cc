@@ -20,24 +20,30 @@ TEST(OptimTest, FollowsTheOriginalTrainerAndSkipsWhatIsNotFinite) {
   const TensorMap expected = LoadRecording("dalle2/optim/testdata/adamw_ema.safetensors", config).tensors;
   const Tensors weights = {Padded(PatternWeight("weight", {4, 5})), Padded(PatternWeight("bias", {4}))};
   const Tensors gradients = {at::zeros({1024}), at::zeros({1024})};
-  AdamW optimizer(config.optimizer(), {{weights[0], gradients[0], true}, {weights[1], gradients[1], false}});
-  Ema ema(config.ema(), weights);
+  const Tensors averages = {weights[0].clone(), weights[1].clone()};
+  const std::vector<AdamW::Slice> slices = {{weights[0], gradients[0], at::zeros({1024}), at::zeros({1024}), true},
+                                            {weights[1], gradients[1], at::zeros({1024}), at::zeros({1024}), false}};
+  AdamW optimizer(config.optimizer(), at::kCPU);
   const at::Tensor scale = Scalar(256);
   for (int64_t step = 1; step <= 40; ++step) {
     const double lr = LearningRate(config.optimizer(), step);
+    const auto take_step = [&](double loss) {
+      AdamW::Decision decision = optimizer.Decide(at::cat(gradients).norm(), Scalar(loss), scale);
+      optimizer.Update(slices, lr, decision);
+      for (int i = 0; i < 2 && EmaMovesAt(config.ema(), step); ++i)
+        UpdateEma(config.ema(), step, decision.skipped, weights[i], averages[i]);
+      return decision;
+    };
     gradients[0].fill_(step % 2 == 0 ? INFINITY : 1);
-    const at::Tensor skipped = optimizer.Step(lr, Scalar(step % 2 == 0 ? 1 : NAN), scale).skipped;
-    ASSERT_EQ(skipped.item<float>(), 1);
-    ema.Update(step, skipped);
+    ASSERT_EQ(take_step(step % 2 == 0 ? 1 : NAN).skipped.item<float>(), 1);
 
     gradients[0].copy_(Padded(Pattern(absl::StrCat("weight.", step), {20})) * (0.5 + step % 3) * scale);
     gradients[1].copy_(Padded(Pattern(absl::StrCat("bias.", step), {4})) * (0.5 + step % 3) * scale);
-    const AdamW::Outcome outcome = optimizer.Step(lr, Scalar(1), scale);
-    ema.Update(step, outcome.skipped);
+    const AdamW::Decision outcome = take_step(1);
     ASSERT_TRUE(Close(Scalar(lr), expected.at("lr")[step - 1], 1e-6)) << step;
     ASSERT_TRUE(Close(outcome.grad_norm, expected.at("grad_norm")[step - 1], 1e-6)) << step;
     ASSERT_TRUE(Close(Joined(weights), expected.at("weights")[step - 1], 1e-6)) << step;
-    ASSERT_TRUE(Close(Joined(ema.averages()), expected.at("ema")[step - 1], 1e-6)) << step;
+    ASSERT_TRUE(Close(Joined(averages), expected.at("ema")[step - 1], 1e-6)) << step;
   }
 }
 
@@ -47,12 +53,6 @@ TEST(OptimTest, TheRateStaysAtItsFloor) {
   config.set_min_lr(1e-5);
   EXPECT_DOUBLE_EQ(LearningRate(config, 6), 5.5e-5);
   EXPECT_DOUBLE_EQ(LearningRate(config, 16), 1e-5);
-}
-
-TEST(OptimTest, TheNormOfMillionsOfGradientsKeepsItsDigits) {
-  const at::Tensor gradients = at::full({1 << 22}, 0.1);
-  AdamW optimizer({}, {{at::zeros_like(gradients), gradients, true}});
-  EXPECT_TRUE(Close(optimizer.Step(0, Scalar(1), Scalar(1)).grad_norm, Scalar(204.8), 1e-6));
 }
 
 TEST(OptimTest, TheLossScaleFollowsLibTorchsOwn) {

@@ -59,6 +59,18 @@ absl::StatusOr<OpenedData> OpenData(const Config& config, SampleSpec spec, const
 
 absl::Status AddFeed(const SampleSpec& spec, Task& task) {
   task.prepare_data = [config = task.config](const Path& folder) { return PrepareData(config, folder); };
+  task.blank_batch = [size = task.config.data().image_size(), spec](int64_t samples) {
+    TensorMap batch;
+    const auto add = [&](const char* name, at::IntArrayRef shape) {
+      if (c10::multiply_integers(shape) > 0) batch[name] = at::zeros(shape);
+    };
+    add("image", {samples, spec.channels, size, size});
+    add("image_embed", {samples, spec.image_embed_dim});
+    add("text_embed", {samples, spec.text_embed_dim});
+    add("text_encodings", {samples, ClipConfig::Text().context_length(), spec.text_encoding_dim});
+    if (spec.always_tokens) batch["tokens"] = at::zeros({samples, spec.context_length}, at::kLong);
+    return batch;
+  };
   task.open_data = [config = task.config, spec](const Path& folder) { return OpenFeed(config, spec, folder); };
   return CheckDataConfig(task.config.data(), spec);
 }

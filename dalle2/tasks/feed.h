@@ -26,7 +26,7 @@ struct OpenedData {
 
 absl::StatusOr<OpenedData> OpenData(const Config& config, SampleSpec spec, const Path& run_folder);
 
-// Checks the data section, and sets prepare_data and open_data.
+// Checks the data section, and sets prepare_data, open_data and blank_batch.
 absl::Status AddFeed(const SampleSpec& spec, Task& task);
 
 }  // namespace dalle2

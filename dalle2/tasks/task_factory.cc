@@ -16,8 +16,14 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
   if (config.model_case() == Config::MODEL_NOT_SET)
     return BadInput("the config has no model. Add a section decoder { ... }, prior { ... } or clip { ... }.");
   RETURN_IF_ERROR(CheckTrainConfig(config));
-  if (config.has_prior()) return MakePriorTask(config, device);
-  return config.has_clip() ? MakeClipTask(config, device) : MakeDecoderTask(config, device);
+  const auto make = config.has_clip() ? MakeClipTask : MakeDecoderTask;
+  ASSIGN_OR_RETURN(Task task, (config.has_prior() ? MakePriorTask : make)(config, device));
+  if (const auto blocks = std::ssize(task.network.blocks()); config.parallel().pipeline_stages() > blocks) {
+    return BadInput("parallel.pipeline_stages is ", config.parallel().pipeline_stages(), ", and the network has only ",
+                    blocks, " blocks. Lower it.");
+  }
+  task.on_host = [config] { return MakeTask(config, at::kCPU).value(); };
+  return task;
 }
 
 SampleSpec SpecOf(const Config& config) {

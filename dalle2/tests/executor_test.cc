@@ -52,25 +52,30 @@ TensorMap PlainGradients(const std::string& name) {
 }
 
 TensorMap ExecutorGradients(const Model& model, Communicator& group, int64_t micro_batch, bool recompute) {
-  ParameterStore store(model.network, group, at::kCPU, /*bucket_bytes=*/50000);
-  for (const auto& [name, view] : store.Views(store.weights())) view.copy_(PatternWeight(name, view.sizes()));
-  Executor executor(model.network, store, {.recompute = recompute});
+  const Mesh mesh = Mesh::Create(group, {.data = group.size()});
+  const BlockRange all = {0, model.network.blocks().size()};
+  StateMemory memory(at::kCPU);
+  ParameterStore store(PlanBuckets(model.network, all, /*bucket_bytes=*/50000, 1), mesh, {}, at::kCPU, memory);
+  for (const Piece& piece : store.PiecesOf(store.masters(), ""))
+    piece.values.copy_(PatternWeight(piece.name, piece.shape).flatten());
+  Executor executor(model.network, all, mesh.pipeline, store, {.recompute = recompute});
   const int64_t first = group.rank() * kBatch / group.size();
   const int64_t last = first + kBatch / group.size();
+  std::vector<Executor::Work> works;
+  for (int64_t begin = first; begin < last; begin += micro_batch) {
+    const Objective::Example example = model.Example(begin, std::min(begin + micro_batch, last));
+    works.push_back({example.inputs, Rng(0), [&model, example](const TensorMap& outputs) {
+                       return model.decoder->Loss(outputs, example.targets).sum() / kBatch;
+                     }});
+  }
   for (int step = 0; step < 2; ++step) {  // The second must not add to the first.
-    for (int64_t begin = first; begin < last; begin += micro_batch) {
-      const int64_t end = std::min(begin + micro_batch, last);
-      const Objective::Example example = model.Example(begin, end);
-      const auto loss = [&](const TensorMap& outputs) {
-        return model.decoder->Loss(outputs, example.targets).sum() / kBatch;
-      };
-      executor.Accumulate(example.inputs, Rng(0), loss, {begin == first, end == last});
-    }
+    executor.Accumulate(works);
     store.WaitForGradients();
   }
-  Tensors buffers;
-  for (const ParameterStore::Slice& slice : store.slices()) buffers.push_back(slice.gradients);
-  return store.Views(buffers);
+  TensorMap gradients;
+  for (const Piece& piece : store.PiecesOf(store.gradients(), ""))
+    gradients[piece.name] = piece.values.view(piece.shape);
+  return gradients;
 }
 
 class ExecutorTest : public testing::TestWithParam<std::tuple<const char*, int, bool>> {};
@@ -112,6 +117,11 @@ class Diary : public Communicator {
     events_ += 's';
     return [this] { events_ += 'w'; };
   }
+  Wait ReduceScatter(const at::Tensor& part, const at::Tensor& /*whole*/) override { return AllReduce(part); }
+  Wait GatherParts(const at::Tensor& whole, const at::Tensor& /*part*/) override { return AllReduce(whole); }
+  Wait AllToAll(const at::Tensor& received, const at::Tensor& /*whole*/) override { return AllReduce(received); }
+  void Exchange(int /*peer*/, const Tensors& /*out*/, const Tensors& /*in*/) override {}
+  Communicator& Subgroup(const std::vector<int>& /*ranks*/) override { return *this; }
   std::vector<std::string> AllGather(const std::string& bytes) override { return {bytes}; }
   void Close() override {}
 
@@ -136,6 +146,19 @@ TEST(OverlapTest, GradientsLeaveDuringTheLastBackwardAndAreWaitedForAfterIt) {
   ExecutorGradients(model, diary, 3, false);
   const std::string first_micro_batch(watched.blocks().size(), 'b');
   EXPECT_THAT(events, testing::MatchesRegex("(" + first_micro_batch + "(b+s){3,}w+){2}"));
+}
+
+TEST(StoreTest, TheNormOfMillionsOfGradientsKeepsItsDigits) {
+  Parameter parameter = {.shape = {1 << 22}};
+  Network network;
+  network.Add({.parameters = {{"w", &parameter}}});
+  const auto alone = GroupOfOne();
+  const Mesh mesh = Mesh::Create(*alone, {});
+  StateMemory memory(at::kCPU);
+  ParameterStore store(PlanBuckets(network, {0, 1}, 0, 1), mesh, {}, at::kCPU, memory);
+  store.AddGradients(0, {at::full({1 << 22}, 0.1)}, {});
+  store.WaitForGradients();
+  EXPECT_TRUE(Close(store.GradientNorm(), at::full({}, 204.8), 1e-6));
 }
 
 }  // namespace

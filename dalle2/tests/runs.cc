@@ -125,6 +125,26 @@ testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expe
   return testing::AssertionSuccess();
 }
 
+testing::AssertionResult SameToRounding(const Path& run, const Path& expected) {
+  if (Metric(expected).empty()) return testing::AssertionFailure() << "no steps";
+  for (const std::string name : {"loss", "grad_norm", "val_loss", "val_loss_ema", "val_predicted_to_unrelated"}) {
+    const std::map<int, double> actual = Metric(run, name);
+    for (const auto& [step, value] : Metric(expected, name)) {
+      // A cosine may be near 0.
+      if (actual.contains(step) &&
+          std::abs(actual.at(step) - value) <= 2e-5 * (name.ends_with("unrelated") ? 1 : value))
+        continue;
+      return testing::AssertionFailure() << name << " of step " << step << " is not " << value << ": "
+                                         << testing::PrintToString(actual);
+    }
+  }
+  const TensorMap state = SavedState(run);
+  for (const auto& [name, tensor] : SavedState(expected)) {
+    if (testing::AssertionResult close = Close(state.at(name), tensor, 1e-5, 1); !close) return close << " in " << name;
+  }
+  return testing::AssertionSuccess();
+}
+
 RunTest::RunTest(const std::string& family) : root(NewFolder()) {
   Config config;
   CHECK_EQ(ParseText(TinyConfig(data), "", config), absl::OkStatus());

@@ -37,6 +37,9 @@ std::string SaveNpy(const Path& path, const at::Tensor& tensor);
 
 testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected);
 
+// The metrics and the newest checkpoints of two runs.
+testing::AssertionResult SameToRounding(const Path& run, const Path& expected);
+
 // Matches a Finished whose output holds `text`.
 MATCHER_P2(Ends, status, text, "") {  // NOLINT(readability-identifier-naming)
   *result_listener << "status " << arg.status << " and output:\n" << arg.output;

@@ -37,22 +37,6 @@ class SameRunTest : public RunTest {
     }
   }
 
-  void ExpectSameToRounding(const std::string& run, const std::string& unbroken) const {
-    for (const char* name : {"loss", "grad_norm", "val_loss", "val_loss_ema"}) {
-      const std::map<int, double> expected = Metric(root / unbroken, name);
-      const std::map<int, double> actual = Metric(root / run, name);
-      ASSERT_FALSE(expected.empty()) << name;
-      ASSERT_EQ(actual.size(), expected.size());
-      for (const auto& [step, value] : expected)
-        EXPECT_NEAR(actual.at(step), value, 2e-5 * value) << run << " " << name << " " << step;
-    }
-    for (const auto& [step, value] : Metric(root / unbroken, "val_predicted_to_unrelated"))
-      EXPECT_NEAR(Metric(root / run, "val_predicted_to_unrelated").at(step), value, 2e-5);
-    const TensorMap state = SavedState(root / run);
-    for (const auto& [name, tensor] : SavedState(root / unbroken))
-      EXPECT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << run << " " << name;
-  }
-
   size_t LoggedSteps(const std::string& run) const {
     return std::ranges::count(ReadFile(root / run / "metrics.jsonl").value_or(""), '\n');
   }
@@ -121,13 +105,13 @@ TEST_P(FamilyTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
                                           {"--nproc=3", "data.threads=2", "parallel.bucket_mib=16"}};
   for (const Arguments& layout : layouts) {
     ASSERT_THAT(Train(layout[0], layout), Ends(0, ""));
-    ExpectSameToRounding(layout[0], "one");
+    EXPECT_TRUE(SameToRounding(root / layout[0], root / "one"));
   }
   // A checkpoint names no rank.
   ASSERT_THAT(Train("moved", layouts[2] + Arguments{"--max_steps=4"}), Ends(0, ""));
   ASSERT_THAT(Train("moved", layouts[0] + Arguments{"--max_steps=8"}), Ends(0, "Resuming"));
   ASSERT_THAT(Train("moved", layouts[1]), Ends(0, "Resuming"));
-  ExpectSameToRounding("moved", "one");
+  EXPECT_TRUE(SameToRounding(root / "moved", root / "one"));
 }
 
 TEST_F(SameRunTest, RanksFromALaunchersVariablesMayEachStartMore) {

@@ -44,8 +44,15 @@ absl::Status MetricsLog::Write(int64_t step, const std::string& start, const Met
   object["step"] = step;
   for (const auto& [name, value] : metrics) std::visit([&](auto number) { object[name] = number; }, value);
   last_line_ = object.dump() + "\n";
+  last_step_ = -1;
+  ASSIGN_OR_RETURN(const int64_t size, file_.Size());
+  // On a full disk, half a line would spoil the next one.
+  if (absl::Status written = file_.Write(last_line_); !written.ok()) {
+    Truncate(file_, size).IgnoreError();
+    return written;
+  }
   last_step_ = step;
-  return file_.Write(last_line_);
+  return absl::OkStatus();
 }
 
 absl::Status MetricsLog::Append(int64_t step, const Metrics& metrics) { return Write(step, "{}", metrics); }

@@ -29,17 +29,18 @@ absl::StatusOr<Dataset::Count> CountTogether(Communicator& group, const Dataset&
 }
 
 absl::Status Evaluator::Run(bool averaged, const std::function<void(const InferFn&)>& work) {
-  try {
-    stepper_.WithWeights(averaged, [&](const InferFn& infer) {
+  absl::Status status;
+  stepper_.WithWeights(averaged, [&](const InferFn& infer) {
+    try {
       work([&](const TensorMap& inputs) {
         if (should_stop_()) throw Interrupted();
         return infer(inputs);
       });
-    });
-  } catch (const Interrupted&) {
-    return absl::CancelledError();
-  }
-  return absl::OkStatus();
+    } catch (const Interrupted&) {
+      status = absl::CancelledError();
+    }
+  });
+  return status;
 }
 
 absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
@@ -58,8 +59,8 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
   samples = std::min(task_.config.validation().samples(), count.samples);
   return Reading{.split = split,
                  .global_batch = task_.config.train().global_batch_size(),
-                 .rank = job_.group->rank(),
-                 .ranks = job_.group->size(),
+                 .rank = stepper_.data_group().rank(),
+                 .ranks = stepper_.data_group().size(),
                  .threads = job_.data_threads,
                  .training = false,
                  .exactly = count.samples < plenty && !count.estimated ? samples : 0};
@@ -91,7 +92,7 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   }
   for (const auto& [name, total] : sums) {
     const at::Tensor sum = total.first.cpu();
-    job_.group->AllReduce(sum)();
+    stepper_.data_group().AllReduce(sum)();
     metrics.emplace_back(prefix + name, sum.item<double>() / static_cast<double>(total.second));
   }
   return absl::OkStatus();
@@ -110,8 +111,9 @@ absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& p
     for (const Stepper::Part& part : parts)
       predictions.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
     const int64_t share = values["loss"].size(0);
-    const int64_t first = job_.group->rank() * share;
-    values.merge(SliceBatch(task_.score(GatherBatch(*job_.group, JoinBatches(predictions))), first, first + share));
+    const int64_t first = stepper_.data_group().rank() * share;
+    values.merge(
+        SliceBatch(task_.score(GatherBatch(stepper_.data_group(), JoinBatches(predictions))), first, first + share));
   }));
   return values;
 }
@@ -137,7 +139,7 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
     RETURN_IF_ERROR(Agree(*job_.group, samples.status()));
     grid_samples_ = *samples;
   }
-  Communicator& group = *job_.group;
+  Communicator& group = stepper_.data_group();
   const at::Tensor real = ToModelInput(*grid_samples_, at::kCPU).at("image");
   const int64_t pictures = real.size(0);
   // All ranks draw equally many, so that they stay in step. Those past the end are thrown away.
@@ -153,12 +155,13 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
   }));
   const at::Tensor drawn = at::cat(parts).contiguous();
   const std::vector<std::string> all = group.AllGather({static_cast<const char*>(drawn.data_ptr()), drawn.nbytes()});
-  return OnRankZero(group, [&] {
-    const at::Tensor joined = at::empty({group.size() * share, real.size(1), real.size(2), real.size(3)});
-    for (int rank = 0; rank < group.size(); ++rank)
-      std::memcpy(joined[rank * share].data_ptr(), all[rank].data(), drawn.nbytes());
-    return WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, pictures)));
-  });
+  if (job_.group->rank() != 0) return absl::OkStatus();
+  const at::Tensor joined = at::empty({group.size() * share, real.size(1), real.size(2), real.size(3)});
+  for (int rank = 0; rank < group.size(); ++rank)
+    std::memcpy(joined[rank * share].data_ptr(), all[rank].data(), drawn.nbytes());
+  const absl::Status written = WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, pictures)));
+  LOG_IF(WARNING, !written.ok()) << "the grid is lost: " << written.message();
+  return absl::OkStatus();
 }
 
 }  // namespace dalle2

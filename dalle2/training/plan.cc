@@ -20,6 +20,8 @@ absl::Status CheckTrainConfig(const Config& config) {
     return BadInput("the run has no length. Set train.steps or train.epochs.");
   if (config.checkpoint().has_mirror_url() && !config.checkpoint().mirror_url().starts_with("s3://"))
     return BadInput("checkpoint.mirror_url must be s3://BUCKET/FOLDER.");
+  if (config.checkpoint().keep_best() && config.validation().samples() == 0)
+    return BadInput("checkpoint.keep_best needs validation.samples to be above 0.");
   const OptimizerConfig& optimizer = config.optimizer();
   if (optimizer.min_lr() > 0 && (optimizer.cosine_decay_steps() == 0 || optimizer.min_lr() > optimizer.lr())) {
     return BadInput("optimizer.min_lr needs optimizer.cosine_decay_steps, and must be at most optimizer.lr.");

@@ -9,6 +9,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/distributed/mesh.h"
 #include "dalle2/io/url.h"
 
 namespace dalle2 {
@@ -54,6 +55,8 @@ absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
 }
 
 absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder) {
+  ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
+  ranks = shape.data;
   TrainConfig& train = *config.mutable_train();
   if (!train.has_global_batch_size()) {
     const bool same_run = earlier && earlier->train().has_global_batch_size() &&

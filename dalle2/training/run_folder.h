@@ -15,7 +15,8 @@ absl::StatusOr<File> LockRunFolder(const Path& folder);
 // The config of the run that the folder holds, if that has got as far as logging or saving a step.
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 
-// Sets the global batch size where the config gives it by rank, and checks that the config goes on with `earlier`.
+// Sets the global batch size where the config gives it by rank, and checks that its layout works on
+// `ranks` and that it goes on with `earlier`.
 absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder);
 
 absl::Status WriteResolvedConfig(const Path& folder, Config config);

@@ -1,5 +1,7 @@
 #include "dalle2/training/snapshots.h"
 
+#include <set>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -9,68 +11,110 @@
 namespace dalle2 {
 namespace {
 
-// Whole tensors, in runs of about equal size.
-TensorMap ShareToWrite(const TensorMap& state, const Communicator& group) {
-  int64_t total = 0;
-  for (const auto& [name, tensor] : state) total += tensor.numel();
-  TensorMap share;
-  int64_t before = 0;
-  for (const auto& [name, tensor] : state) {
-    if (before * group.size() / total == group.rank()) share[name] = tensor;
-    before += tensor.numel();
-  }
-  return share;
-}
-
 Manifest Merged(Manifest manifest, const std::vector<std::string>& parts) {
   std::map<int, DataCursor::Lane> lanes;  // Ranks that share a lane agree on it.
+  std::map<std::string, StoredTensor> tensors;
   for (const std::string& bytes : parts) {
     Manifest part;
     CHECK(part.ParseFromString(bytes));
-    manifest.mutable_tensors()->MergeFrom(part.tensors());
+    for (const StoredTensor& tensor : part.tensors()) {
+      if (const auto [known, added] = tensors.emplace(tensor.name(), tensor); !added)
+        known->second.mutable_pieces()->MergeFrom(tensor.pieces());
+    }
     for (const DataCursor::Lane& lane : part.cursor().lanes()) lanes[lane.index()] = lane;
   }
+  for (const auto& [name, tensor] : tensors) *manifest.add_tensors() = tensor;
   manifest.mutable_cursor()->clear_lanes();
   for (const auto& [index, lane] : lanes) *manifest.mutable_cursor()->add_lanes() = lane;
   return manifest;
 }
 
-absl::StatusOr<Manifest> Load(const Path& folder, const TensorMap& state) {
+absl::StatusOr<Manifest> Load(const Path& folder, const Pieces& state) {
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
-  RETURN_IF_ERROR(reader.ReadInto(state));
+  RETURN_IF_ERROR(reader.ReadPieces(state));
   return reader.manifest();
+}
+
+absl::Status Verify(const Path& folder) {
+  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
+  return reader.Verify();
 }
 
 }  // namespace
 
-absl::Status SaveSnapshot(Communicator& group, const CheckpointHistory& history, const Manifest& manifest,
-                          const TensorMap& state) {
-  RETURN_IF_ERROR(OnRankZero(group, [&] { return history.Begin(); }));
-  const TensorMap share = ShareToWrite(state, group);
-  absl::StatusOr<Manifest> part = Manifest();
-  if (!share.empty())
-    part = WriteTensors(history.Draft(), absl::StrFormat("part-%05d.safetensors", group.rank()), share);
-  if (absl::Status written = Agree(group, part.status()); !written.ok()) {
-    if (group.rank() == 0) RemoveTree(history.Draft()).IgnoreError();
-    return written;
+void Saver::Begin(Manifest manifest, Pieces share, bool in_background) {
+  manifest_ = std::move(manifest);
+  const absl::Status begun = OnRankZero(group_, [&] { return history_.Begin(); });
+  for (Piece& piece : share) {
+    if (in_background && begun.ok())
+      piece.values = piece.values.to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   }
-  *part->mutable_cursor() = manifest.cursor();
-  const std::vector<std::string> parts = group.AllGather(part->SerializeAsString());
-  return OnRankZero(group, [&]() -> absl::Status {
-    const Manifest whole = Merged(manifest, parts);
-    for (const StoredTensor& tensor : whole.tensors()) {
-      if (const Path file = history.Draft() / tensor.pieces(0).file(); !Exists(file)) {
-        return BadInput("rank 0 cannot see ", file.string(), ". Give an --output_dir that all nodes share.");
-      }
-    }
-    RETURN_IF_ERROR(WriteManifest(history.Draft(), whole));
-    RETURN_IF_ERROR(history.Commit(manifest.step()));
-    return history.Prune(manifest.config().checkpoint().keep_last());
+  const std::string name = absl::StrFormat("part-%05d.safetensors", group_.rank());
+  written_ = std::async(
+      std::launch::async,
+      [share = std::move(share), draft = history_.Draft(), name, begun]() mutable -> absl::StatusOr<Manifest> {
+        UseOneComputeThread();
+        RETURN_IF_ERROR(begun);
+        return share.empty() ? Manifest() : WriteTensors(draft, name, std::exchange(share, {}));
+      });
+  if (!in_background) written_.wait();
+}
+
+bool Saver::Ready() {
+  return !AnyRank(group_, written_.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
+}
+
+absl::Status Saver::Finish() {
+  absl::StatusOr<Manifest> part = written_.get();
+  absl::Status status = Agree(group_, part.status());
+  if (status.ok()) {
+    *part->mutable_cursor() = manifest_.cursor();
+    const std::vector<std::string> parts = group_.AllGather(part->SerializeAsString());
+    status = OnRankZero(group_, [&] { return Commit(parts); });
+  }
+  if (!status.ok() && group_.rank() == 0) RemoveTree(history_.Draft()).IgnoreError();
+  return status;
+}
+
+absl::Status Saver::Commit(const std::vector<std::string>& parts) {
+  const Manifest whole = Merged(manifest_, parts);
+  std::set<std::string> files;
+  for (const StoredTensor& tensor : whole.tensors()) {
+    for (const StoredTensor::Piece& piece : tensor.pieces()) files.insert(piece.file());
+  }
+  for (const std::string& name : files) {
+    if (const Path file = history_.Draft() / name; !Exists(file))
+      return BadInput("rank 0 cannot see ", file.string(), ". Give an --output_dir that all nodes share.");
+  }
+  RETURN_IF_ERROR(WriteManifest(history_.Draft(), whole));
+  RETURN_IF_ERROR(history_.Commit(whole.step()));
+  const CheckpointConfig& config = whole.config().checkpoint();
+  const int64_t best = config.keep_best() ? Best().second : -1;
+  const absl::Status pruned = history_.Prune(config.keep_last(), [&](int64_t step) {
+    return step == best || (config.keep_every_steps() > 0 && step % config.keep_every_steps() == 0);
   });
+  LOG_IF(WARNING, !pruned.ok()) << "an old checkpoint is not deleted: " << pruned.message();
+  return absl::OkStatus();
+}
+
+std::pair<double, int64_t> Saver::Best() {
+  std::pair<double, int64_t> best = {INFINITY, -1};
+  for (const int64_t step : history_.Steps().value_or(std::vector<int64_t>())) {
+    if (!val_losses_.contains(step)) {
+      const absl::StatusOr<Manifest> manifest = ReadManifest(history_.Folder(step));
+      val_losses_[step] = manifest.ok() && manifest->has_val_loss() ? manifest->val_loss() : INFINITY;
+    }
+    best = std::min(best, {val_losses_[step], step});
+  }
+  return best;
+}
+
+double Saver::BestLoss() {
+  return std::stod(group_.AllGather(group_.rank() == 0 ? absl::StrFormat("%a", Best().first) : "")[0]);
 }
 
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,
-                                                     const TensorMap& state) {
+                                                     const Pieces& state) {
   ASSIGN_OR_RETURN(const std::string listed, FromRankZero(
                                                  group,
                                                  [&]() -> absl::StatusOr<std::string> {
@@ -82,7 +126,9 @@ absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const 
     const int64_t step = std::stoll(std::string(word));
     absl::StatusOr<Manifest> manifest = Load(history.Folder(step), state);
     // What rank 0 can read is not damaged, whatever another node's mount says.
-    const absl::Status status = OnRankZero(group, [&] { return manifest.status(); });
+    const bool doubted = AnyRank(group, absl::IsDataLoss(manifest.status()));
+    const absl::Status status =
+        OnRankZero(group, [&] { return doubted ? Verify(history.Folder(step)) : absl::OkStatus(); });
     if (absl::IsDataLoss(status)) {
       damaged.emplace_back(step, status);
       continue;
@@ -105,7 +151,7 @@ absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const 
   });
 }
 
-absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, const TensorMap& weights) {
+absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, const Pieces& weights) {
   constexpr std::string_view kKey = "train.init_from";
   // That run may be saving just now, and all ranks must take the same checkpoint.
   ASSIGN_OR_RETURN(const std::string folder, FromRankZero(
@@ -116,7 +162,7 @@ absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, con
                                                    return found->string();
                                                  }));
   absl::StatusOr<CheckpointReader> reader = CheckpointReader::Open(folder);
-  const absl::StatusOr<bool> averaged = reader.ok() ? reader->ReadWeights(weights, true) : reader.status();
+  const absl::StatusOr<bool> averaged = reader.ok() ? reader->ReadWeightPieces(weights, true) : reader.status();
   RETURN_IF_ERROR(Agree(group, At(kKey, averaged.status())));
   LOG(INFO) << "Starting from the " << (*averaged ? "EMA" : "live") << " weights of " << folder << ".";
   return absl::OkStatus();

@@ -1,6 +1,7 @@
 // Saving and resuming, as things that all ranks do together.
 #pragma once
 
+#include <future>
 #include <optional>
 
 #include "absl/status/statusor.h"
@@ -11,16 +12,41 @@
 
 namespace dalle2 {
 
-// Each rank writes a share of `state`, and adds the lanes in its own manifest's cursor. Rank 0 commits, then prunes.
-absl::Status SaveSnapshot(Communicator& group, const CheckpointHistory& history, const Manifest& manifest,
-                          const TensorMap& state);
+class Saver {
+ public:
+  Saver(Communicator& group, CheckpointHistory history) : group_(group), history_(std::move(history)) {}
+
+  // Each rank writes its `share` of the state, and adds the lanes in its own manifest's cursor. In the background that
+  // takes a copy of the share on the host. The save before must be finished.
+  void Begin(Manifest manifest, Pieces share, bool in_background);
+
+  // The step that has been begun and not finished.
+  std::optional<int64_t> pending() const { return written_.valid() ? std::optional(manifest_.step()) : std::nullopt; }
+  // Whether all ranks have written their shares, so that Finish will not wait.
+  bool Ready();
+  // Rank 0 commits, then prunes. After an error nothing of this checkpoint is left, and the older ones are untouched.
+  absl::Status Finish();
+
+  // The lowest val_loss among the run's checkpoints, or infinity.
+  double BestLoss();
+
+ private:
+  absl::Status Commit(const std::vector<std::string>& parts);
+  std::pair<double, int64_t> Best();
+
+  Communicator& group_;
+  const CheckpointHistory history_;
+  Manifest manifest_;
+  std::future<absl::StatusOr<Manifest>> written_;
+  std::map<int64_t, double> val_losses_;  // On rank 0, of the manifests that have been read.
+};
 
 // Fills `state` from the newest checkpoint that is whole, and sets newer, damaged ones aside. Returns nothing if there
 // is no checkpoint, and an error if all are damaged.
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,
-                                                     const TensorMap& state);
+                                                     const Pieces& state);
 
 // Fills a network's weights from another run's checkpoint, as train.init_from asks.
-absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, const TensorMap& weights);
+absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, const Pieces& weights);
 
 }  // namespace dalle2

@@ -1,20 +1,11 @@
 #include "dalle2/training/stepper.h"
 
-#include "absl/cleanup/cleanup.h"
 #include "dalle2/base/status.h"
+#include "dalle2/tracking/progress.h"
+#include "dalle2/training/block_costs.h"
 #include "dalle2/training/whole_batch.h"
 
 namespace dalle2 {
-namespace {
-
-std::vector<AdamW::Slice> SlicesOf(const ParameterStore& store) {
-  std::vector<AdamW::Slice> slices;
-  for (const ParameterStore::Slice& slice : store.slices())
-    slices.push_back({slice.weights, slice.gradients, slice.decays});
-  return slices;
-}
-
-}  // namespace
 
 TensorMap ToModelInput(const TensorMap& batch, at::Device device) {
   TensorMap input = ToDevice(batch, device);
@@ -30,46 +21,102 @@ TensorMap InitialTrainerState() {
   return state;
 }
 
-Stepper::Stepper(const Task& task, const Job& job, Encoder encode)
+absl::StatusOr<std::unique_ptr<Stepper>> Stepper::Create(const Task& task, const Job& job, Encoder encode,
+                                                         const Path& run_folder) {
+  const Config& config = task.config;
+  const ParallelConfig& parallel = config.parallel();
+  ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, job.group->size()));
+  const Mesh mesh = Mesh::Create(*job.group, shape);
+  BlockRange blocks = {0, task.network.blocks().size()};
+  if (shape.stages > 1) {
+    // Other processors may keep other bytes, and all ranks must make the same cuts.
+    const at::Tensor cuts = at::zeros({shape.stages + 1}, at::kLong);
+    if (job.group->rank() == 0) {
+      for (int64_t i = 1; const BlockRange& stage :
+                          CutStages(MeasureBlocks(task.on_host()), shape.stages, MicroBatchSize(config, shape)))
+        cuts[i++] = static_cast<int64_t>(stage.end);
+    }
+    job.group->AllReduce(cuts)();
+    const auto cut = [&](int stage) { return static_cast<size_t>(cuts[stage].item<int64_t>()); };
+    blocks = {cut(mesh.pipeline.rank()), cut(mesh.pipeline.rank() + 1)};
+    for (int stage = 1; stage < shape.stages; ++stage)
+      LOG(INFO) << "Pipeline stage " << stage + 1 << " begins with " << task.network.blocks()[cut(stage)].name << ".";
+  }
+  std::vector<BucketPlan> plans =
+      PlanBuckets(task.network, blocks, static_cast<int64_t>(parallel.bucket_mib() * (1 << 20)), shape.data);
+  absl::StatusOr<StateMemory> memory = StateMemory::Create(
+      parallel.offload(), job.device, parallel.has_offload_dir() ? Path(parallel.offload_dir()) : run_folder,
+      ModelState::Elements(config, plans, shape.shards));
+  RETURN_IF_ERROR(Agree(*job.group, memory.status()));
+  return std::unique_ptr<Stepper>(
+      new Stepper(task, job, std::move(encode), shape, mesh, std::move(plans), *std::move(memory)));
+}
+
+Stepper::Stepper(const Task& task, const Job& job, Encoder encode, const MeshShape& shape, const Mesh& mesh,
+                 std::vector<BucketPlan> plans, StateMemory memory)
     : task_(task),
       job_(job),
       encode_(std::move(encode)),
       rng_(Rng(task.config.seed(), job.device).Fork("train")),
-      store_(task.network, *job.group, job.device,
-             static_cast<int64_t>(task.config.parallel().bucket_mib() * (1 << 20))),
-      executor_(task.network, store_, {job.device, job.precision, task.config.parallel().recompute()}),
-      optimizer_(task.config.optimizer(), SlicesOf(store_)),
-      scaler_(job.precision == at::kHalf, job.device) {
-  if (task.config.ema().enabled()) ema_.emplace(task.config.ema(), store_.weights());
-}
+      micro_batch_(MicroBatchSize(task.config, shape)),
+      mesh_(mesh),
+      blocks_{plans.front().blocks.begin, plans.back().blocks.end},
+      state_(task.config, std::move(plans), mesh_, job.device, std::move(memory)),
+      executor_(task.network, blocks_, mesh_.pipeline, state_.store(),
+                {job.device, job.precision, task.config.parallel().recompute()}),
+      scaler_(job.precision == at::kHalf, job.device) {}
 
 void Stepper::Initialize() {
-  store_.Initialize(task_.config.seed());
-  if (ema_) at::_foreach_copy_(ema_->averages(), store_.weights());
+  state_.store().Initialize(task_.config.seed());
+  state_.StartAverage();
+  state_.Settle();
 }
 
-absl::Status Stepper::Initialize(const std::function<absl::Status(const TensorMap&)>& fill) {
-  RETURN_IF_ERROR(fill(store_.Views(store_.weights())));
-  if (ema_) at::_foreach_copy_(ema_->averages(), store_.weights());
+absl::Status Stepper::Initialize(const std::function<absl::Status(const Pieces&)>& fill) {
+  RETURN_IF_ERROR(fill(state_.store().PiecesOf(state_.store().masters(), "")));
+  state_.StartAverage();
+  state_.Settle();
   return absl::OkStatus();
 }
 
-int64_t Stepper::micro_batch() const {
-  const TrainConfig& train = task_.config.train();
-  if (train.has_micro_batch_size()) return train.micro_batch_size();
-  // That is what fits a rank's memory, also when fewer ranks go on with the run.
-  if (train.has_batch_size_per_rank()) return train.batch_size_per_rank();
-  return train.global_batch_size() / job_.group->size();
+TensorMap Stepper::Scalars() const {
+  TensorMap scalars = {{"trainer/updates", state_.updates()}};
+  for (const auto& [name, tensor] : scaler_.State()) scalars["trainer/" + name] = tensor;
+  return scalars;
+}
+
+absl::Status Stepper::Load(const std::function<absl::Status(const Pieces&)>& fill) {
+  Pieces pieces = state_.pieces();
+  std::ranges::move(AsPieces(Scalars()), std::back_inserter(pieces));
+  RETURN_IF_ERROR(fill(pieces));
+  state_.Settle();
+  return absl::OkStatus();
+}
+
+Pieces Stepper::ShareToSave() const {
+  Pieces share = job_.group->rank() == 0 ? AsPieces(Scalars()) : Pieces();
+  // Ranks that hold the same pieces take runs of about equal size.
+  const Pieces held = state_.pieces();
+  int64_t total = 0;
+  for (const Piece& piece : held) total += piece.values.numel();
+  for (int64_t before = 0; const Piece& piece : held) {
+    if (before * mesh_.replicas.size() / total == mesh_.replicas.rank()) share.push_back(piece);
+    before += piece.values.numel();
+  }
+  return share;
 }
 
 std::vector<Stepper::Part> Stepper::Parts(const TensorMap& batch, const Rng& rng, int64_t first) const {
   const TensorMap input = ToModelInput(batch, job_.device);
   const int64_t samples = input.begin()->second.size(0);
   std::vector<Part> parts;
-  for (int64_t begin = 0; begin < samples; begin += micro_batch()) {
-    const int64_t end = std::min(begin + micro_batch(), samples);
-    parts.push_back({encode_(SliceBatch(input, begin, end), {job_.device, job_.precision}),
-                     rng.ForSamples(first + begin, end - begin)});
+  for (int64_t begin = 0; begin < samples; begin += micro_batch_) {
+    const int64_t end = std::min(begin + micro_batch_, samples);
+    TensorMap own = SliceBatch(input, begin, end);
+    // A library may choose its kernel by an address's alignment.
+    for (auto& [name, tensor] : own) tensor = task_.config.train().bitwise() ? tensor.clone() : tensor;
+    parts.push_back(
+        {encode_(std::move(own), {job_.device, job_.precision}), rng.ForSamples(first + begin, end - begin)});
   }
   return parts;
 }
@@ -88,86 +135,81 @@ at::Tensor Stepper::Losses(const std::vector<Part>& parts, int64_t step, const I
                                                   : TensorMap{{"loss", objective.Loss(outputs, example.targets)}});
   }
   const TensorMap joined = JoinBatches(results);
-  return objective.couples_samples() ? LossOverWholeBatch(*job_.group, objective, joined).losses : joined.at("loss");
+  return objective.couples_samples() ? LossOverWholeBatch(mesh_.data, objective, joined).losses : joined.at("loss");
 }
 
-at::Tensor Stepper::Accumulate(const std::vector<Part>& parts, int64_t step) {
-  at::Tensor sum = at::zeros({1}, job_.device);
+void Stepper::Run(std::vector<Executor::Work> works) {
+  const auto count = static_cast<int>(works.size());
+  for (int i = 0; i < count && task_.config.train().bitwise(); ++i) {
+    if (i < BitwiseOrder(i, count)) std::swap(works[i], works[BitwiseOrder(i, count)]);
+  }
+  executor_.Accumulate(works);
+}
+
+void Stepper::Accumulate(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses) {
+  std::vector<Executor::Work> works;
   for (const Part& part : parts) {
     const Objective::Example example = task_.objective->Prepare(part.input, part.rng, step, InferWith(part.rng));
-    const auto scaled_loss = [&](const TensorMap& outputs) {
-      const at::Tensor loss = task_.objective->Loss(outputs, example.targets).sum();
-      sum.add_(loss.detach());
+    const auto scaled_loss = [this, &losses, targets = example.targets,
+                              begin = std::ssize(works) * micro_batch_](const TensorMap& outputs) {
+      const at::Tensor own = task_.objective->Loss(outputs, targets);
+      losses.narrow(0, begin, own.size(0)).copy_(own.detach());
       // Each sample's part of the global mean, so that gradients only need adding up.
-      return loss / task_.config.train().global_batch_size() * scaler_.scale();
+      return own.sum() / task_.config.train().global_batch_size() * scaler_.scale();
     };
-    executor_.Accumulate(example.inputs, part.rng.Fork("network").WithDropout(), scaled_loss,
-                         {&part == &parts.front(), &part == &parts.back()});
+    works.push_back({example.inputs, part.rng.Fork("network").WithDropout(), scaled_loss});
   }
-  return sum;
+  Run(std::move(works));
 }
 
 // The loss needs the outputs of all micro-batches before any goes backward. If there are several, each runs twice.
-at::Tensor Stepper::AccumulateCoupled(const std::vector<Part>& parts, int64_t step) {
-  std::vector<TensorMap> inputs;
+void Stepper::AccumulateCoupled(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses) {
+  const bool bitwise = task_.config.train().bitwise();
+  const bool twice = parts.size() > 1 || mesh_.pipeline.size() > 1 || bitwise;
   std::vector<TensorMap> early_outputs;
-  for (const Part& part : parts) {
-    inputs.push_back(task_.objective->Prepare(part.input, part.rng, step, InferWith(part.rng)).inputs);
-    if (parts.size() > 1)
-      early_outputs.push_back(executor_.Infer(inputs.back(), part.rng.Fork("network").WithDropout()));
-  }
   std::optional<CoupledLoss> whole;
-  int64_t begin = 0;
-  const auto scaled_loss = [&](const TensorMap& outputs) {
-    if (!whole)
-      whole =
-          LossOverWholeBatch(*job_.group, *task_.objective, parts.size() > 1 ? JoinBatches(early_outputs) : outputs);
-    at::Tensor stand_in = at::zeros({}, job_.device);  // It has the loss's gradients.
-    for (const auto& [name, output] : outputs)
-      stand_in = stand_in + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
-    return stand_in / task_.config.train().global_batch_size() * scaler_.scale();
-  };
-  for (size_t i = 0; i < parts.size(); ++i, begin += micro_batch()) {
-    executor_.Accumulate(inputs[i], parts[i].rng.Fork("network").WithDropout(), scaled_loss,
-                         {i == 0, i + 1 == parts.size()});
+  std::vector<Executor::Work> works;
+  for (const Part& part : parts) {
+    const auto scaled_loss = [&, begin = std::ssize(works) * micro_batch_](const TensorMap& outputs) {
+      if (!whole) {
+        whole = LossOverWholeBatch(mesh_.data, *task_.objective, twice ? JoinBatches(early_outputs) : outputs, bitwise);
+        losses.copy_(whole->losses);
+      }
+      at::Tensor stand_in = at::zeros({}, job_.device);  // It has the loss's gradients.
+      for (const auto& [name, output] : outputs)
+        stand_in = stand_in + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
+      return stand_in / task_.config.train().global_batch_size() * scaler_.scale();
+    };
+    works.push_back({task_.objective->Prepare(part.input, part.rng, step, InferWith(part.rng)).inputs,
+                     part.rng.Fork("network").WithDropout(), scaled_loss});
+    if (twice) early_outputs.push_back(executor_.Infer(works.back().inputs, works.back().rng));
   }
-  return whole->losses.sum().view({1});
+  Run(std::move(works));
 }
 
 Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch) {
   const int64_t global_batch = task_.config.train().global_batch_size();
-  const std::vector<Part> parts =
-      Parts(batch, rng_, (step - 1) * global_batch + job_.group->rank() * (global_batch / job_.group->size()));
-  const at::Tensor loss =
-      (task_.objective->couples_samples() ? AccumulateCoupled(parts, step) : Accumulate(parts, step)) / global_batch;
-  job_.group->AllReduce(loss)();
-  store_.WaitForGradients();
+  const int64_t share = global_batch / mesh_.data.size();
+  const std::vector<Part> parts = Parts(batch, rng_, (step - 1) * global_batch + mesh_.data.rank() * share);
+  // The ranks add only zeros to one another's losses, so the mean has the same bits on any number of them.
+  const at::Tensor losses = at::zeros({global_batch}, job_.device);
+  (this->*(task_.objective->couples_samples() ? &Stepper::AccumulateCoupled : &Stepper::Accumulate))(
+      parts, step, losses.narrow(0, mesh_.data.rank() * share, share));
+  const Stopwatch waiting;
+  state_.store().WaitForGradients();
+  job_.group->AllReduce(losses)();
+  const double waited = waiting.Seconds();
 
-  const double lr = LearningRate(task_.config.optimizer(), step);
-  const AdamW::Outcome update = optimizer_.Step(lr, loss[0], scaler_.scale());
-  scaler_.Update(update.skipped);
-  if (ema_) ema_->Update(step, update.skipped);
-  return {lr, loss[0], update.grad_norm, scaler_.skipped_in_a_row()};
+  const at::Tensor loss = losses.mean();
+  const AdamW::Decision decision = state_.Update(step, loss, scaler_.scale());
+  scaler_.Update(decision.skipped);
+  return {LearningRate(task_.config.optimizer(), step), loss, decision.grad_norm, scaler_.skipped_in_a_row(), waited};
 }
 
 void Stepper::WithWeights(bool averaged, const std::function<void(const InferFn&)>& work) {
-  if (averaged && ema_) store_.Bind(ema_->averages());
-  const absl::Cleanup back_to_live = [this] { store_.Bind(store_.weights()); };
   const at::NoGradGuard no_grad;
-  work(InferWith(rng_));
-}
-
-TensorMap Stepper::State() const {
-  TensorMap state = {{"trainer/updates", optimizer_.updates()}};
-  const auto add = [&](const std::string& prefix, const TensorMap& tensors) {
-    for (const auto& [name, tensor] : tensors) state[prefix + name] = tensor;
-  };
-  add("trainer/", scaler_.State());
-  add("weights/", store_.Views(store_.weights()));
-  add("adam_m/", store_.Views(optimizer_.first_moments()));
-  add("adam_v/", store_.Views(optimizer_.second_moments()));
-  if (ema_) add("ema/", store_.Views(ema_->averages()));
-  return state;
+  if (!averaged) return work(InferWith(rng_));
+  state_.WithAverage([&] { work(InferWith(rng_)); });
 }
 
 }  // namespace dalle2

@@ -1,14 +1,16 @@
-// The state that training changes, and one step of it. A step only queues work: the host never waits for the device.
+// One step of training, under any layout. Unless state is offloaded, a step only queues work: the host never waits for
+// the device.
 #pragma once
 
-#include <optional>
+#include <functional>
+#include <memory>
+#include <vector>
 
+#include "absl/status/statusor.h"
 #include "dalle2/distributed/executor.h"
 #include "dalle2/distributed/job.h"
-#include "dalle2/distributed/parameter_store.h"
-#include "dalle2/optim/adamw.h"
-#include "dalle2/optim/ema.h"
 #include "dalle2/optim/loss_scaler.h"
+#include "dalle2/training/model_state.h"
 #include "dalle2/training/task.h"
 
 namespace dalle2 {
@@ -19,6 +21,7 @@ TensorMap ToModelInput(const TensorMap& batch, at::Device device);
 // The trainer/ tensors of a run's state before its first step, but for the count of updates.
 TensorMap InitialTrainerState();
 
+// All ranks call each method, in the same order.
 class Stepper {
  public:
   // The tensors are scalars on the device, and the same on all ranks.
@@ -27,21 +30,31 @@ class Stepper {
     at::Tensor loss;  // The mean over the global batch.
     at::Tensor grad_norm;
     at::Tensor skipped_in_a_row;
+    double gradient_wait_s;  // That the host waited for the other ranks' gradients after backward.
   };
 
-  // The task's config must have its global batch size. Call Initialize, or load State.
-  Stepper(const Task& task, const Job& job, Encoder encode);
+  // The task's config must have its global batch size. Call Initialize or Load next.
+  static absl::StatusOr<std::unique_ptr<Stepper>> Create(const Task& task, const Job& job, Encoder encode,
+                                                         const Path& run_folder);
 
-  // From the seed, or with what `fill` puts into the weights, which it gets by name.
+  // The ranks that share each batch.
+  Communicator& data_group() const { return mesh_.data; }
+
+  // From the seed, or with what `fill` puts into this rank's pieces of the weights.
   void Initialize();
-  absl::Status Initialize(const std::function<absl::Status(const TensorMap&)>& fill);
+  absl::Status Initialize(const std::function<absl::Status(const Pieces&)>& fill);
+  // `fill` gets this rank's pieces of all that a checkpoint holds.
+  absl::Status Load(const std::function<absl::Status(const Pieces&)>& fill);
+  // The ranks' shares together hold each element once. They are views, which the next step changes.
+  Pieces ShareToSave() const;
+  bool on_disk() const { return state_.on_disk(); }
 
   // Takes step number `step`, from 1, on this rank's share of its batch.
   Outcome Step(int64_t step, const TensorMap& batch);
 
   // Runs `work` with a function that infers with the live weights, or with their average if there is one.
   void WithWeights(bool averaged, const std::function<void(const InferFn&)>& work);
-  bool has_average() const { return ema_.has_value(); }
+  bool has_average() const { return state_.has_average(); }
 
   struct Part {
     TensorMap input;  // On the device, and encoded.
@@ -53,26 +66,27 @@ class Stepper {
   // Of each sample of this rank's share of a batch, without gradients.
   at::Tensor Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const;
 
-  // Views of all that a checkpoint must hold.
-  TensorMap State() const;
-
  private:
-  // Samples of one forward pass.
-  int64_t micro_batch() const;
-  // Both return the sum of the samples' losses.
-  at::Tensor Accumulate(const std::vector<Part>& parts, int64_t step);
-  at::Tensor AccumulateCoupled(const std::vector<Part>& parts, int64_t step);
+  Stepper(const Task& task, const Job& job, Encoder encode, const MeshShape& shape, const Mesh& mesh,
+          std::vector<BucketPlan> plans, StateMemory memory);
+
+  // Both write the samples' losses into `losses`, on the last stage.
+  void Accumulate(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses);
+  void AccumulateCoupled(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses);
+  void Run(std::vector<Executor::Work> works);
   InferFn InferWith(const Rng& rng) const;
+  TensorMap Scalars() const;
 
   const Task& task_;
   const Job& job_;
   Encoder encode_;
   Rng rng_;
-  ParameterStore store_;
+  int64_t micro_batch_;
+  Mesh mesh_;
+  BlockRange blocks_;
+  ModelState state_;
   Executor executor_;
-  AdamW optimizer_;
   LossScaler scaler_;
-  std::optional<Ema> ema_;
 };
 
 }  // namespace dalle2

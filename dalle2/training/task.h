@@ -35,6 +35,11 @@ struct Task {
   std::function<absl::Status(const Path& run_folder)> prepare_data;
   std::function<absl::StatusOr<Feed>(const Path& run_folder)> open_data;
 
+  // The same task, made anew for the host.
+  std::function<Task()> on_host;
+  // A batch of zeros, with the shapes that an encoded one has.
+  std::function<TensorMap(int64_t samples)> blank_batch;
+
   // The rest is optional.
 
   // Logs what the user should know about data like this batch, which is on the host.

@@ -11,6 +11,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/tracking/metrics_log.h"
 #include "dalle2/tracking/progress.h"
+#include "dalle2/training/checkpointer.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/run_folder.h"
@@ -23,19 +24,26 @@ namespace {
 // A step's line has this once its evaluation is complete.
 constexpr const char* kEvaluationTime = "evaluation_s";
 
+auto BitwiseSettings(const Config& config) {
+  const TrainConfig& train = config.train();
+  return std::tuple(train.bitwise(), train.micro_batch_size(), train.threads(), train.precision(),
+                    config.parallel().bucket_mib());
+}
+
 class Trainer {
  public:
-  Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Mirror* mirror)
+  Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Stepper& stepper,
+          Mirror* mirror)
       : task_(task),
         job_(job),
         group_(*job.group),
         options_(options),
         data_(*feed.data),
         frozen_(feed.frozen),
-        mirror_(mirror),
+
         plan_(std::move(plan)),
-        history_(options.folder),
-        stepper_(task, job, feed.encode),
+        checkpoints_(group_, options.folder, mirror),
+        stepper_(stepper),
         evaluator_(task, job, data_, stepper_, [this] { return ShouldStop(); }) {}
 
   absl::StatusOr<Ending> Run() {
@@ -52,6 +60,9 @@ class Trainer {
       if (++step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch->tensors);
       const Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors);
       cursor_ = batch->cursor;
+      val_loss_.reset();
+      gradient_wait_s_ += outcome.gradient_wait_s;
+      RETURN_IF_ERROR(checkpoints_.Poll());
 
       const Config& config = task_.config;
       const bool validates =
@@ -59,7 +70,7 @@ class Trainer {
           (config.validation().samples() > 0 && HasPassed(since_validation_, config.validation().every_seconds()));
       const bool logs = plan_.Logs(step_) || step_ == stop_at || validates || Draws();
       save_due_ = ShouldStop() || save_due_ || plan_.Saves(step_) || step_ == stop_at ||
-                  HasPassed(since_save_, config.checkpoint().every_seconds());
+                  HasPassed(checkpoints_.since_save(), config.checkpoint().every_seconds());
       if (!logs && !save_due_ && step_ != first) continue;
 
       // Only from here on does the host wait for the device.
@@ -67,7 +78,7 @@ class Trainer {
       const Stopwatch pause;
       RETURN_IF_ERROR(Evaluate(validates));
       // A save that falls on a step whose loss is not finite waits for the next sound one.
-      if ((save_due_ || stopping_) && finite) RETURN_IF_ERROR(Save());
+      if ((save_due_ || stopping_) && finite) RETURN_IF_ERROR(Save(/*is_last=*/stopping_ || step_ == stop_at));
       progress.AddPause(pause.Seconds());
     }
     if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
@@ -85,27 +96,35 @@ class Trainer {
   bool Draws() const { return task_.draw && plan_.Draws(step_); }
 
   absl::Status StopForData(const absl::Status& fault) {
-    if (step_ > saved_step_) RETURN_IF_ERROR(Save());
-    WaitForMirror();
+    if (step_ > saved_step_) RETURN_IF_ERROR(Save(/*is_last=*/true));
+    RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/false));
     return fault;
   }
 
-  // Training does not stop for it.
-  void WaitForMirror() {
-    if (mirror_ == nullptr) return;
-    if (const absl::Status copied = mirror_->Wait(); !copied.ok()) LOG(WARNING) << copied.message();
+  // A full disk must not cost the run.
+  static void WarnIfLost(const absl::Status& status) {
+    if (status.ok()) return;
+    LOG_FIRST_N(WARNING, 3) << "a line of the metrics is lost: " << status.message();
   }
 
   absl::Status Start() {
-    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadSnapshot(group_, history_, stepper_.State()));
+    std::optional<Manifest> saved;
+    RETURN_IF_ERROR(stepper_.Load([&](const Pieces& state) -> absl::Status {
+      ASSIGN_OR_RETURN(saved, LoadSnapshot(group_, checkpoints_.history(), state));
+      return absl::OkStatus();
+    }));
     if (saved) {
       saved_step_ = step_ = saved->step();
       cursor_ = saved->cursor();
       RETURN_IF_ERROR(
           Agree(group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
-      LOG(INFO) << "Resuming from " << history_.Folder(step_).string() << ".";
+      LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
+      LOG_IF(WARNING, group_.rank() == 0 && saved->config().train().bitwise() &&
+                          BitwiseSettings(saved->config()) != BitwiseSettings(task_.config))
+          << "train.bitwise, micro_batch_size, threads, precision or parallel.bucket_mib has changed, so this run will "
+             "follow the unbroken one only to rounding.";
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
-      const auto fill = [&](const TensorMap& weights) {
+      const auto fill = [&](const Pieces& weights) {
         return LoadWeights(group_, ResolveStage(base, options_.folder), weights);
       };
       RETURN_IF_ERROR(stepper_.Initialize(fill));
@@ -114,22 +133,24 @@ class Trainer {
     }
     absl::StatusOr<std::unique_ptr<Source>> source =
         data_.Open({.global_batch = task_.config.train().global_batch_size(),
-                    .rank = group_.rank(),
-                    .ranks = group_.size(),
+                    .rank = stepper_.data_group().rank(),
+                    .ranks = stepper_.data_group().size(),
                     .threads = job_.data_threads,
                     .batches_done = step_,
                     .cursor = cursor_});
     RETURN_IF_ERROR(Agree(group_, source.status()));
     source_ = *std::move(source);
     RETURN_IF_ERROR(OnRankZero(group_, [&]() -> absl::Status {
-      RETURN_IF_ERROR(WriteResolvedConfig(options_.folder, task_.config));
+      // A run that resumes has one already, and its disk may be full for now.
+      if (const absl::Status written = WriteResolvedConfig(options_.folder, task_.config); step_ == 0)
+        RETURN_IF_ERROR(written);
       ASSIGN_OR_RETURN(log_, MetricsLog::Open(options_.folder / "metrics.jsonl", step_));
       return absl::OkStatus();
     }));
     // A signal may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && !AnyRank(group_, log_ && log_->Has(step_, kEvaluationTime)))
       RETURN_IF_ERROR(Evaluate(plan_.Validates(step_)));
-    if (step_ > 0 && mirror_ != nullptr) mirror_->Start(step_);
+    if (saved) checkpoints_.Resumed(step_);
     return absl::OkStatus();
   }
 
@@ -141,13 +162,15 @@ class Trainer {
     const Progress::Speed speed = progress.Measure(step_);
     progress.Print(loss, speed, always_print);
     if (logs && log_) {
-      RETURN_IF_ERROR(log_->Append(step_, {{"samples", step_ * task_.config.train().global_batch_size()},
-                                           {"loss", loss},
-                                           {"lr", outcome.lr},
-                                           {"grad_norm", values[1].item<double>()},
-                                           {"samples_per_s", speed.samples_per_s},
-                                           {"data_wait_s", speed.data_wait_s}}));
+      WarnIfLost(log_->Append(step_, {{"samples", step_ * task_.config.train().global_batch_size()},
+                                      {"loss", loss},
+                                      {"lr", outcome.lr},
+                                      {"grad_norm", values[1].item<double>()},
+                                      {"samples_per_s", speed.samples_per_s},
+                                      {"data_wait_s", speed.data_wait_s},
+                                      {"gradient_wait_s", gradient_wait_s_}}));
     }
+    gradient_wait_s_ = 0;
     if (skipped >= task_.config.train().max_skipped_steps()) {
       return Diverged(absl::StrCat("the loss or the gradients were not finite in the last ", skipped, " steps"));
     }
@@ -160,10 +183,11 @@ class Trainer {
   }
 
   absl::Status Diverged(const std::string& what) {
-    return Agree(group_,
-                 Failure(what, ", so step ", step_, " is not saved. ",
-                         saved_step_ > 0 ? absl::StrCat("The checkpoint of step ", saved_step_, " is intact. ") : "",
-                         "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
+    RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/false));
+    const int64_t intact = checkpoints_.saved_step();
+    return Agree(group_, Failure(what, ", so step ", step_, " is not saved. ",
+                                 intact > 0 ? absl::StrCat("The checkpoint of step ", intact, " is intact. ") : "",
+                                 "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
   absl::Status Evaluate(bool validates) {
@@ -182,36 +206,38 @@ class Trainer {
     for (const auto& [name, value] : metrics) absl::StrAppendFormat(&line, "  %s %.4f", name, std::get<double>(value));
     LOG(INFO) << line << (Draws() ? "  " + grid.string() : "");
     if (validates) since_validation_ = Stopwatch();
+    for (const auto& [name, value] : metrics) {
+      if (name == (stepper_.has_average() ? "val_loss_ema" : "val_loss")) val_loss_ = std::get<double>(value);
+    }
     metrics.emplace_back(kEvaluationTime, time.Seconds());
-    return log_ ? log_->Amend(step_, metrics) : absl::OkStatus();
+    if (log_) WarnIfLost(log_->Amend(step_, metrics));
+    if (!task_.config.checkpoint().keep_best() || !val_loss_ || step_ == saved_step_) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const bool best, checkpoints_.IsBest(*val_loss_));
+    save_due_ = save_due_ || best;
+    return absl::OkStatus();
   }
 
-  absl::Status Save() {
-    RETURN_IF_ERROR(OnRankZero(group_, [&] { return log_->Sync(); }));
-    WaitForMirror();
+  // Nothing changes the state after the last save, so that needs no copy. State on disk may be too large for one.
+  absl::Status Save(bool is_last) {
+    if (log_) WarnIfLost(log_->Sync());
     Manifest manifest;
     manifest.mutable_frozen()->Assign(frozen_.begin(), frozen_.end());
     manifest.set_build(options_.build);
     manifest.set_step(step_);
+    if (val_loss_ && std::isfinite(*val_loss_)) manifest.set_val_loss(*val_loss_);
     *manifest.mutable_config() = task_.config;
     *manifest.mutable_cursor() = cursor_;
-    RETURN_IF_ERROR(SaveSnapshot(group_, history_, manifest, stepper_.State()));
     saved_step_ = step_;
     save_due_ = false;
-    since_save_ = Stopwatch();
-    if (mirror_ != nullptr) mirror_->Start(step_);
-    LOG(INFO) << "Saved " << history_.Folder(step_).string() << ".";
-    return absl::OkStatus();
+    return checkpoints_.Save(std::move(manifest), stepper_.ShareToSave(),
+                             /*in_background=*/!is_last && !stepper_.on_disk());
   }
 
   absl::StatusOr<Ending> Finish() {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
-    if (!stopping_) {
-      RETURN_IF_ERROR(OnRankZero(group_, [this] { return mirror_ == nullptr ? absl::OkStatus() : mirror_->Wait(); }));
-      return step_ < plan_.last_step() ? Ending::kAtMaxSteps : Ending::kDone;
-    }
-    WaitForMirror();
+    RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/!stopping_));
+    if (!stopping_) return step_ < plan_.last_step() ? Ending::kAtMaxSteps : Ending::kDone;
     LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";
     return Ending::kInterrupted;
   }
@@ -222,20 +248,22 @@ class Trainer {
   const RunOptions& options_;
   const Dataset& data_;
   std::vector<FrozenModel> frozen_;
-  Mirror* mirror_;  // Null but on rank 0 of a run that has one.
+
   const Plan plan_;
-  const CheckpointHistory history_;
-  Stepper stepper_;
+  Checkpointer checkpoints_;
+  Stepper& stepper_;
   Evaluator evaluator_;
   std::unique_ptr<Source> source_;
   std::optional<MetricsLog> log_;  // On rank 0.
 
   int64_t step_ = 0;
-  int64_t saved_step_ = 0;
+  int64_t saved_step_ = 0;          // Or being saved.
+  std::optional<double> val_loss_;  // Of this step.
+  double gradient_wait_s_ = 0;
   DataCursor cursor_;
   bool save_due_ = false;
   bool stopping_ = false;
-  Stopwatch since_save_;
+
   Stopwatch since_validation_;
 };
 
@@ -280,6 +308,10 @@ absl::StatusOr<Plan> MakePlan(Communicator& group, const Config& config, const D
 
 absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options) {
   Communicator& group = *job.group;
+  const std::string first_build = group.AllGather(options.build)[0];
+  RETURN_IF_ERROR(Agree(group, options.build == first_build ? absl::OkStatus()
+                                                            : BadInput("it runs ", options.build, ", and rank 0 runs ",
+                                                                       first_build, ". Give all nodes one image.")));
   std::optional<File> lock;
   std::optional<Mirror> mirror;
   RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock, mirror));
@@ -291,7 +323,8 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
             << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
             << " samples, in " << options.folder.string() << ".";
-  return Trainer(task, job, options, *feed, std::move(plan), mirror ? &*mirror : nullptr).Run();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper, Stepper::Create(task, job, feed->encode, options.folder));
+  return Trainer(task, job, options, *feed, std::move(plan), *stepper, mirror ? &*mirror : nullptr).Run();
 }
 
 }  // namespace dalle2

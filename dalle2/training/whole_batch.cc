@@ -14,9 +14,13 @@ TensorMap GatherBatch(Communicator& group, const TensorMap& own) {
   return all;
 }
 
-CoupledLoss LossOverWholeBatch(Communicator& group, const Objective& objective, const TensorMap& own) {
+CoupledLoss LossOverWholeBatch(Communicator& group, const Objective& objective, const TensorMap& own, bool bitwise) {
   const int64_t share = own.begin()->second.size(0);
   const int64_t first = group.rank() * share;
+  if (bitwise) {
+    const CoupledLoss all = LossOverWholeBatch(*GroupOfOne(), objective, GatherBatch(group, own));
+    return {all.losses.narrow(0, first, share), SliceBatch(all.gradients, first, first + share)};
+  }
   TensorMap values;
   Tensors leaves;
   for (const auto& [name, all] : GatherBatch(group, own)) {

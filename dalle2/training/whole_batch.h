@@ -16,7 +16,9 @@ struct CoupledLoss {
   TensorMap gradients;
 };
 
-// For an objective that couples samples. It gives gradients only while autograd is on.
-CoupledLoss LossOverWholeBatch(Communicator& group, const Objective& objective, const TensorMap& own);
+// For an objective that couples samples. It gives gradients only while autograd is on. With `bitwise`, each
+// rank computes all of it, so that no sum depends on their number.
+CoupledLoss LossOverWholeBatch(Communicator& group, const Objective& objective, const TensorMap& own,
+                               bool bitwise = false);
 
 }  // namespace dalle2

@@ -1,0 +1,194 @@
+// Every layout gives the run of plain autograd, and any one resumes on any other. These are real processes.
+
+#include "absl/strings/str_join.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/tasks/task_factory.h"
+#include "dalle2/testing/files.h"
+#include "dalle2/testing/recording.h"
+#include "dalle2/testing/status.h"
+#include "dalle2/tests/runs.h"
+#include "dalle2/training/stepper.h"
+
+namespace dalle2 {
+namespace {
+
+using ::testing::AllOf;
+
+constexpr int kSteps = 2;
+
+// With the ranks that each needs.
+std::vector<Arguments> Layouts(int ranks) {
+  std::vector<Arguments> layouts = {
+      {"parallel.zero_stage=0"},
+      {"parallel.zero_stage=1"},
+      {"parallel.zero_stage=2", "train.micro_batch_size=1"},
+      {"parallel.zero_stage=3"},
+      {"parallel.zero_stage=3", "parallel.recompute=true", "parallel.offload=disk", "train.micro_batch_size=1"},
+      {"parallel.zero_stage=1", "parallel.offload=cpu"}};
+  if (ranks > 1)
+    layouts.push_back({absl::StrCat("parallel.pipeline_stages=", ranks),
+                       ranks == 2 ? "train.micro_batch_size=4" : "parallel.recompute=true"});
+  if (ranks == 4)
+    layouts = {{"parallel.zero_stage=3", "parallel.shard_ranks=2", "train.micro_batch_size=2"},
+               {"parallel.pipeline_stages=2", "parallel.zero_stage=1"}};
+  return layouts;
+}
+
+class LayoutTest : public RunTest, public testing::WithParamInterface<const char*> {
+ protected:
+  LayoutTest() : RunTest(GetParam()) {}
+
+  // The whole batch in one pass, and Adam as its paper has it. It adds the last gradient's norm and the last loss.
+  TensorMap PlainRun(const Arguments& options) const {
+    Config config;
+    CHECK(ParseText(Contents(root / "tiny.textproto"), "", config).ok() && ApplyOverrides(options, config).ok());
+    const Task task = MakeTask(config, at::kCPU).value();
+    const Feed feed = task.open_data("").value();
+    const auto source = feed.data->Open({.global_batch = 12}).value();
+    TensorMap state;
+    for (const NamedParameter& named : task.network.Parameters()) {
+      state["weights/" + named.name] = (named.parameter->value = InitialValue(named, 3).requires_grad_()).detach();
+      for (const char* moment : {"adam_m/", "adam_v/"}) state[moment + named.name] = at::zeros(named.parameter->shape);
+    }
+    for (int step = 1; step <= kSteps; ++step) {
+      const Rng rng = Rng(3).Fork("train").ForSamples(12 * (step - 1), 12);
+      const auto example = task.objective->Prepare(feed.encode(ToModelInput(source->Next()->tensors, at::kCPU), {}),
+                                                   rng, step, InferWith(task.network));
+      TensorMap out = task.network.Run(example.inputs, rng.Fork("network").WithDropout());
+      if (config.has_clip())
+        out.insert({{"all/image_embed", out["image_embed"]},
+                    {"all/text_embed", out["text_embed"]},
+                    {"all/index", at::arange(12)}});
+      (state["loss"] = task.objective->Loss(out, example.targets).mean()).backward();
+      at::Tensor squares = at::zeros({});
+      for (const NamedParameter& named : task.network.Parameters())
+        squares += named.parameter->value.grad().square().sum();
+      state["grad_norm"] = squares.sqrt();
+      for (const auto& [name, parameter] : task.network.Parameters()) {
+        const at::Tensor gradient = parameter->value.grad() * (0.5 / (state["grad_norm"] + 1e-6)).clamp_max(1);
+        const at::Tensor m = state["adam_m/" + name].mul_(0.9).add_(0.1 * gradient) / (1 - std::pow(0.9, step));
+        const at::Tensor v =
+            state["adam_v/" + name].mul_(0.99).add_(0.01 * gradient.square()) / (1 - std::pow(0.99, step));
+        state["weights/" + name]
+            .mul_(parameter->shape.size() >= 2 ? 1 - 0.002 * 0.1 : 1)
+            .sub_(0.002 * m / (v.sqrt() + 1e-4));
+        parameter->value.mutable_grad() = at::Tensor();
+      }
+    }
+    return state;
+  }
+};
+
+TEST_P(LayoutTest, EqualsPlainAutograd) {
+  const Arguments common = {"train.global_batch_size=12", absl::StrCat("--max_steps=", kSteps),
+                            "optimizer={lr: 0.002 weight_decay: 0.1 eps: 1e-4}", "parallel.bucket_mib=0.004"};
+  TensorMap expected = PlainRun({common[0], common[2]});
+  const std::map<std::string, double> metrics = {{"loss", expected.extract("loss").mapped().item<double>()},
+                                                 {"grad_norm", expected.extract("grad_norm").mapped().item<double>()}};
+  for (int ranks = 1; ranks <= 4; ++ranks) {
+    for (const Arguments& layout : Layouts(ranks)) {
+      SCOPED_TRACE(absl::StrCat(ranks, " ranks, ", absl::StrJoin(layout, " ")));
+      ASSERT_OK(RemoveTree(root / "run"));
+      ASSERT_THAT(Train("run", common + layout + Arguments{absl::StrCat("--nproc=", ranks)}), Ends(0, "Saved"));
+      for (const auto& [name, value] : metrics)
+        EXPECT_NEAR(Metric(root / "run", name).at(kSteps), value, 2e-5 * value) << name;
+      const TensorMap state = SavedState(root / "run");
+      for (const auto& [name, tensor] : expected)
+        ASSERT_TRUE(name.starts_with("weights/") ? Close(state.at(name), tensor, 1e-5, 1)
+                                                 : Close(state.at(name), tensor, 1e-4, 1e-4))
+            << name;
+    }
+  }
+}
+
+TEST_P(LayoutTest, EachResumeMayChangeTheLayout) {
+  ASSERT_THAT(Train("whole"), Ends(0, ""));
+  for (const Arguments& layout :
+       std::vector<Arguments>{{"--max_steps=2", "--nproc=3", "parallel.zero_stage=3"},
+                              {"--max_steps=5", "--nproc=4", "parallel.pipeline_stages=2", "parallel.zero_stage=1"},
+                              {"--max_steps=7", "parallel.offload=disk"},
+                              {"--max_steps=9", "--nproc=2", "parallel.zero_stage=2", "parallel.bucket_mib=0"},
+                              {"--nproc=2", "parallel.zero_stage=3", "checkpoint.every_steps=1"}}) {
+    ASSERT_THAT(Train("moved", layout), Ends(0, "Saved"));
+  }
+  EXPECT_TRUE(SameToRounding(root / "moved", root / "whole"));
+}
+
+TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
+  const Arguments common = {
+      "train.bitwise=true", "train.global_batch_size=16", "train.micro_batch_size=2", "train.steps=7",
+      "train.threads=2",    "validation.samples=0",       "grid.pictures=0"};
+  ASSERT_THAT(Train("whole", common), Ends(0, ""));
+  for (const Arguments& layout :
+       std::vector<Arguments>{{"--max_steps=1", "--nproc=8", "parallel.zero_stage=1"},
+                              {"--max_steps=3", "--nproc=2"},
+                              {"--max_steps=5", "--nproc=4", "parallel.zero_stage=3", "parallel.recompute=true"},
+                              {"--nproc=2", "parallel.zero_stage=2", "parallel.offload=disk"}}) {
+    ASSERT_THAT(Train("moved", common + layout), Ends(0, "Saved"));
+  }
+  for (const char* name : {"loss", "grad_norm"}) EXPECT_EQ(Metric(root / "moved", name), Metric(root / "whole", name));
+  EXPECT_TRUE(SameBits(SavedState(root / "moved"), SavedState(root / "whole")));
+  // It is the usual run, to rounding.
+  ASSERT_THAT(Train("usual", common + Arguments{"train.bitwise=false"}), Ends(0, ""));
+  EXPECT_TRUE(SameToRounding(root / "whole", root / "usual"));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, LayoutTest, testing::ValuesIn(kFamilies), [](const auto& info) { return info.param; });
+
+using SwitchTest = RunTest;
+
+TEST_F(SwitchTest, ShardedAndPipelinedRunsDrawAndCanBeSampled) {
+  ASSERT_THAT(Train("one"), Ends(0, ""));
+  const auto sample = [&](const std::string& run) {
+    EXPECT_THAT(
+        Execute("sample", {"--checkpoint", root / run, "--image_embeds", data.npy(0), "--out", root / "out.npy"}),
+        Ends(0, ""));
+    return LoadNpy(root / "out.npy");
+  };
+  for (const char* layout : {"parallel.zero_stage=3", "parallel.pipeline_stages=3"}) {
+    ASSERT_THAT(Train(layout, {"--nproc=3", layout}), Ends(0, "step_12.png"));
+    EXPECT_TRUE(SameToRounding(root / layout, root / "one"));
+    EXPECT_TRUE(Close(sample(layout), sample("one"), 1e-4));
+  }
+  ASSERT_THAT(Train("tuned", {"--nproc=2", "parallel.zero_stage=3", "optimizer.lr=0", "--max_steps=1",
+                              "train.init_from=" + (root / "one").string()}),
+              Ends(0, ""));
+  EXPECT_TRUE(Close(sample("tuned"), sample("one"), 1e-6));
+}
+
+TEST_F(SwitchTest, SixteenBitGradientsFollowTheOthers) {
+  ASSERT_THAT(Train("fp32", {"--max_steps=4"}), Ends(0, ""));
+  for (const char* layout : {"parallel.zero_stage=0", "parallel.zero_stage=2"}) {
+    ASSERT_THAT(Train(layout, {"--max_steps=4", "--nproc=2", "parallel.reduce_in_16_bits=true", layout}), Ends(0, ""));
+    EXPECT_FALSE(SameToRounding(root / layout, root / "fp32"));
+    for (const auto& [step, norm] : Metric(root / "fp32", "grad_norm"))
+      EXPECT_NEAR(Metric(root / layout, "grad_norm").at(step), norm, 0.01 * norm);
+  }
+}
+
+TEST_F(SwitchTest, WhatCannotWorkIsRefused) {
+  const std::vector<std::pair<Arguments, std::string>> cases = {
+      {{"parallel.pipeline_stages=2"}, "Start a multiple of it"},
+      {{"parallel.pipeline_stages=100"}, "has only"},
+      {{"--nproc=2", "parallel.pipeline_stages=2", "parallel.zero_stage=2"}, "must be 0 or 1"},
+      {{"parallel.shard_ranks=1"}, "needs parallel.zero_stage"},
+      {{"--nproc=3", "parallel.shard_ranks=2", "parallel.zero_stage=1"}, "must divide the 3 ranks"},
+      {{"train.bitwise=true"}, "train.micro_batch_size"},
+      {{"train.bitwise=true", "train.micro_batch_size=2"}, "1, 2, 4, 8"},
+      {{"train.bitwise=true", "train.micro_batch_size=3", "parallel.reduce_in_16_bits=true"}, "does not go with"},
+      {{"parallel.offload=disk", "parallel.offload_dir=/proc/none"}, "Set parallel.offload_dir"}};
+  for (const auto& [arguments, message] : cases) EXPECT_THAT(Train("run", arguments), Ends(2, message));
+}
+
+TEST_F(SwitchTest, ADryRunFindsALayoutThatFits) {
+  const Arguments prior = {"--config=configs/prior_vit_l14.textproto", "--dry_run", "--ranks=8"};
+  // Five copies of 101.8 million floats, and an all-reduce that sends 2 x 7/8 of one.
+  EXPECT_THAT(Execute("train", prior + Arguments{"--device_gib=80"}),
+              AllOf(Ends(0, "state 1.9 GiB"), Ends(0, "sent in a step: 6"),
+                    Ends(0, "micro_batch_size=40 parallel.zero_stage=0")));
+  EXPECT_THAT(Execute("train", prior + Arguments{"--device_gib=1.2", "parallel.zero_stage=3"}),
+              AllOf(Ends(0, "state 24"), Ends(0, "zero_stage=3 parallel.recompute=true")));
+}
+
+}  // namespace
+}  // namespace dalle2

@@ -1,0 +1,32 @@
+// What each block costs, found by running it forward on the host on one and on two samples. The weights are one shared
+// mapping of zeros, so a model of any size can be measured.
+#pragma once
+
+#include <vector>
+
+#include "dalle2/distributed/pipeline.h"
+#include "dalle2/training/task.h"
+
+namespace dalle2 {
+
+// For n samples: fixed + n * each.
+struct Growth {
+  double fixed = 0;
+  double each = 0;
+
+  double At(int64_t samples) const { return fixed + each * static_cast<double>(samples); }
+};
+
+struct BlockCost {
+  Growth flops;       // Of its convolutions and matrix products.
+  Growth kept_bytes;  // In fp32, until its backward: its outputs, and what autograd saves.
+  Growth output_bytes;
+};
+
+// It leaves the network's parameters unbound.
+std::vector<BlockCost> MeasureBlocks(const Task& task);
+
+// The blocks of each pipeline stage.
+std::vector<BlockRange> CutStages(const std::vector<BlockCost>& costs, int stages, int64_t micro_batch);
+
+}  // namespace dalle2

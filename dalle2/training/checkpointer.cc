@@ -1,0 +1,60 @@
+#include "dalle2/training/checkpointer.h"
+
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+
+void Checkpointer::Resumed(int64_t step) {
+  saved_step_ = step;
+  if (mirror_ != nullptr) mirror_->Start(step);
+}
+
+absl::StatusOr<bool> Checkpointer::IsBest(double val_loss) {
+  RETURN_IF_ERROR(Finish(/*may_fail=*/true));
+  return AnyRank(group_, val_loss < saver_.BestLoss());
+}
+
+absl::Status Checkpointer::Save(Manifest manifest, Pieces share, bool in_background) {
+  RETURN_IF_ERROR(Finish(/*may_fail=*/true));
+  saver_.Begin(std::move(manifest), std::move(share), in_background);
+  since_save_ = Stopwatch();
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Poll() {
+  return saver_.pending() && saver_.Ready() ? Finish(/*may_fail=*/true) : absl::OkStatus();
+}
+
+absl::Status Checkpointer::Finish(bool may_fail) {
+  const std::optional<int64_t> step = saver_.pending();
+  if (!step) return absl::OkStatus();
+  WaitForMirror();  // It may be reading a checkpoint that is about to be pruned.
+  absl::Status status = saver_.Finish();
+  if (status.ok()) {
+    LOG(INFO) << "Saved " << history_.Folder(*step).string() << ".";
+    Resumed(*step);
+    return status;
+  }
+  const std::string text =
+      absl::StrCat("step ", *step, " is not saved: ", status.message(),
+                   saved_step_ > 0 ? absl::StrCat(" The checkpoint of step ", saved_step_, " is intact.") : "");
+  // A wrong path will not get better.
+  if (!may_fail || absl::IsInvalidArgument(status)) return Agree(group_, absl::Status(status.code(), text));
+  LOG_IF(WARNING, group_.rank() == 0) << text << " Training goes on.";
+  return absl::OkStatus();
+}
+
+void Checkpointer::WaitForMirror() {
+  const absl::Status copied = mirror_ == nullptr ? absl::OkStatus() : mirror_->Wait();
+  LOG_IF(WARNING, !copied.ok()) << copied.message();
+}
+
+absl::Status Checkpointer::Close(bool needs_mirror) {
+  RETURN_IF_ERROR(Finish(/*may_fail=*/false));
+  if (needs_mirror)
+    return OnRankZero(group_, [this] { return mirror_ == nullptr ? absl::OkStatus() : mirror_->Wait(); });
+  WaitForMirror();
+  return absl::OkStatus();
+}
+
+}  // namespace dalle2

@@ -1,0 +1,48 @@
+// A run's saves: they go on in the background, are copied to the mirror, and may fail without ending the run.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "dalle2/checkpoint/mirror.h"
+#include "dalle2/tracking/progress.h"
+#include "dalle2/training/snapshots.h"
+
+namespace dalle2 {
+
+// All ranks call each method, in the same order.
+class Checkpointer {
+ public:
+  // `mirror` is null but on rank 0 of a run that has one.
+  Checkpointer(Communicator& group, const Path& run_folder, Mirror* mirror)
+      : group_(group), history_(run_folder), saver_(group, history_), mirror_(mirror) {}
+
+  const CheckpointHistory& history() const { return history_; }
+  // Of the newest checkpoint that is whole. 0 if there is none.
+  int64_t saved_step() const { return saved_step_; }
+  const Stopwatch& since_save() const { return since_save_; }
+
+  // The run goes on from the checkpoint of this step.
+  void Resumed(int64_t step);
+  // Whether no checkpoint has so low a validation loss.
+  absl::StatusOr<bool> IsBest(double val_loss);
+
+  // Finishes the save before, and begins this one.
+  absl::Status Save(Manifest manifest, Pieces share, bool in_background);
+  // Commits the pending save, if all ranks have written it.
+  absl::Status Poll();
+  // Waits for the pending save, and for the mirror. Only here is a full disk an error, and with `needs_mirror` a failed
+  // upload.
+  absl::Status Close(bool needs_mirror);
+
+ private:
+  absl::Status Finish(bool may_fail);
+  void WaitForMirror();
+
+  Communicator& group_;
+  const CheckpointHistory history_;
+  Saver saver_;
+  Mirror* mirror_;
+  int64_t saved_step_ = 0;
+  Stopwatch since_save_;
+};
+
+}  // namespace dalle2

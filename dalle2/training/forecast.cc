@@ -1,0 +1,123 @@
+#include "dalle2/training/forecast.h"
+
+#include <cmath>
+#include <span>
+
+#include "dalle2/distributed/buckets.h"
+
+namespace dalle2 {
+namespace {
+
+double Activations(const std::vector<BlockCost>& costs, BlockRange blocks, const Config& config, int64_t micro_batch,
+                   int64_t in_flight) {
+  double kept = 0;
+  double largest = 0;
+  for (const BlockCost& cost : std::span(costs).subspan(blocks.begin, blocks.end - blocks.begin)) {
+    kept += (config.parallel().recompute() ? cost.output_bytes : cost.kept_bytes).At(micro_batch);
+    largest = std::max(largest, cost.kept_bytes.At(micro_batch));
+  }
+  return kept * static_cast<double>(in_flight) + largest * (config.parallel().recompute() ? 2 : 1);
+}
+
+double BytesAcross(const Network& network, const std::vector<BlockCost>& costs, size_t cut, int64_t samples) {
+  double bytes = 0;
+  const std::vector<std::string> names = cut < costs.size() ? ValuesAcross(network, cut) : std::vector<std::string>();
+  for (size_t i = 0; i < cut; ++i) {
+    const std::vector<std::string>& writes = network.blocks()[i].writes;
+    if (std::ranges::find_first_of(writes, names) != writes.end()) bytes += costs[i].output_bytes.At(samples);
+  }
+  return bytes;
+}
+
+Forecast PredictStage(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
+                      const MeshShape& shape, BlockRange blocks, int stage) {
+  const ParallelConfig& parallel = config.parallel();
+  double whole = 0;  // One fp32 copy of the stage's parameters.
+  double bucket = 0;
+  for (const BucketPlan& plan :
+       PlanBuckets(network, blocks, std::llround(parallel.bucket_mib() * (1 << 20)), shape.data)) {
+    whole += 4 * static_cast<double>(plan.length);
+    bucket = std::max(bucket, 4 * static_cast<double>(plan.length));
+  }
+  const int zero = parallel.zero_stage();
+  const bool bitwise = config.train().bitwise();
+  const bool offloads = parallel.offload() != ParallelConfig::none;
+  const double shard = whole / shape.shards;
+  const int64_t share = config.train().global_batch_size() / shape.data;
+  const int64_t micro_batch = MicroBatchSize(config, shape);
+  const int64_t passes = (share + micro_batch - 1) / micro_batch;
+  const double slow_copies = config.ema().enabled() ? 3 : 2;
+
+  Forecast forecast;
+  forecast.state = (zero < 3 ? whole : 0) + (zero < 2 && !bitwise ? whole : shard);
+  const double optimizer = shard * (slow_copies + (zero == 3 || offloads ? 1 : 0));
+  (parallel.offload() == ParallelConfig::disk ? forecast.disk : offloads ? forecast.host : forecast.state) += optimizer;
+  // A block's fresh gradients, those that are on their way, and the weights of this bucket and the next.
+  forecast.buffers =
+      bucket * (1 + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0) + (zero == 3 ? 2 : 0));
+  if (bitwise) forecast.buffers += whole / shape.data * std::log2(passes);
+  forecast.activations =
+      Activations(costs, blocks, config, micro_batch, std::min<int64_t>(shape.stages - stage, passes));
+  if (parallel.offload() != ParallelConfig::disk) forecast.saving = (slow_copies + 1) * whole / shape.data;
+
+  const auto others = [](int ranks) { return (ranks - 1.0) / ranks; };
+  const double wire = parallel.reduce_in_16_bits() ? 0.5 : 1;
+  const double sums = zero >= 2 || bitwise ? static_cast<double>(passes) : 1;
+  const double gathers = zero == 3 ? 2 * static_cast<double>(passes) : 1;
+  forecast.sent = bitwise ? whole * others(shape.data) * (sums + gathers)
+                          : whole * others(shape.shards) * (wire * sums + gathers) +
+                                2 * wire * shard * others(shape.data / shape.shards);
+  forecast.sent += static_cast<double>(passes) * (BytesAcross(network, costs, blocks.begin, micro_batch) +
+                                                  BytesAcross(network, costs, blocks.end, micro_batch));
+  return forecast;
+}
+
+}  // namespace
+
+Forecast Predict(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
+                 const MeshShape& shape) {
+  const std::vector<BlockRange> stages = CutStages(costs, shape.stages, MicroBatchSize(config, shape));
+  Forecast worst;
+  for (int stage = 0; stage < shape.stages; ++stage)
+    worst = std::ranges::max(worst, PredictStage(network, costs, config, shape, stages[stage], stage), {},
+                             &Forecast::device);
+  return worst;
+}
+
+std::optional<std::string> LightestFit(const Network& network, const std::vector<BlockCost>& costs, Config config,
+                                       int ranks, double bytes) {
+  if (config.train().global_batch_size() % ranks != 0) return std::nullopt;
+  const int share = config.train().global_batch_size() / ranks;
+  ParallelConfig& parallel = *config.mutable_parallel();
+  parallel.clear_pipeline_stages();
+  parallel.clear_shard_ranks();
+  parallel.clear_offload_dir();
+  // Smaller micro-batches cost little until they are very small. Then each switch costs more than the one before.
+  for (const int least : {std::min(share, 8), 1}) {
+    for (const auto& [zero, recompute, offload] : {std::tuple{0, false, false},
+                                                   {1, false, false},
+                                                   {2, false, false},
+                                                   {3, false, false},
+                                                   {1, true, false},
+                                                   {3, true, false},
+                                                   {2, true, true},
+                                                   {3, true, true}}) {
+      parallel.set_zero_stage(ranks == 1 && !offload ? 0 : zero);
+      parallel.set_recompute(recompute);
+      parallel.set_offload(offload ? ParallelConfig::cpu : ParallelConfig::none);
+      if (offload && least > 1) continue;
+      for (int micro_batch = share; micro_batch >= least; micro_batch /= 2) {
+        if (!config.train().bitwise()) config.mutable_train()->set_micro_batch_size(micro_batch);
+        const absl::StatusOr<MeshShape> shape = MeshShape::Of(config, ranks);
+        if (!shape.ok() || Predict(network, costs, config, *shape).device() > bytes) continue;
+        return absl::StrCat("train.micro_batch_size=", config.train().micro_batch_size(),
+                            " parallel.zero_stage=", parallel.zero_stage(),
+                            " parallel.recompute=", recompute ? "true" : "false",
+                            " parallel.offload=", offload ? "cpu" : "none");
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,90 @@
+#include "dalle2/training/model_state.h"
+
+#include "dalle2/optim/ema.h"
+
+namespace dalle2 {
+
+int64_t ModelState::Elements(const Config& config, const std::vector<BucketPlan>& plans, int shards) {
+  int64_t length = 0;
+  for (const BucketPlan& plan : plans) length += plan.length / shards;
+  return length * (config.ema().enabled() ? 4 : 3);
+}
+
+ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, const Mesh& mesh, at::Device device,
+                       StateMemory memory)
+    : config_(config),
+      memory_(std::move(memory)),
+      store_(std::move(plans), mesh,
+             {config.parallel().zero_stage(), config.train().bitwise(), config.parallel().reduce_in_16_bits()}, device,
+             memory_),
+      optimizer_(config.optimizer(), device) {
+  for (const at::Tensor& master : store_.masters()) {
+    first_moments_.push_back(memory_.Zeros(master.numel()));
+    second_moments_.push_back(memory_.Zeros(master.numel()));
+    if (config.ema().enabled()) averages_.push_back(memory_.Zeros(master.numel()));
+  }
+}
+
+Tensors ModelState::BuffersOf(size_t bucket) const {
+  return {store_.masters()[bucket], first_moments_[bucket], second_moments_[bucket],
+          has_average() ? averages_[bucket] : at::Tensor()};
+}
+
+void ModelState::StartAverage() {
+  for (size_t i = 0; i < averages_.size(); ++i) {
+    averages_[i].copy_(store_.masters()[i]);
+    for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
+  }
+}
+
+void ModelState::Settle() {
+  store_.Publish();
+  for (size_t i = 0; i < first_moments_.size(); ++i) {
+    for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
+  }
+}
+
+std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& gradients) const {
+  const auto slice = [&](int64_t begin, int64_t end, bool decays) {
+    const auto part = [&](const at::Tensor& shard) { return shard.slice(0, begin, end); };
+    return AdamW::Slice{part(store_.masters()[bucket]), part(gradients), part(first_moments_[bucket]),
+                        part(second_moments_[bucket]), decays};
+  };
+  return {slice(0, store_.Decaying(bucket), true), slice(store_.Decaying(bucket), gradients.numel(), false)};
+}
+
+AdamW::Decision ModelState::Update(int64_t step, const at::Tensor& loss, const at::Tensor& loss_scale) {
+  AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
+  const at::Device place = store_.masters()[0].device();
+  const AdamW::Decision there = decision.To(place);
+  const Tensors gradients = store_.gradients();
+  const bool averages = EmaMovesAt(config_.ema(), step);
+  // A bucket at a time, so that offloaded state streams through memory.
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const Tensors next = i + 1 < gradients.size() ? BuffersOf(i + 1) : Tensors();
+    for (size_t j = 0; j < next.size() && (j < 3 || averages); ++j) memory_.Prefetch(next[j]);
+    optimizer_.Update(SlicesOf(i, gradients[i].to(place)), LearningRate(config_.optimizer(), step), there);
+    if (averages) UpdateEma(config_.ema(), step, there.skipped, store_.masters()[i], averages_[i]);
+    for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
+  }
+  store_.Publish();
+  return decision;
+}
+
+void ModelState::WithAverage(const std::function<void()>& work) {
+  if (!has_average()) return work();
+  store_.With(averages_, work);
+}
+
+Pieces ModelState::pieces() const {
+  Pieces all;
+  for (const auto& [prefix, shards] : {std::pair{"weights/", &store_.masters()},
+                                       {"adam_m/", &first_moments_},
+                                       {"adam_v/", &second_moments_},
+                                       {"ema/", &averages_}}) {
+    if (!shards->empty()) std::ranges::move(store_.PiecesOf(*shards, prefix), std::back_inserter(all));
+  }
+  return all;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,53 @@
+// This rank's shards of all that training changes: the weights, Adam's moments and the EMA.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "dalle2/distributed/parameter_store.h"
+#include "dalle2/optim/adamw.h"
+
+namespace dalle2 {
+
+class ModelState {
+ public:
+  // How many elements `memory` must have room for.
+  static int64_t Elements(const Config& config, const std::vector<BucketPlan>& plans, int shards);
+
+  // The config and the mesh must outlive it.
+  ModelState(const Config& config, std::vector<BucketPlan> plans, const Mesh& mesh, at::Device device,
+             StateMemory memory);
+
+  ParameterStore& store() { return store_; }
+  bool has_average() const { return !averages_.empty(); }
+  bool on_disk() const { return memory_.on_disk(); }
+
+  // After the master weights have been filled: the average starts as their copy.
+  void StartAverage();
+  // After anything has been filled, or read, from outside.
+  void Settle();
+
+  // Updates from the store's gradients, which are `loss_scale` times too large.
+  AdamW::Decision Update(int64_t step, const at::Tensor& loss, const at::Tensor& loss_scale);
+
+  // Runs `work` while the network has the average, if there is one.
+  void WithAverage(const std::function<void()>& work);
+
+  // Views, named as in a checkpoint.
+  Pieces pieces() const;
+  const at::Tensor& updates() const { return optimizer_.updates(); }
+
+ private:
+  Tensors BuffersOf(size_t bucket) const;
+  std::vector<AdamW::Slice> SlicesOf(size_t bucket, const at::Tensor& gradients) const;
+
+  const Config& config_;
+  StateMemory memory_;
+  ParameterStore store_;
+  AdamW optimizer_;
+  Tensors first_moments_;
+  Tensors second_moments_;
+  Tensors averages_;
+};
+
+}  // namespace dalle2
