@@ -49,8 +49,8 @@ absl::Status DryRun(const Recipe::Stage& stage, int ranks, double device_gib) {
             << Bytes(forecast.buffers) << ", activations in fp32 " << Bytes(forecast.activations) << ")\n"
             << "  host: " << Bytes(forecast.host) << " offloaded, and " << Bytes(forecast.saving) << " while saving\n";
   if (forecast.disk > 0) std::cout << "  disk: " << Bytes(forecast.disk) << "\n";
-  std::cout << "  peak on a CPU, with the program: "
-            << Bytes(forecast.device() + forecast.host + forecast.saving + ProgramBytes()) << "\n"
+  std::cout << "  peak on a CPU between saves, with the program:  "
+            << Bytes(forecast.device() + forecast.host + ProgramBytes()) << "\n"
             << "  sent in a step: " << Bytes(forecast.sent) << "\n";
   if (device_gib == 0) return absl::OkStatus();
   // The rest is for CUDA's context, workspaces and fragmentation.
