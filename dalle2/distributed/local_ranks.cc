@@ -9,6 +9,7 @@
 #include <cstring>
 #include <filesystem>
 #include <map>
+#include <set>
 
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/logging.h"
@@ -38,6 +39,7 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
   bool failed = false;
   bool interrupted = false;
   bool killed = false;
+  std::set<pid_t> frozen;
   const auto send = [&](int signal) {
     killed = killed || signal == SIGKILL;
     for (const auto& [pid, index] : running) kill(pid, signal);
@@ -48,7 +50,10 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
     if (signal == SIGINT) send(std::exchange(interrupted, true) ? SIGKILL : SIGTERM);
     if (signal == SIGALRM) send(SIGKILL);
     int status = 0;
-    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+      frozen.erase(pid);
+      if (WIFSTOPPED(status)) frozen.insert(pid);
+      if (WIFSTOPPED(status) || WIFCONTINUED(status)) continue;
       const auto rank = running.extract(pid);
       if (rank.empty()) continue;
       if (WIFSIGNALED(status) && !killed) {
@@ -63,6 +68,8 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
       failed = result != kExitDone && result != kExitRunAgain;
       if (failed) alarm(kGraceSeconds);
     }
+    // Those have nothing to print.
+    if (failed && frozen.size() == running.size()) send(SIGKILL);
   }
   return result;
 }

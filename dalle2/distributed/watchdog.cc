@@ -19,7 +19,7 @@ class Watchdog::State {
   State(World world, std::vector<std::string> hosts, std::chrono::seconds timeout)
       : world_(std::move(world)),
         hosts_(std::move(hosts)),
-        patience_(absl::FromChrono(timeout) * 0.75),
+        patience_(absl::FromChrono(timeout) * 0.6),
         period_(std::min(patience_ / 10, absl::Seconds(0.5))) {}
 
   void Watch() {

@@ -89,7 +89,8 @@ def shards(folder: Path, rounds: int) -> None:
         theirs = float(run(original, 1)[0])
         one, two = (measure_ours(folder, cores[:count], 1000 * count, *options)[0]["samples_per_s"] for count in (1, 2))
         print(
-            f"round {number + 1}  dalle2-pytorch {theirs:.0f}  dalle2 {one:.0f}, and on two cores {two:.0f} pictures a second"
+            f"round {number + 1}  dalle2-pytorch {theirs:.0f}  dalle2 {one:.0f}, "
+            f"and on two cores {two:.0f} pictures a second"
         )
         ratios.append(one / theirs)
         scaling.append(two / one)

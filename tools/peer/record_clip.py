@@ -113,8 +113,8 @@ def record_folders() -> None:
     other = transformers.CLIPModel(config)
     set_weights(other)
     output = other(input_ids=tokens, pixel_values=pixels)
-    files = {"config.json": json.loads(config.to_json_string()), "preprocessor_config.json": {"image_mean": mean}}
-    record_folder("transformers", other, files, [output.image_embeds, output.text_embeds])
+    configs = {"config.json": json.loads(config.to_json_string()), "preprocessor_config.json": {"image_mean": mean}}
+    record_folder("transformers", other, configs, [output.image_embeds, output.text_embeds])
 
 
 if __name__ == "__main__":

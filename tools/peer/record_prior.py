@@ -93,7 +93,7 @@ def record_sample(prior: original.DiffusionPrior, text: Options, sampler: Option
     ddim = prior.p_sample_loop_ddim
 
     def embed_text(rows: torch.Tensor) -> tuple[torch.Tensor, Any]:
-        return text["text_embed"][rows], text.get("text_encodings", text["text_embed"])[rows]
+        return text["text_embed"][rows], text["text_encodings" if "text_encodings" in text else "text_embed"][rows]
 
     prior.clip = mock.Mock(embed_text=embed_text)
     with (
