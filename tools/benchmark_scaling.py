@@ -38,6 +38,8 @@ def time_run(config: str, steps: int, ranks: int, options: list[str]) -> Timing:
             f"--nproc={ranks}",
             f"train={{steps: {WARM_UP_STEPS + steps} threads: 1 global_batch_size: {2 * MICRO_BATCH * ranks}}}",
             f"train.micro_batch_size={MICRO_BATCH}",
+            "data.url=builtin:shapes",
+            "decoder.unet.image_embed_dim=12",
             "log.every_steps=1",
             "validation.samples=0",
             "grid.pictures=0",
@@ -48,7 +50,9 @@ def time_run(config: str, steps: int, ranks: int, options: list[str]) -> Timing:
             raise SystemExit(finished.stderr)
         lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
     rows = [json.loads(line) for line in lines]
-    return Timing(*(statistics.median(row[key] for row in rows) for key in ("samples_per_s", "gradient_wait_s")))
+    timing = Timing(*(statistics.median(row[key] for row in rows) for key in ("samples_per_s", "gradient_wait_s")))
+    print(f"--nproc={ranks}", *options, timing, flush=True)
+    return timing
 
 
 def spread(values: list[float]) -> str:
@@ -59,7 +63,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--config", default="configs/decoder_small.textproto")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("overrides", nargs="*", help="key=value, for every run")
     arguments = parser.parse_args()
     rounds = [
