@@ -82,9 +82,8 @@ Rng Rng::WithDropout() const {
   return other;
 }
 
-// Masks are too large to draw on the host. The device hashes each element's index with a key of its sample.
-at::Tensor Rng::Dropout(const at::Tensor& x, double probability) const {
-  if (!drops_ || probability == 0) return x;
+// The device hashes each element's index with a key of its sample.
+at::Tensor Rng::DeviceBits(int64_t per_sample) const {
   // MurmurHash3's finaliser. ATen shifts signed numbers, so the masks clear the sign's copies.
   const auto mix = [](at::Tensor bits) {
     bits.bitwise_xor_(at::bitwise_right_shift(bits, 16).bitwise_and_(0xFFFF)).mul_(static_cast<int32_t>(0x85EBCA6B));
@@ -93,9 +92,18 @@ at::Tensor Rng::Dropout(const at::Tensor& x, double probability) const {
   };
   const at::Tensor keys = at::empty({count_, 1}, at::kInt);
   for (int64_t i = 0; i < count_; ++i) keys.data_ptr<int32_t>()[i] = static_cast<int32_t>(Hash(key_, first_ + i));
-  const at::Tensor index = at::arange(x.numel() / count_, x.options().dtype(at::kInt));
-  const at::Tensor bits = mix(at::bitwise_xor(ToDevice(keys, device_), mix(index)));
-  const at::Tensor keep = bits >= static_cast<int64_t>((probability - 0.5) * 0x1p32);
+  const at::Tensor index = at::arange(per_sample, at::TensorOptions(device_).dtype(at::kInt));
+  return mix(at::bitwise_xor(ToDevice(keys, device_), mix(index)));
+}
+
+at::Tensor Rng::DeviceUniform(at::IntArrayRef shape) const {
+  const at::Tensor bits = DeviceBits(c10::multiply_integers(shape)).bitwise_right_shift_(9);  // In [-2^22, 2^22).
+  return bits.to(at::kFloat).add_(0x1p22 + 0.5).mul_(0x1p-23).view(BatchShape(count_, shape));
+}
+
+at::Tensor Rng::Dropout(const at::Tensor& x, double probability) const {
+  if (!drops_ || probability == 0) return x;
+  const at::Tensor keep = DeviceBits(x.numel() / count_) >= static_cast<int64_t>((probability - 0.5) * 0x1p32);
   return x * keep.view(x.sizes()) / (1 - probability);
 }
 

@@ -24,6 +24,8 @@ class Rng {
   // Each returns [samples, shape...] on the device.
   at::Tensor Uniform(at::IntArrayRef shape = {}) const;  // In [0, 1).
   at::Tensor Normal(at::IntArrayRef shape = {}) const;
+  // In (0, 1), and computed on the device: for draws that are too large for the host.
+  at::Tensor DeviceUniform(at::IntArrayRef shape) const;
   at::Tensor Integers(int64_t end) const;          // int64 in [0, end).
   at::Tensor Bernoulli(double probability) const;  // bool.
 
@@ -38,6 +40,7 @@ class Rng {
 
  private:
   at::Tensor HostUniform(int64_t per_sample) const;
+  at::Tensor DeviceBits(int64_t per_sample) const;
 
   uint64_t key_;
   at::Device device_;

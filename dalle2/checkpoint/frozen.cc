@@ -16,7 +16,7 @@ absl::Status MergeFrozen(const std::vector<FrozenModel>& more, std::string_view 
       known.push_back(model);
     } else if (same_kind->fingerprint() != model.fingerprint()) {
       return BadInput(known_as, " the ", name(*same_kind), ", and ", more_as, " another, the ", name(model),
-                      ". Their outputs do not mean the same. Use one for both: encoder.clip says where it is.");
+                      ". Their outputs do not mean the same. Use one for both: the encoder section says where it is.");
     }
   }
   return absl::OkStatus();

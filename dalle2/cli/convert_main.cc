@@ -5,6 +5,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/command.h"
+#include "dalle2/cli/dalle_transfer.h"
 #include "dalle2/cli/load_config.h"
 #include "dalle2/cli/weights_transfer.h"
 #include "dalle2/config/fields.h"
@@ -14,12 +15,13 @@
 #include "dalle2/tasks/task_factory.h"
 #include "gflags/gflags.h"
 
-DEFINE_string(from, "", "import: a .pth of DALLE2-pytorch. It is read as data, and nothing in it is executed.");
-DEFINE_string(config, "", "A JSON config, or one of ours.");
+DEFINE_string(from, "", "import: a Python trainer's checkpoint, or a pretrained VAE. Nothing in it is executed.");
+DEFINE_string(config, "", "A JSON config, one of ours, or the .yaml of a VQGAN.");
 DEFINE_string(stage, "", "shards, fetch: the stage of a recipe.");
 DEFINE_string(checkpoint, "",
               "export: a run's folder or one checkpoints/step_N. For a cascade, A,B,... or its recipe's.");
-DEFINE_string(out, "", "import: a new run's folder. export: a .safetensors file. shards: a new folder.");
+DEFINE_string(out, "",
+              "import: a new run's folder. export: a .safetensors, or for DALL-E 1 a .pt. shards: a new folder.");
 DEFINE_bool(no_ema, false, "export: the live weights instead of their moving average.");
 DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
 DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
@@ -31,13 +33,13 @@ namespace {
 using Strings = std::vector<std::string>;
 
 constexpr std::string_view kHelp =
-    R"(Moves weights and configs between DALLE2-pytorch and dalle2, packs data into shards, and downloads a CLIP.
+    R"(Moves weights and configs between the Python trainers and dalle2, packs shards, and downloads frozen models.
 
-Usage:    dalle2 convert import --from=FILE.pth --config=FILE.json --out=DIR [key=value ...]
+Usage:    dalle2 convert import --from=FILE [--config=FILE] --out=DIR [key=value ...]
           dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip]
           dalle2 convert config --config=FILE.json [key=value ...]
           dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
-          dalle2 convert fetch [--config=FILE] [encoder.clip=NAME]
+          dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME]
 Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=runs/a
 )";
 
@@ -67,9 +69,15 @@ absl::Status PrintConfig(const Strings& overrides) {
 }
 
 absl::Status Import(const Strings& overrides) {
+  RETURN_IF_ERROR(CheckFlags("import", {"from", "out"}, {"config"}));
+  const DalleImport request = {FLAGS_from, FLAGS_config, overrides, FLAGS_out};
+  if (IsFolder(request.from) || request.from.filename() == "encoder.pkl" || request.from.filename() == "decoder.pkl")
+    return ImportOpenAiVae(request);
+  ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(request.from));
+  if (IsDalleFile(file)) return ImportDalleFile(request, file);
   RETURN_IF_ERROR(CheckFlags("import", {"from", "config", "out"}));
   ASSIGN_OR_RETURN(const Recipe recipe, UsersRecipe(overrides));
-  return ImportWeights(FLAGS_from, recipe, FLAGS_out);
+  return ImportWeights(request.from, file, recipe, FLAGS_out);
 }
 
 absl::Status Export(const Strings& rest) {
@@ -106,11 +114,16 @@ absl::Status Shards(const Strings& overrides) {
 absl::Status Fetch(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("fetch", {}, {"config", "stage"}));
   ASSIGN_OR_RETURN(Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
-  if (config.encoder().clip().empty())
-    return BadInput("there is nothing to fetch. Name a CLIP, as in encoder.clip=ViT-L/14.");
-  config.mutable_encoder()->clear_offline();  // That is for the compute nodes.
-  ASSIGN_OR_RETURN(const Path folder, FrozenClip::Fetch(config.encoder(), ""));
-  std::cout << folder.string() << "\n";
+  EncoderConfig& encoder = *config.mutable_encoder();
+  encoder.clear_offline();  // That is for the compute nodes.
+  std::vector<absl::StatusOr<Path>> folders;
+  if (!encoder.clip().empty()) folders.push_back(FrozenClip::Fetch(encoder, ""));
+  if (!encoder.t5().empty()) folders.push_back(FrozenT5::Fetch(encoder));
+  if (folders.empty()) return BadInput("there is nothing to fetch. Name a CLIP or a T5, as in encoder.clip=ViT-L/14.");
+  for (const absl::StatusOr<Path>& folder : folders) {
+    RETURN_IF_ERROR(folder.status());
+    std::cout << folder->string() << "\n";
+  }
   return absl::OkStatus();
 }
 

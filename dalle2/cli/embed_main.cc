@@ -11,32 +11,53 @@
 DEFINE_string(config, "", "A training config, for its data and encoder sections.");
 DEFINE_string(stage, "", "The stage of a recipe to take them from.");
 DEFINE_string(out, "", "The folder for the embeddings.");
-DEFINE_string(layout, "rows",
-              "rows: clip-retrieval's folders, for a prior. ordered: a file for each tar, for a decoder.");
+DEFINE_string(encoder, "", "clip, t5 or vae: the one of the encoder section to run. Default: the first that it names.");
+DEFINE_string(layout, "",
+              "rows: clip-retrieval's folders, for a prior. ordered: a file for each tar. Default: rows, but for T5.");
 DEFINE_bool(text_encodings, false, "ordered: store each token's encoding in place of the caption's embedding.");
-DEFINE_int32(batch_size, 64, "Samples that CLIP takes at once.");
+DEFINE_int32(batch_size, 64, "Samples that the encoder takes at once.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
 
 namespace dalle2 {
 namespace {
 
 constexpr std::string_view kHelp =
-    R"(Stores CLIP's embeddings of a data set, on any number of ranks. The same command again resumes.
+    R"(Stores CLIP's embeddings, T5's encodings or a VAE's tokens of a data set, on any number of ranks.
+The same command again resumes.
 
 Usage:    dalle2 embed --out=DIR [--layout=rows|ordered] [--config=FILE] [flags] [key=value ...]
 Example:  dalle2 embed --out=embeddings --nproc=8 data.url=shards encoder.clip=ViT-L/14 train.precision=amp
 )";
 
+absl::StatusOr<EncoderConfig> ChosenEncoder(const Config& config) {
+  EncoderConfig encoder = config.encoder();
+  bool chosen = false;
+  for (const auto& [key, name] :
+       {std::pair{"clip", encoder.mutable_clip()}, {"t5", encoder.mutable_t5()}, {"vae", encoder.mutable_vae()}}) {
+    // DALL-E 1's CLIP only ranks what it draws.
+    const bool wanted = FLAGS_encoder.empty() ? !config.has_dalle() || name == &encoder.vae() : FLAGS_encoder == key;
+    if (chosen || !wanted) name->clear();
+    chosen = chosen || !name->empty();
+  }
+  if (chosen) return encoder;
+  return BadInput("embed needs a CLIP, a T5 or a VAE", FLAGS_encoder.empty() ? "" : ", the one that --encoder says",
+                  ". Give one, as in encoder.clip=ViT-L/14.");
+}
+
 absl::StatusOr<int> RunEmbed(const std::vector<std::string>& overrides, char** argv) {
   if (FLAGS_out.empty()) return BadInput("embed needs --out. See --help.");
   if (absl::StrContains(FLAGS_out, "://"))
     return BadInput("--out must be a folder that all ranks see. Copy it elsewhere afterwards.");
-  if (FLAGS_layout != "rows" && FLAGS_layout != "ordered") return BadInput("--layout must be rows or ordered.");
+  if (!FLAGS_layout.empty() && FLAGS_layout != "rows" && FLAGS_layout != "ordered")
+    return BadInput("--layout must be rows or ordered.");
   if (FLAGS_text_encodings && FLAGS_layout != "ordered") return BadInput("--text_encodings needs --layout=ordered.");
   if (FLAGS_nproc < 1 || FLAGS_batch_size < 1) return BadInput("--nproc and --batch_size must be at least 1.");
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
-  if (config.encoder().clip().empty()) return BadInput("embed needs a CLIP. Give one, as in encoder.clip=ViT-L/14.");
+  ASSIGN_OR_RETURN(const EncoderConfig encoder, ChosenEncoder(config));
+  const bool t5 = !encoder.t5().empty();
+  if (t5 && FLAGS_layout == "rows") return BadInput("T5's encodings are stored only with --layout=ordered.");
+  if (FLAGS_text_encodings && !encoder.vae().empty()) return BadInput("a VAE has no --text_encodings. Leave that out.");
   if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, StopRequested());
   // A training config names the embeddings that are about to be made.
   DataConfig& data = *config.mutable_data();
@@ -48,8 +69,8 @@ absl::StatusOr<int> RunEmbed(const std::vector<std::string>& overrides, char** a
   }
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
   ASSIGN_OR_RETURN(const bool done, Embed(config,
-                                          {FLAGS_out, FLAGS_layout == "ordered", FLAGS_text_encodings, FLAGS_batch_size,
-                                           [] { return StopRequested().load(); }},
+                                          {encoder, FLAGS_out, t5 || FLAGS_layout == "ordered", FLAGS_text_encodings,
+                                           FLAGS_batch_size, [] { return StopRequested().load(); }},
                                           job));
   LOG(INFO) << (done ? "This rank's shards are done." : "Stopped by a signal. The same command resumes.");
   return done ? kExitDone : kExitRunAgain;

@@ -68,7 +68,9 @@ absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
     parameters += stored.name().starts_with("weights/") ? c10::multiply_integers(stored.shape()) : 0;
   const Config& config = manifest.config();
   const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
-  Report report = {{"model", config.decoder().has_upsampler() || model == nullptr ? "upsampler" : model->name()},
+  Report report = {{"model", config.decoder().has_upsampler() || config.imagen().has_upsampler() || model == nullptr
+                                 ? "upsampler"
+                                 : model->name()},
                    {"parameters", parameters},
                    {"step", manifest.step()},
                    {"samples", manifest.step() * config.train().global_batch_size()},
@@ -147,13 +149,15 @@ absl::StatusOr<Report> InspectData(Config config, const Path& scratch) {
   ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
   RETURN_IF_ERROR(PrepareData(config, scratch));
   // The stage that it names may not be trained yet, and only the size of its input matters here.
-  if (config.encoder().clip().starts_with("stage:")) {
-    config.mutable_encoder()->clear_clip();
+  EncoderConfig encoder = EncodersInUse(config);
+  if (encoder.vae().starts_with("stage:")) encoder.clear_vae();
+  if (encoder.clip().starts_with("stage:")) {
+    encoder.clear_clip();
     spec.clip_image_size = config.data().image_size();
     spec.context_length = ClipConfig::Text().context_length();
     spec.tokenizer = &ClipTokenizer::BuiltIn();
   }
-  ASSIGN_OR_RETURN(OpenedData data, OpenData(config, spec, scratch));
+  ASSIGN_OR_RETURN(OpenedData data, OpenData(config, encoder, spec, scratch));
   if (!FLAGS_dump.empty()) {
     std::error_code error;
     // N.png and N.txt could be names of the data's own files.

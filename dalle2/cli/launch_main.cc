@@ -87,8 +87,12 @@ void AddFoldersOf(const Path& name, std::vector<Path>& folders) {
 
 // The local folders that a stage reads, and its caches.
 absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
-  const std::string& clip = config.encoder().clip();
-  Strings names = {config.train().init_from(), Exists(clip) ? clip : ""};
+  Strings names = {config.train().init_from()};
+  bool uses_hub = false;
+  for (const std::string& name : EncoderNames(config.encoder())) {
+    if (Exists(name)) names.push_back(name);
+    uses_hub = uses_hub || (!name.starts_with("stage:") && !Exists(name));
+  }
   for (const DataConfig::Source& source : SourcesOf(config.data())) {
     for (const std::string& typed :
          {source.url(), source.image_embeddings_url(), source.text_embeddings_url(), source.metadata_url()}) {
@@ -102,7 +106,7 @@ absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
   if (const Path data = Absolute(config.data().url() + "/."); data.filename() == "img_emb")
     names.push_back(data.parent_path());
   Strings caches = {config.data().index_dir()};
-  if (!clip.empty() && !clip.starts_with("stage:") && !Exists(clip))
+  if (uses_hub)
     caches.push_back(config.encoder().has_cache_dir() ? config.encoder().cache_dir()
                                                       : Hub::FromEnvironment(CurrentEnvironment()).cache.string());
   for (const std::string& cache : caches) {
@@ -156,10 +160,11 @@ absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
   RETURN_IF_ERROR(SettleConfig(task.config, earlier, ranks, output_dir));
-  const bool later = config.encoder().clip().starts_with("stage:") &&
-                     !FindCheckpoint(ResolveStage(config.encoder().clip(), output_dir)).ok();
+  const bool later = std::ranges::any_of(EncoderNames(EncodersInUse(config)), [&](const std::string& name) {
+    return name.starts_with("stage:") && !FindCheckpoint(ResolveStage(name, output_dir)).ok();
+  });
   if (IsBuiltInData(config.data().url()) || later) return absl::OkStatus();
-  // This also downloads a CLIP while there is a network. Compute nodes may mount what a login node does not.
+  // This also downloads the encoders while there is a network. Compute nodes may mount what a login node does not.
   if (const absl::Status data = task.open_data(output_dir).status(); !data.ok()) {
     LOG(WARNING) << data.message() << " The job will fail, unless the compute nodes see other files than this one.";
   }

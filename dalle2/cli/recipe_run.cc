@@ -27,9 +27,9 @@ absl::Status InStage(const Recipe::Stage& stage, const absl::Status& status) {
 absl::Status CheckReferences(const Recipe& recipe, const Recipe::Stage& stage) {
   const auto own = std::ranges::find(recipe.stage(), stage.name(), &Recipe::Stage::name);
   const Config& config = stage.config();
-  // A CLIP has no use for encoder.clip, which it may get from the recipe's `all`.
-  for (std::string_view name :
-       {config.has_clip() ? std::string() : config.encoder().clip(), config.train().init_from()}) {
+  std::vector<std::string> names = EncoderNames(EncodersInUse(config));
+  names.push_back(config.train().init_from());
+  for (std::string_view name : names) {
     if (stage.name().empty() || !absl::ConsumePrefix(&name, "stage:")) continue;
     if (std::ranges::find(recipe.stage().begin(), own, name, &Recipe::Stage::name) == own)
       return BadInput("stage:", name, " is not a stage that comes before this one.");

@@ -23,6 +23,9 @@ DEFINE_string(image, "", "A picture to draw variations of.");
 DEFINE_string(upsample, "", "A picture for the upsamplers to enlarge.");
 DEFINE_string(inpaint, "", "A picture to draw a part of anew.");
 DEFINE_string(mask, "", "A picture that is white in that part, and black in the rest.");
+DEFINE_string(prime, "", "DALL-E 1: a picture whose top it goes on from.");
+DEFINE_string(top_k, "", "DALL-E 1: how many of the likeliest tokens to choose among, or below 1 the share to drop.");
+DEFINE_string(temperature, "", "DALL-E 1: what divides the logits. Default: the config's.");
 DEFINE_int32(inpaint_repeats, 5, "Passes over each step of inpainting. More blend better.");
 DEFINE_int32(count, 1, "Pictures for each prompt or row.");
 DEFINE_int32(batch_size, 16, "Pictures that are drawn at once.");
@@ -31,8 +34,9 @@ DEFINE_string(steps, "", "Denoising steps: one number, or one for each decoder s
 DEFINE_string(cond_scale, "", "Guidance, where 1 is none. Likewise.");
 DEFINE_string(prior_steps, "", "The prior's steps. Default: its config's.");
 DEFINE_string(prior_cond_scale, "", "The prior's guidance. Default: its config's.");
-DEFINE_string(best_of, "",
-              "Embeddings to predict, of which the nearest to the prompt is drawn. Default: the config's.");
+DEFINE_string(
+    best_of, "",
+    "The prior's or DALL-E 1's candidates, of which the nearest to the prompt is taken. Default: the config's.");
 DEFINE_bool(no_ema, false, "Use the live weights instead of their moving average.");
 DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim], in place of the prior.");
 DEFINE_string(text_embeds, "", "A .npy of [rows, dim] for the prior, in place of prompts.");
@@ -44,14 +48,20 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr std::string_view kHelp = R"(Draws pictures with a prior, a decoder and its upsamplers.
+constexpr std::string_view kHelp = R"(Draws pictures with the stages of DALL-E 2, DALL-E 1 or Imagen.
 
 Usage:    dalle2 sample --checkpoint=DIR[,DIR...] --prompt=TEXT [--out=PATH] [flags] [key=value ...]
 Example:  dalle2 sample --checkpoint=runs/demo_dalle2 --prompt="a large red circle" --count=8 --out=grid.png
 
-key=value sets decoder.sampler.*, decoder.upsampler.sample_noise_level, prior.sampler.*, encoder.*, train.device,
+key=value sets a model's sampler.*, upsampler.sample_noise_level or elucidated sampling, or else encoder.*, train.device,
 train.precision or train.threads. A prior alone writes its embeddings to a .npy.
 )";
+
+constexpr std::array kSamplerKeys = {"decoder.sampler.",      "decoder.upsampler.sample_noise_level=",
+                                     "prior.sampler.",        "dalle.sampler.",
+                                     "imagen.sampler.",       "imagen.upsampler.sample_noise_level=",
+                                     "imagen.elucidated.s_",  "imagen.elucidated.sigma_m",
+                                     "imagen.elucidated.rho="};
 
 template <typename T>
 absl::StatusOr<std::vector<T>> Numbers(std::string_view flag, std::string_view list,
@@ -66,15 +76,20 @@ absl::StatusOr<std::vector<T>> Numbers(std::string_view flag, std::string_view l
 
 // Applies the overrides of samplers to the chain, and the others to `own`.
 absl::Status Override(Strings overrides, Chain& chain, Config& own) {
-  for (const auto& [key, value] :
-       {std::pair{"steps", FLAGS_prior_steps}, {"cond_scale", FLAGS_prior_cond_scale}, {"best_of", FLAGS_best_of}}) {
-    if (!value.empty()) overrides.push_back(absl::StrCat("prior.sampler.", key, "=", value));
+  const bool dalle = !chain.decoders.empty() && chain.decoders[0].config.has_dalle();
+  double top_k = 0;
+  const bool is_share = absl::SimpleAtod(FLAGS_top_k, &top_k) && top_k < 1;
+  for (const auto& [key, value] : {std::pair{"prior.sampler.steps", FLAGS_prior_steps},
+                                   {"prior.sampler.cond_scale", FLAGS_prior_cond_scale},
+                                   {dalle ? "dalle.sampler.best_of" : "prior.sampler.best_of", FLAGS_best_of},
+                                   {is_share ? "dalle.sampler.filter_thres" : "dalle.sampler.top_k", FLAGS_top_k},
+                                   {"dalle.sampler.temperature", FLAGS_temperature}}) {
+    if (!value.empty()) overrides.push_back(absl::StrCat(key, "=", value));
   }
   Strings of_stages;
   for (const std::string& text : overrides) {
     const auto begins = [&](const char* start) { return text.starts_with(start); };
-    if (std::ranges::any_of(std::array{"decoder.sampler.", "decoder.upsampler.sample_noise_level=", "prior.sampler."},
-                            begins)) {
+    if (std::ranges::any_of(kSamplerKeys, begins)) {
       of_stages.push_back(text);
     } else if (std::ranges::any_of(std::array{"encoder.", "train.device=", "train.precision=", "train.threads="},
                                    begins)) {
@@ -87,9 +102,14 @@ absl::Status Override(Strings overrides, Chain& chain, Config& own) {
   for (const Chain::Stage* stage : chain.stages()) *recipe.add_stage()->mutable_config() = stage->config;
   RETURN_IF_ERROR(OverrideStages(of_stages, recipe));
   for (int i = 0; Chain::Stage* stage : chain.stages()) {
-    const bool is_base = stage->config.has_decoder() && !stage->config.decoder().has_upsampler();
-    stage->config = recipe.stage(i++).config();
-    if (is_base) stage->config.mutable_decoder()->clear_upsampler();
+    // Setting a key in a section must not turn that section on.
+    Config config = recipe.stage(i++).config();
+    if (config.has_decoder() && stage->from_size() == 0) config.mutable_decoder()->clear_upsampler();
+    if (config.has_imagen() && stage->from_size() == 0) config.mutable_imagen()->clear_upsampler();
+    if (config.imagen().has_elucidated() != stage->config.imagen().has_elucidated())
+      return BadInput(stage->folder.string(),
+                      " was not trained as imagen.elucidated, so that section has no meaning for it.");
+    stage->config = config;
   }
   return CheckBounds(own);
 }
@@ -129,6 +149,7 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
   const DrawRequest request = {.prompts = prompts,
                                .variations_of = FLAGS_image,
                                .upsample = FLAGS_upsample,
+                               .prime = FLAGS_prime,
                                .inpaint = FLAGS_inpaint,
                                .mask = FLAGS_mask,
                                .image_embeds = FLAGS_image_embeds,
@@ -142,7 +163,9 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
                                .averaged = !FLAGS_no_ema,
                                .encoder = own.encoder()};
   ASSIGN_OR_RETURN(const DrawInputs inputs, DrawInputs::Read(request, chain));
-  if (!chain.prior && !absl::StrCat(FLAGS_prior_steps, FLAGS_prior_cond_scale, FLAGS_best_of).empty())
+  if (!chain.prior && !absl::StrCat(FLAGS_prior_steps, FLAGS_prior_cond_scale,
+                                    chain.decoders[0].config.has_dalle() ? "" : FLAGS_best_of)
+                           .empty())
     return BadInput("the prior does not run for these inputs. Leave its flags out.");
   ASSIGN_OR_RETURN(const std::vector<int> steps, Numbers<int>("--steps", FLAGS_steps, absl::SimpleAtoi));
   ASSIGN_OR_RETURN(const std::vector<double> scales,

@@ -1,50 +1,20 @@
 #include "dalle2/cli/weights_transfer.h"
 
 #include "dalle2/base/status.h"
-#include "dalle2/checkpoint/history.h"
 #include "dalle2/checkpoint/recipe_folder.h"
-#include "dalle2/cli/command.h"
+#include "dalle2/cli/dalle_transfer.h"
+#include "dalle2/cli/imported_run.h"
 #include "dalle2/compat/decoder_weights.h"
 #include "dalle2/compat/prior_weights.h"
 #include "dalle2/tasks/chain.h"
 #include "dalle2/tasks/task_factory.h"
-#include "dalle2/training/run_folder.h"
-#include "dalle2/training/snapshots.h"
-#include "dalle2/training/stepper.h"
 
 namespace dalle2 {
 namespace {
 
-struct ImportedStage {
-  Path folder;
-  Config config;
-  Imported imported;
-};
-
-absl::Status WriteRun(ImportedStage stage) {
-  ASSIGN_OR_RETURN(const File lock, LockRunFolder(stage.folder));
-  Manifest manifest;
-  manifest.set_build(BuildIdentity());
-  manifest.set_step(stage.imported.step);
-  *manifest.mutable_config() = stage.config;
-  stage.imported.state.merge(InitialTrainerState());
-  RETURN_IF_ERROR(WriteResolvedConfig(stage.folder, stage.config));
-  const std::unique_ptr<Communicator> alone = GroupOfOne();
-  Saver saver(*alone, CheckpointHistory(stage.folder));
-  saver.Begin(manifest, AsPieces(stage.imported.state), /*in_background=*/false);
-  RETURN_IF_ERROR(saver.Finish());
-  LOG(INFO) << "Imported step " << manifest.step() << " into " << stage.folder.string()
-            << ". `sample` can use it, and `train` can go on with it.";
-  return absl::OkStatus();
-}
-
 absl::StatusOr<TensorMap> PythonState(const Chain::Stage& stage, int64_t index, bool averaged) {
-  ASSIGN_OR_RETURN(CheckpointReader checkpoint, CheckpointReader::Open(stage.folder));
-  ASSIGN_OR_RETURN(const ModelLayout layout, LayOut(stage.config));
-  TensorMap weights;
-  for (const auto& [name, shape] : layout.shapes) weights[name] = at::empty(shape);
-  ASSIGN_OR_RETURN(averaged, checkpoint.ReadWeights(weights, averaged));
-  LOG(INFO) << "Exporting the " << (averaged ? "EMA" : "live") << " weights of " << stage.folder.string() << ".";
+  ASSIGN_OR_RETURN(const auto read, ReadForExport(stage.folder, averaged));
+  const auto& [layout, weights] = read;
   if (stage.config.has_clip()) return weights;
   if (stage.config.has_prior()) return ExportPrior(layout, weights);
   std::vector<std::string> notes;
@@ -55,24 +25,22 @@ absl::StatusOr<TensorMap> PythonState(const Chain::Stage& stage, int64_t index, 
 
 }  // namespace
 
-absl::Status ImportWeights(const Path& from, const Recipe& recipe, const Path& out) {
-  ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(from));
+absl::Status ImportWeights(const Path& from, const TorchFile& file, const Recipe& recipe, const Path& out) {
   const int64_t unets = CountUnets(file);
   const bool single = recipe.stage(0).name().empty();
   // Nothing is written until all stages have been read.
   std::vector<ImportedStage> stages;
   for (const Recipe::Stage& stage : recipe.stage()) {
     const Config& config = stage.config();
-    if (config.has_clip() || (!single && config.has_decoder() != (unets > 0))) continue;
+    const bool is_unet = config.has_decoder() || config.has_imagen();
+    if ((!is_unet && !config.has_prior()) || (!single && is_unet != (unets > 0))) continue;
     ASSIGN_OR_RETURN(const ModelLayout layout, LayOut(config));
     absl::StatusOr<Imported> imported =
         config.has_prior() ? ImportPrior(file, layout) : ImportUnet(file, layout, std::ssize(stages));
     RETURN_IF_ERROR(At(from.string(), imported.status()));
     for (const std::string& note : imported->notes) LOG(WARNING) << from.string() << ": " << note;
     const Path folder = single ? out : out / stage.name();
-    ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
-    if (earlier || Exists(folder / kRecipeName))
-      return BadInput(folder.string(), " already holds a run. Give another --out.");
+    RETURN_IF_ERROR(CheckUnused(folder));
     stages.push_back({folder, layout.config, *std::move(imported)});
   }
   if (stages.empty())
@@ -86,15 +54,19 @@ absl::Status ImportWeights(const Path& from, const Recipe& recipe, const Path& o
 }
 
 absl::Status ExportWeights(const std::string& checkpoints, const Path& out, const ExportOptions& options) {
-  if (out.extension() != ".safetensors") return BadInput("--out must end in .safetensors.");
   if (Exists(out.parent_path() / "manifest.textproto"))
     return BadInput("--out is inside a checkpoint. Write it elsewhere.");
   ASSIGN_OR_RETURN(Chain chain, Chain::Open(checkpoints));
+  if (chain.stages().empty() ? chain.vae.has_value() : chain.stages()[0]->config.has_dalle()) {
+    if (options.with_clip) return BadInput("--with_clip is for a prior or a decoder.");
+    return ExportDalle(chain, out, options.averaged);
+  }
+  if (out.extension() != ".safetensors") return BadInput("--out must end in .safetensors.");
   if (chain.prior && !chain.decoders.empty())
     return BadInput(
         "Python keeps a prior and a decoder in two files. Export each from its own folders, as in "
         "--checkpoint=DIR/prior.");
-  if (!chain.decoders.empty() && chain.decoders[0].config.decoder().has_upsampler())
+  if (!chain.decoders.empty() && chain.decoders[0].from_size() > 0)
     return BadInput("Python's decoder holds the whole cascade. Add the stages before the upsampler to --checkpoint.");
   const std::vector<Chain::Stage*> stages = chain.stages().empty() ? std::vector{&*chain.clip} : chain.stages();
   TensorMap state;
@@ -103,9 +75,11 @@ absl::Status ExportWeights(const std::string& checkpoints, const Path& out, cons
     state.merge(part);
   }
   if (options.with_clip) {
-    if (chain.stages().empty()) return BadInput("--with_clip is for a prior or a decoder.");
-    ASSIGN_OR_RETURN(const std::shared_ptr<const FrozenClip> clip, chain.LoadClip({}));
-    for (const auto& [name, tensor] : clip->weights()) state["clip.clip." + name] = tensor;
+    if (chain.stages().empty() || stages[0]->config.has_imagen())
+      return BadInput("--with_clip is for a prior or a decoder.");
+    SampleSpec spec;
+    ASSIGN_OR_RETURN(const Encoders readers, chain.LoadReaders({}, spec));
+    for (const auto& [name, tensor] : readers.clip->weights()) state["clip.clip." + name] = tensor;
   }
   RETURN_IF_ERROR(MakeFolders(out.parent_path()));
   RETURN_IF_ERROR(WriteSafetensors(out, state));

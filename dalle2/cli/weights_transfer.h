@@ -4,13 +4,14 @@
 #include <string>
 
 #include "absl/status/statusor.h"
+#include "dalle2/compat/torch_file.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/io/file.h"
 
 namespace dalle2 {
 
 // Makes a run of each stage that the file holds: the U-Nets of a decoder, or a prior.
-absl::Status ImportWeights(const Path& from, const Recipe& recipe, const Path& out);
+absl::Status ImportWeights(const Path& from, const TorchFile& file, const Recipe& recipe, const Path& out);
 
 struct ExportOptions {
   bool averaged = true;

@@ -133,7 +133,8 @@ void TranslateDecoder(JsonSection decoder, const Stage& stage, Translation& out)
   for (const auto* key : {"clip_denoised", "clip_x_start"})
     decoder.NoEffect(key, "samples are always clipped, as in Python.");
   if (!decoder.Take("vae").empty())
-    decoder.Refuse("vae", "is set, and latent diffusion is not supported yet. Remove it.");
+    decoder.Refuse(
+        "vae", "is set, and a JSON config cannot name one. Remove it, and give decoder.latent={...} and encoder.vae.");
   if (!decoder.Bool("auto_normalize_img", decoder.Take("auto_normalize_img"), true)) {
     decoder.Refuse("auto_normalize_img", "is false, and pictures are always scaled to [-1, 1] here. Remove it.");
   }

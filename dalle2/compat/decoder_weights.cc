@@ -1,5 +1,7 @@
 #include "dalle2/compat/decoder_weights.h"
 
+#include "dalle2/base/status.h"
+
 namespace dalle2 {
 namespace {
 
@@ -12,14 +14,20 @@ Shapes AlwaysInPython(const UnetConfig& unet) {
           {"norm_cond.bias", {unet.cond_dim()}}};
 }
 
-PythonNames NamesOf(const UnetConfig& unet, int64_t stage) {
-  return {.prefix = absl::StrCat("unets.", stage, "."),
-          .ema_prefix = absl::StrCat(stage, ".ema_model."),
-          .schedule = absl::StrCat("noise_schedulers.", stage, "."),
-          .optimizer = absl::StrCat("optim", stage),
-          .steps = "steps",
-          .stage = stage,
-          .unused = AlwaysInPython(unet)};
+PythonNames NamesOf(const ModelLayout& layout, int64_t stage) {
+  PythonNames names = {
+      .prefix = absl::StrCat("unets.", stage, "."),
+      .ema_prefix = absl::StrCat(stage, ".ema_model."),
+      .schedule = absl::StrCat("noise_schedulers.", stage, "."),
+      .optimizer = absl::StrCat("optim", stage),
+      .steps = "steps",
+      .stage = stage,
+      .unused = layout.config.has_imagen() ? layout.python_only : AlwaysInPython(layout.config.decoder().unet())};
+  if (layout.config.has_imagen()) {
+    names.project = "imagen-pytorch";
+    names.version = "2.1.0";
+  }
+  return names;
 }
 
 }  // namespace
@@ -32,17 +40,22 @@ int64_t CountUnets(const TorchFile& file) {
 }
 
 absl::StatusOr<Imported> ImportUnet(const TorchFile& file, const ModelLayout& layout, int64_t stage) {
-  return ImportNetwork(file, layout, NamesOf(layout.config.decoder().unet(), stage));
+  if (layout.config.decoder().has_latent())
+    return BadInput("DALLE2-pytorch's own VAE is not supported, so its latent stages cannot be imported.");
+  return ImportNetwork(file, layout, NamesOf(layout, stage));
 }
 
 TensorMap ExportUnet(const ModelLayout& layout, const TensorMap& weights, int64_t stage,
                      std::vector<std::string>& notes) {
   const DecoderConfig& resolved = layout.config.decoder();
   const UnetConfig& unet = resolved.unet();
-  const PythonNames names = NamesOf(unet, stage);
+  const PythonNames names = NamesOf(layout, stage);
   TensorMap state;
   for (const auto& [name, shape] : names.unused) state[names.prefix + name] = at::zeros(shape);
   for (const auto& [name, tensor] : weights) state[names.prefix + name] = tensor;
+  if (layout.config.has_imagen()) return state;
+  if (resolved.has_latent())
+    notes.emplace_back("Python has another kind of VAE for latents, and cannot use this stage with ours.");
   AddSchedule(names.schedule, resolved.diffusion(), layout.alpha_bar, state);
   if (unet.lowres_noise_cond()) {
     const at::Tensor alpha_bar = (1 - at::linspace(1e-4, 0.02, 1000, at::kDouble)).cumprod(0);

@@ -1,4 +1,4 @@
-// The U-Nets of a DALLE2-pytorch decoder, from that project's files to a checkpoint's tensors and back.
+// The U-Nets of DALLE2-pytorch and imagen-pytorch, from their files to a checkpoint's tensors and back.
 // `stage` counts the cascade's U-Nets from 0.
 #pragma once
 

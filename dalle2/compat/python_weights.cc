@@ -12,8 +12,6 @@ namespace {
 
 using Keys = std::vector<std::pair<std::string, int64_t>>;  // With their numbers of dimensions.
 
-// The mathematics has changed under the same keys between releases, so matching keys prove nothing.
-constexpr std::string_view kTestedVersion = "1.15.6";
 constexpr std::string_view kCure = " Give the config that it was trained with.";
 
 absl::StatusOr<at::Tensor> Read(const TorchFile& file, const Pickled& value, const std::string& key,
@@ -52,7 +50,7 @@ absl::StatusOr<Keys> KeysOf(const TorchFile& file, const Pickled& model, const S
   Keys keys;
   for (const auto& [key, value] : model.entries) {
     std::string_view rest = key->text;
-    if (!absl::ConsumePrefix(&rest, names.prefix)) continue;
+    if (!absl::ConsumePrefix(&rest, names.prefix) || names.ignores(rest)) continue;
     const std::string name(rest);
     if (!shapes.contains(name) && !names.unused.contains(name)) {
       if (name.ends_with("rotary_emb.freqs") && !names.unused.empty()) continue;
@@ -118,23 +116,27 @@ TensorMap ScheduleBuffers(const DiffusionConfig& config, const std::vector<doubl
 
 absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout& layout, const PythonNames& names) {
   const Pickled& root = file.root();
-  const bool bare = root["model"].entries.empty();
-  const Pickled& model = bare ? root : root["model"];
-  if (const std::string version = VersionOf(root["version"]); !bare && version != kTestedVersion) {
-    return BadInput("it was saved by DALLE2-pytorch '", version, "', and only ", kTestedVersion,
+  const bool bare = root[names.model].entries.empty();
+  const Pickled& model = bare ? root : root[names.model];
+  // The mathematics has changed under the same keys between releases, so matching keys prove nothing.
+  const std::string version = VersionOf(root["version"]);
+  if (!bare && version != names.version) {
+    return BadInput("it was saved by ", names.project, " '", version, "', and only ", names.version,
                     " has been tested. If that release loads it and samples well, save it again from there.");
   }
   ASSIGN_OR_RETURN(const Keys keys, KeysOf(file, model, layout.shapes, names));
   Imported out;
   if (bare)
     out.notes.push_back(
-        absl::StrCat("it names no version, and is read as DALLE2-pytorch ", kTestedVersion, " would read it."));
+        absl::StrCat("it names no version, and is read as ", names.project, " ", names.version, " would read it."));
 
-  const at::Tensor schedule = at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat);
-  const std::string schedule_key = names.schedule + "alphas_cumprod";
-  ASSIGN_OR_RETURN(const at::Tensor theirs, Read(file, model[schedule_key], schedule_key, schedule.sizes()));
-  if (!at::allclose(theirs, schedule, 0, 2e-3))
-    return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
+  if (!layout.alpha_bar.empty()) {
+    const at::Tensor schedule = at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat);
+    const std::string schedule_key = names.schedule + "alphas_cumprod";
+    ASSIGN_OR_RETURN(const at::Tensor theirs, Read(file, model[schedule_key], schedule_key, schedule.sizes()));
+    if (!at::allclose(theirs, schedule, 0, 2e-3))
+      return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
+  }
 
   const Pickled& ema = root["ema"];
   const bool averages = layout.config.ema().enabled();
@@ -153,6 +155,8 @@ absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout&
   if (const absl::StatusOr<at::Tensor> steps = file.Tensor(root[names.steps]);
       steps.ok() && steps->numel() > names.stage) {
     out.step = std::max<int64_t>(steps->flatten()[names.stage].item<int64_t>(), 0);
+  } else if (names.steps.empty()) {
+    out.step = out.state["trainer/updates"].item<int64_t>();
   }
   return out;
 }

@@ -1,4 +1,4 @@
-// What moving a prior's weights and a decoder's between DALLE2-pytorch and our checkpoints has in common.
+// What moving weights between the Python trainers and our checkpoints has in common.
 #pragma once
 
 #include <map>
@@ -18,7 +18,9 @@ using Shapes = std::map<std::string, std::vector<int64_t>>;
 struct ModelLayout {
   Config config;  // With the model's defaults written out.
   Shapes shapes;
-  std::vector<double> alpha_bar;  // The noise schedule.
+  std::vector<double> alpha_bar;               // The noise schedule, if Python stores it.
+  Shapes python_only;                          // Parameters that Python has and does not use.
+  std::map<std::string, std::string> aliases;  // Further names of shared parameters, with their own.
 };
 
 struct Imported {
@@ -33,9 +35,13 @@ struct PythonNames {
   std::string ema_prefix;  // In `ema`.
   std::string schedule;    // The NoiseScheduler's prefix.
   std::string optimizer;
-  std::string steps;
+  std::string steps;  // Empty if only the optimizer counts them.
   int64_t stage = 0;  // Its place in `steps`.
   Shapes unused;      // Parameters that only Python has. One that layers share is named once.
+  std::string project = "DALLE2-pytorch";
+  std::string version = "1.15.6";
+  std::string model = "model";                                                             // The key of the state_dict.
+  std::function<bool(std::string_view)> ignores = [](std::string_view) { return false; };  // Keys that are not trained.
 };
 
 // Takes what a trainer's `save` wrote, or a bare state_dict.

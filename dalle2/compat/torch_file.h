@@ -1,4 +1,5 @@
-// A file that torch.save wrote, read as data. The whole file is held in memory.
+// A file that torch.save wrote, as a zip archive or as it did before PyTorch 1.6, read as data. The whole file is held
+// in memory.
 #pragma once
 
 #include <map>
@@ -21,6 +22,8 @@ class TorchFile {
   absl::StatusOr<at::Tensor> Tensor(const Pickled& value) const;
 
  private:
+  static absl::StatusOr<TorchFile> OpenUnzipped(std::string_view bytes);
+
   TorchFile(Pickle pickle, std::string folder, std::map<std::string, std::string> files)
       : pickle_(std::move(pickle)), folder_(std::move(folder)), files_(std::move(files)) {}
 

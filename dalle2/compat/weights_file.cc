@@ -4,12 +4,13 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/compat/torch_file.h"
+#include "dalle2/io/model_files.h"
 #include "dalle2/io/safetensors.h"
 
 namespace dalle2 {
 namespace {
 
-absl::StatusOr<TensorMap> ReadSafetensors(const Path& path) {
+absl::StatusOr<TensorMap> ReadSafetensors(const Path& path, const std::function<bool(std::string_view)>& wanted) {
   const std::map<std::string_view, at::ScalarType> types = {
       {"F64", at::kDouble}, {"F32", at::kFloat}, {"F16", at::kHalf}, {"BF16", at::kBFloat16}};
   const absl::StatusOr<SafetensorsFile> file = OpenSafetensors(path);
@@ -18,7 +19,7 @@ absl::StatusOr<TensorMap> ReadSafetensors(const Path& path) {
   TensorMap tensors;
   for (const auto& [key, entry] : file->entries) {
     const auto type = types.find(entry.dtype);
-    if (type == types.end()) continue;
+    if (type == types.end() || !wanted(key)) continue;
     auto bytes = static_cast<double>(c10::elementSize(type->second));
     for (const int64_t size : entry.shape) bytes *= size < 0 ? NAN : static_cast<double>(size);
     if (bytes != static_cast<double>(entry.bytes))
@@ -38,27 +39,59 @@ void Collect(const TorchFile& file, const Pickled& value, const std::string& nam
       tensors[name] = tensor->to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).contiguous();
   } else if (name.size() < 500 && seen.insert(&value).second) {
     for (const auto& [key, child] : (value.entries.empty() && value.state != nullptr ? *value.state : value).entries) {
+      const bool is_container = key->text == "_modules" || key->text == "_parameters";
       if (!key->text.empty())
-        Collect(file, *child, absl::StrCat(name, name.empty() ? "" : ".", key->text), seen, tensors);
+        Collect(file, *child, is_container ? name : absl::StrCat(name, name.empty() ? "" : ".", key->text), seen,
+                tensors);
     }
   }
 }
 
-}  // namespace
+absl::StatusOr<TensorMap> IfFinite(TensorMap tensors, std::string_view file) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!name.ends_with("attn_mask") && !tensor.isfinite().all().item<bool>())
+      return BadInput(file, " is damaged: ", name, " is not finite. Download or copy it again.");
+  }
+  return tensors;
+}
 
-absl::StatusOr<TensorMap> ReadWeightsFile(const Path& path, bool* scripted) {
+absl::StatusOr<TensorMap> ReadSome(const Path& path, const std::function<bool(std::string_view)>& wanted,
+                                   bool* scripted) {
   TensorMap tensors;
   if (path.extension() == ".safetensors") {
-    ASSIGN_OR_RETURN(tensors, ReadSafetensors(path));
+    ASSIGN_OR_RETURN(tensors, ReadSafetensors(path, wanted));
   } else {
     ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(path));
     if (scripted != nullptr) *scripted = file.root().text.starts_with("__torch__.");
     std::set<const Pickled*> seen;
     Collect(file, file.root(), "", seen, tensors);
+    std::erase_if(tensors, [&](const auto& entry) { return !wanted(entry.first); });
   }
-  for (const auto& [name, tensor] : tensors) {
-    if (!name.ends_with("attn_mask") && !tensor.isfinite().all().item<bool>())
-      return BadInput(path.string(), " is damaged: ", name, " is not finite. Download or copy it again.");
+  return IfFinite(std::move(tensors), path.string());
+}
+
+}  // namespace
+
+absl::StatusOr<TensorMap> ReadWeightsFile(const Path& path, bool* scripted) {
+  return ReadSome(path, [](std::string_view) { return true; }, scripted);
+}
+
+absl::StatusOr<TensorMap> WeightsIn(const TorchFile& file, const Pickled& value) {
+  TensorMap tensors;
+  std::set<const Pickled*> seen;
+  Collect(file, value, "", seen, tensors);
+  return IfFinite(std::move(tensors), "it");
+}
+
+absl::StatusOr<TensorMap> ReadModelFolder(const Path& folder, const std::function<bool(std::string_view)>& wanted) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+  TensorMap tensors;
+  const std::vector<std::string> files = ChooseWeightFiles({names.begin(), names.end()});
+  if (files.empty())
+    return BadInput(folder.string(), " has no model.safetensors or pytorch_model.bin, or not all of their shards.");
+  for (const std::string& name : files) {
+    ASSIGN_OR_RETURN(TensorMap part, ReadSome(folder / name, wanted, nullptr));
+    tensors.merge(part);
   }
   return tensors;
 }

@@ -105,8 +105,9 @@ absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
     return BadInput("data.random_crop has a minimum above its maximum. Swap them.");
   if (config.has_random_crop() && config.fit() == DataConfig::pad)
     return BadInput("data.fit is pad, and data.random_crop would crop all the same. Clear it with data.random_crop=");
-  if (spec.channels == 2 || spec.channels > 3)
-    return BadInput("decoder.unet.channels is ", spec.channels, ". Pictures are read as grey (1) or colour (3).");
+  if (spec.channels == 2 || spec.channels > 4)
+    return BadInput("the model's channels is ", spec.channels,
+                    ". Pictures are read as grey (1), colour (3) or colour and opacity (4).");
   if (config.captions().has_encoding() && !IsKnownEncoding(config.captions().encoding())) {
     return BadInput("data.captions.encoding, ", config.captions().encoding(),
                     ", is not known. Give a name such as windows-1251 or shift_jis.");

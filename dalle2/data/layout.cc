@@ -37,8 +37,8 @@ absl::Status ComputeText(SampleSpec& spec) {
   spec.always_tokens = true;
   if (spec.tokenizer != nullptr) return absl::OkStatus();
   return BadInput(
-      "the model needs CLIP's reading of each caption, and the data does not hold that. Set encoder.clip to compute "
-      "it, or ",
+      "the model needs an encoder's reading of each caption, and the data does not hold that. Set encoder.clip, or for "
+      "Imagen encoder.t5, to compute it, or ",
       "data.text_embeddings_url. A model needs none of each token if its cond_on_text_encodings or "
       "condition_on_text_encodings is false.");
 }

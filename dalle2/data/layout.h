@@ -16,7 +16,7 @@
 #include "dalle2/data/skip_log.h"
 #include "dalle2/data/split.h"
 #include "dalle2/io/storage.h"
-#include "dalle2/text/clip_tokenizer.h"
+#include "dalle2/text/tokenizer.h"
 
 namespace dalle2 {
 
@@ -36,11 +36,11 @@ struct SampleSpec {
   bool captions = false;           // Read them, even if no tokens are made of them.
   bool optional_captions = false;  // A sample with none gets the tokens of an empty one, and is not skipped.
 
-  // If there is a CLIP, what it takes in place of embeddings that are not stored.
+  // What the frozen models take in place of embeddings that are not stored.
   int clip_image_size = 0;
   int context_length = 0;
-  const ClipTokenizer* tokenizer = nullptr;
-  // Give it that whatever is stored.
+  const Tokenizer* tokenizer = nullptr;
+  // Give them that whatever is stored.
   bool always_clip_image = false;
   bool always_tokens = false;
 
@@ -49,7 +49,7 @@ struct SampleSpec {
   bool operator==(const SampleSpec&) const = default;
 };
 
-// Each takes note that an embedding is not stored, and leaves it to CLIP. Without one, that is an error.
+// Each takes note that an embedding is not stored, and leaves it to a frozen model. Without one, that is an error.
 absl::Status ComputeImageEmbeds(SampleSpec& spec);
 absl::Status ComputeText(SampleSpec& spec);
 

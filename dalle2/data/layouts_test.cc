@@ -10,6 +10,7 @@
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/shard_set.h"
 #include "dalle2/testing/status.h"
+#include "dalle2/text/clip_tokenizer.h"
 
 namespace dalle2 {
 namespace {

@@ -248,10 +248,11 @@ absl::StatusOr<TarEmbeddings> TarEmbeddings::Open(const TarFiles& files, const S
                                                   const Storage& storage) {
   TarEmbeddings rows;
   constexpr std::string_view kRule =
-      "Set decoder.unet.image_embed_dim, or prior.net.dim, to the length of the embeddings.";
+      "Set decoder.unet.image_embed_dim, or prior.net.dim, to the length of the embeddings. A VAE's tokens must be "
+      "made at this data.image_size.";
   ASSIGN_OR_RETURN(rows.image, OpenRows(files.image_embeddings, storage, {spec.image_embed_dim}, kRule));
   ASSIGN_OR_RETURN(rows.text, spec.text_embed_dim > 0 ? OpenRows(files.text_embeddings, storage, {spec.text_embed_dim}, kRule)
-       : OpenRows(files.text_embeddings, storage, {spec.text_tokens, spec.text_encoding_dim}, "All files must be [rows, tokens, decoder.unet.text_embed_dim], with the same tokens."));
+       : OpenRows(files.text_embeddings, storage, {spec.text_tokens, spec.text_encoding_dim}, "All files must be [rows, tokens, the U-Net's text_embed_dim], with the same tokens."));
   return rows;
 }
 

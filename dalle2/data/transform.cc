@@ -70,7 +70,7 @@ absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int
     to = Centred(std::max(Round(from.width * scale), 1), std::max(Round(from.height * scale), 1), size, size);
     std::fill_n(out, size * size * channels, 255);
   }
-  ASSIGN_OR_RETURN(Image decoded, image.Decode(from, std::min(to.width, to.height)));
+  ASSIGN_OR_RETURN(Image decoded, image.Decode(from, std::min(to.width, to.height), /*with_alpha=*/channels == 4));
   if (channels == 1) decoded = ToGrey(decoded);
   at::Tensor pixels = Resized(decoded, to.width, to.height, /*cubic=*/false);
   if (seed && config.flip() && Hash(*seed, "flip") % 2 == 1) pixels = pixels.flip(3);

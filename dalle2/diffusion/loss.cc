@@ -10,12 +10,6 @@ using Gaussian = DiffusionProcess::Gaussian;
 
 at::Tensor MeanPerSample(const at::Tensor& x) { return x.flatten(1).mean(1); }
 
-at::Tensor Error(DiffusionConfig::Loss type, const at::Tensor& prediction, const at::Tensor& target) {
-  if (type == DiffusionConfig::l1) return (prediction - target).abs();
-  if (type == DiffusionConfig::huber) return at::smooth_l1_loss(prediction, target, at::Reduction::None);
-  return (prediction - target).square();
-}
-
 at::Tensor KlDivergence(const Gaussian& p, const Gaussian& q) {
   const at::Tensor log_ratio = p.log_variance - q.log_variance;
   return 0.5 * (log_ratio.exp() - log_ratio - 1 + (p.mean - q.mean).square() * (-q.log_variance).exp());
@@ -46,10 +40,16 @@ at::Tensor VariationalBound(const DiffusionProcess& process, const at::Tensor& o
 
 }  // namespace
 
+at::Tensor MeanError(DiffusionConfig::Loss type, const at::Tensor& prediction, const at::Tensor& target) {
+  if (type == DiffusionConfig::l1) return MeanPerSample((prediction - target).abs());
+  if (type == DiffusionConfig::huber) return MeanPerSample(at::smooth_l1_loss(prediction, target, at::Reduction::None));
+  return MeanPerSample((prediction - target).square());
+}
+
 at::Tensor DiffusionLoss(const DiffusionProcess& process, const at::Tensor& output, const DiffusionExample& example) {
   const DiffusionConfig& config = process.config();
   const at::Tensor target = process.Target(example.x0, example.t, example.noise);
-  const at::Tensor error = MeanPerSample(Error(config.loss_type(), process.Prediction(output), target));
+  const at::Tensor error = MeanError(config.loss_type(), process.Prediction(output), target);
   at::Tensor loss = error * process.LossWeight(example.t);
   if (config.learned_variance()) loss = loss + config.vb_loss_weight() * VariationalBound(process, output, example);
   return loss;

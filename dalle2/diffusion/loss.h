@@ -12,6 +12,9 @@ struct DiffusionExample {
   at::Tensor noisy;
 };
 
+// [batch]
+at::Tensor MeanError(DiffusionConfig::Loss type, const at::Tensor& prediction, const at::Tensor& target);
+
 // The weighted error of the network's `output` and, with a learned variance, the variational bound. [batch], fp32.
 at::Tensor DiffusionLoss(const DiffusionProcess& process, const at::Tensor& output, const DiffusionExample& example);
 

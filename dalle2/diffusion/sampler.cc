@@ -6,18 +6,6 @@
 namespace dalle2 {
 namespace {
 
-at::Tensor Threshold(const at::Tensor& x0, const SamplerConfig& config) {
-  if (!config.dynamic_thresholding()) return x0.clamp(-1, 1);
-  // Saharia et al. (2022), section 2.3. at::quantile would make the host wait for the device.
-  const at::Tensor sorted = std::get<0>(x0.flatten(1).abs().sort(1));
-  const double rank = config.dynamic_thresholding_percentile() * static_cast<double>(sorted.size(1) - 1);
-  const at::Tensor quantile =
-      at::lerp(sorted.select(1, static_cast<int64_t>(std::floor(rank))),
-               sorted.select(1, static_cast<int64_t>(std::ceil(rank))), rank - std::floor(rank));
-  const at::Tensor limit = PerSample(quantile.clamp_min(1), x0);
-  return at::clamp(x0, -limit, limit) / limit;
-}
-
 at::Tensor Times(int64_t t, const at::Tensor& x) { return at::full({x.size(0)}, t, x.options().dtype(at::kLong)); }
 
 // DALLE2-pytorch's grids, in its own float32 rounding: evenly from `first` to `timesteps`, less the last.
@@ -67,9 +55,31 @@ at::Tensor Renoise(const DiffusionProcess& process, const at::Tensor& x, int64_t
 
 }  // namespace
 
+at::Tensor Threshold(const at::Tensor& x0, std::optional<double> percentile) {
+  if (!percentile) return x0.clamp(-1, 1);
+  // Saharia et al. (2022), section 2.3. at::quantile would make the host wait for the device.
+  const at::Tensor sorted = std::get<0>(x0.flatten(1).abs().sort(1));
+  const double rank = *percentile * static_cast<double>(sorted.size(1) - 1);
+  const at::Tensor quantile =
+      at::lerp(sorted.select(1, static_cast<int64_t>(std::floor(rank))),
+               sorted.select(1, static_cast<int64_t>(std::ceil(rank))), rank - std::floor(rank));
+  const at::Tensor limit = PerSample(quantile.clamp_min(1), x0);
+  return at::clamp(x0, -limit, limit) / limit;
+}
+
+KnownPart KnownPartOf(const TensorMap& batch, int64_t size, int repeats) {
+  if (!batch.contains("inpaint")) return {};
+  const auto resized = [&](const char* name) {
+    return at::upsample_nearest2d(batch.at(name).to(at::kFloat), {size, size});
+  };
+  return {resized("inpaint") * 2 - 1, resized("inpaint_keep") > 0, repeats};
+}
+
 Sampler PictureSampler(const SamplerConfig& config, int64_t timesteps) {
+  std::optional<double> percentile;
+  if (config.dynamic_thresholding()) percentile = config.dynamic_thresholding_percentile();
   Sampler sampler = {.ddim_eta = config.ddim_eta(),
-                     .bound = [config](const at::Tensor& x0) { return Threshold(x0, config); }};
+                     .bound = [percentile](const at::Tensor& x0) { return Threshold(x0, percentile); }};
   if (config.has_steps() && config.steps() < timesteps)
     sampler.ddim_times = DdimTimes(0, timesteps, config.steps() + 1);
   return sampler;
@@ -108,9 +118,9 @@ at::Tensor Denoise(const DiffusionProcess& process, const Sampler& sampler, cons
 }
 
 Denoiser GuidedDenoiser(std::function<TensorMap(const TensorMap&)> network, const TensorMap& kept,
-                        const TensorMap& dropped, double scale, bool self_cond) {
-  return [network = std::move(network), conditions = scale == 1 ? kept : JoinBatches({kept, dropped}), scale,
-          self_cond](const at::Tensor& noisy, const at::Tensor& t, const at::Tensor& last_start) {
+                        const TensorMap& dropped, double scale, bool self_cond, double keep_parallel) {
+  return [network = std::move(network), conditions = scale == 1 ? kept : JoinBatches({kept, dropped}), scale, self_cond,
+          keep_parallel](const at::Tensor& noisy, const at::Tensor& t, const at::Tensor& last_start) {
     const auto both = [scale](const at::Tensor& x) { return scale == 1 ? x : at::cat({x, x}); };
     TensorMap inputs = conditions;
     inputs["noisy"] = both(noisy);
@@ -119,7 +129,12 @@ Denoiser GuidedDenoiser(std::function<TensorMap(const TensorMap&)> network, cons
     at::Tensor output = network(inputs).at("output").to(at::kFloat);
     if (scale == 1) return output;
     const Tensors halves = output.chunk(2);
-    return halves[1] + (halves[0] - halves[1]) * scale;
+    const at::Tensor push = halves[0] - halves[1];
+    output = halves[1] + push * scale;
+    if (keep_parallel == 1) return output;
+    const at::Tensor along =
+        (push * halves[0]).flatten(1).sum(1) / halves[0].square().flatten(1).sum(1).clamp_min(1e-24);
+    return output - halves[0] * PerSample(along * ((1 - keep_parallel) * (scale - 1)), output);
   };
 }
 

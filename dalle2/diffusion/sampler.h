@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <vector>
 
@@ -27,6 +28,9 @@ struct Sampler {
   std::function<at::Tensor(const at::Tensor&)> bound;
 };
 
+// Brings an estimate of a picture into [-1, 1]: by a percentile of its magnitudes if one is given, else by clipping.
+at::Tensor Threshold(const at::Tensor& x0, std::optional<double> percentile);
+
 // For pictures in [-1, 1].
 Sampler PictureSampler(const SamplerConfig& config, int64_t timesteps);
 // For embeddings of length `scale`.
@@ -39,13 +43,17 @@ struct KnownPart {
   int repeats = 1;  // Of each step.
 };
 
+// From the batch's `inpaint` and `inpaint_keep`, if it has them.
+KnownPart KnownPartOf(const TensorMap& batch, int64_t size, int repeats);
+
 // Denoises `x`, which is pure noise.
 at::Tensor Denoise(const DiffusionProcess& process, const Sampler& sampler, const Denoiser& denoiser, at::Tensor x,
                    const NoiseSource& noise, const KnownPart& known = {});
 
 // Classifier-free guidance (Ho and Salimans, 2022), with both passes in one batch. `network` gets `kept`, followed by
-// `dropped` unless `scale` is 1, and with them `noisy`, `time` and, if it is asked for, `self_cond`.
+// `dropped` unless `scale` is 1, and with them `noisy`, `time` and, if it is asked for, `self_cond`. Of the guidance
+// that lies along the kept output, the share `keep_parallel` is used (Sadat et al., 2024).
 Denoiser GuidedDenoiser(std::function<TensorMap(const TensorMap&)> network, const TensorMap& kept,
-                        const TensorMap& dropped, double scale, bool self_cond);
+                        const TensorMap& dropped, double scale, bool self_cond, double keep_parallel = 1);
 
 }  // namespace dalle2

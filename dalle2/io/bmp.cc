@@ -89,7 +89,7 @@ absl::StatusOr<PictureHeader> BmpHeader(std::string_view bytes) {
   return PictureHeader{bitmap.width, bitmap.height, {}};
 }
 
-absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Box& box, int shrink) {
+absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Crop& crop) {
   const Bitmap bitmap(bytes);
   std::string_view data = bytes.substr(std::min<size_t>(bitmap.Number(10, 4), bytes.size()));
   int bits = bitmap.bits;
@@ -102,11 +102,11 @@ absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Box& box, int shri
   }
   if (std::ssize(data) < stride * (bitmap.height - 1) + (bitmap.width * bits + 7) / 8)
     return BadInput("its BMP data is cut short");
-  RowCollector collector(box, shrink);
+  RowCollector collector(crop);
   std::vector<uint8_t> rgba(4 * bitmap.width);
-  for (int y = box.top; y < box.top + box.height; ++y) {
+  for (int y = crop.box.top; y < crop.box.top + crop.box.height; ++y) {
     const int64_t row = stride * (bitmap.bottom_up ? bitmap.height - 1 - y : y);
-    for (int64_t x = box.left; x < box.left + box.width; ++x) {
+    for (int64_t x = crop.box.left; x < crop.box.left + crop.box.width; ++x) {
       const uint32_t value = ReadNumber(data, row + x * bits / 8, (bits + 7) / 8, false);
       bitmap.Paint(bits >= 8 ? value : value >> (8 - bits - x * bits % 8) & ((1 << bits) - 1), &rgba[4 * x]);
     }

@@ -21,20 +21,26 @@ absl::StatusOr<PictureHeader> PngHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> WebpHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> BmpHeader(std::string_view bytes);
 
-// Each may shrink the box by up to `shrink`.
-absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Box& box, int shrink);
-absl::StatusOr<Image> DecodePng(std::string_view bytes, const Box& box, int shrink);
-absl::StatusOr<Image> DecodeWebp(std::string_view bytes, const Box& box, int shrink);
-absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Box& box, int shrink);
+// What is wanted of a picture. A format with no opacity may give RGB all the same.
+struct Crop {
+  Box box;
+  int shrink;    // It may be shrunk by up to this factor.
+  int channels;  // 3 or 4.
+};
+
+absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Crop& crop);
+absl::StatusOr<Image> DecodePng(std::string_view bytes, const Crop& crop);
+absl::StatusOr<Image> DecodeWebp(std::string_view bytes, const Crop& crop);
+absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Crop& crop);
 
 // The unsigned number in `size` bytes at `offset`. Bytes past the end count as 0.
 uint32_t ReadNumber(std::string_view bytes, size_t offset, int size, bool big_endian);
 
-// Takes a picture's RGBA rows from the top down and keeps the box, laid on white. One of over a megapixel is averaged
+// Takes a picture's RGBA rows from the top down and keeps the box. One of over a megapixel is averaged
 // in squares, so a huge picture is never in memory at its full size.
 class RowCollector {
  public:
-  RowCollector(const Box& box, int shrink);
+  explicit RowCollector(const Crop& crop);
   void Add(int y, const uint8_t* rgba);
   Image Finish() && { return std::move(image_); }
 

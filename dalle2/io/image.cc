@@ -14,7 +14,7 @@ struct Codec {
   std::string_view format;
   bool (*matches)(std::string_view);
   absl::StatusOr<PictureHeader> (*header)(std::string_view);
-  absl::StatusOr<Image> (*decode)(std::string_view, const Box&, int);
+  absl::StatusOr<Image> (*decode)(std::string_view, const Crop&);
 };
 
 constexpr std::array kCodecs = {
@@ -51,17 +51,24 @@ bool MirrorsY(int orientation) { return orientation == 3 || orientation == 4 || 
 
 Image Upright(const Image& stored, int orientation) {
   const bool turns = orientation > 4;
-  Image image = {turns ? stored.height : stored.width, turns ? stored.width : stored.height, 3,
+  Image image = {turns ? stored.height : stored.width, turns ? stored.width : stored.height, stored.channels,
                  std::vector<uint8_t>(stored.pixels.size())};
   const uint8_t* pixel = stored.pixels.data();
   for (int64_t row = 0; row < stored.height; ++row) {
-    for (int64_t column = 0; column < stored.width; ++column, pixel += 3) {
+    for (int64_t column = 0; column < stored.width; ++column, pixel += stored.channels) {
       const int64_t x = MirrorsX(orientation) ? stored.width - 1 - column : column;
       const int64_t y = MirrorsY(orientation) ? stored.height - 1 - row : row;
-      std::copy_n(pixel, 3, &image.pixels[3 * (turns ? x * image.width + y : y * image.width + x)]);
+      std::copy_n(pixel, stored.channels,
+                  &image.pixels[stored.channels * (turns ? x * image.width + y : y * image.width + x)]);
     }
   }
   return image;
+}
+
+Image Opaque(const Image& rgb) {
+  Image rgba = {rgb.width, rgb.height, 4, std::vector<uint8_t>(rgb.pixels.size() / 3 * 4, 255)};
+  for (size_t i = 0; i < rgb.pixels.size(); ++i) rgba.pixels[i + i / 3] = rgb.pixels[i];
+  return rgba;
 }
 
 }  // namespace
@@ -75,21 +82,24 @@ uint32_t ReadNumber(std::string_view bytes, size_t offset, int size, bool big_en
 }
 
 // A square average is a poor filter, so it leaves the last factor of 3 to a good one.
-RowCollector::RowCollector(const Box& box, int shrink)
-    : box_(box), factor_(int64_t{box.width} * box.height < (1 << 20) ? 1 : std::clamp(shrink / 3, 1, 256)) {
-  image_ = {box.width / factor_, box.height / factor_, 3, {}};
-  image_.pixels.reserve(size_t{3} * image_.width * image_.height);
-  sums_.resize(size_t{3} * image_.width);
+RowCollector::RowCollector(const Crop& crop)
+    : box_(crop.box), factor_(int64_t{box_.width} * box_.height < (1 << 20) ? 1 : std::clamp(crop.shrink / 3, 1, 256)) {
+  image_ = {box_.width / factor_, box_.height / factor_, crop.channels, {}};
+  sums_.resize(static_cast<size_t>(crop.channels) * image_.width);
+  image_.pixels.reserve(sums_.size() * image_.height);
 }
 
 void RowCollector::Add(int y, const uint8_t* rgba) {
   y -= box_.top;
   if (y < 0 || y >= image_.height * factor_) return;
   rgba += size_t{4} * box_.left;
-  for (size_t x = 0; x < sums_.size(); x += 3) {
+  for (size_t x = 0; image_.channels == 3 && x < sums_.size(); x += 3) {
     for (int i = 0; i < factor_; ++i, rgba += 4) {
       for (int c = 0; c < 3; ++c) sums_[x + c] += 255 * 255 - (255 - rgba[c]) * rgba[3];
     }
+  }
+  for (size_t x = 0; image_.channels == 4 && x < sums_.size(); x += 4) {
+    for (int i = 0; i < 4 * factor_; ++i) sums_[x + i % 4] += 255 * *rgba++;
   }
   if (y % factor_ != factor_ - 1) return;
   const float scale = 1.0F / static_cast<float>(255 * factor_ * factor_);
@@ -127,13 +137,14 @@ absl::StatusOr<EncodedImage> EncodedImage::Open(std::string_view bytes, int64_t 
   return image;
 }
 
-absl::StatusOr<Image> EncodedImage::Decode(Box box, int least_side) const {
+absl::StatusOr<Image> EncodedImage::Decode(Box box, int least_side, bool with_alpha) const {
   if (orientation_ > 4) box = {box.top, box.left, box.height, box.width};
   if (MirrorsX(orientation_)) box.left = stored_width_ - box.left - box.width;
   if (MirrorsY(orientation_)) box.top = stored_height_ - box.top - box.height;
-  absl::StatusOr<Image> stored = decode_(bytes_, box, std::max(std::min(box.width, box.height) / least_side, 1));
-  if (!stored.ok() || orientation_ == 1) return stored;
-  return Upright(*stored, orientation_);
+  ASSIGN_OR_RETURN(Image stored, decode_(bytes_, {box, std::max(std::min(box.width, box.height) / least_side, 1), with_alpha ? 4 : 3}));
+  if (with_alpha && stored.channels == 3) stored = Opaque(stored);
+  if (orientation_ == 1) return stored;
+  return Upright(stored, orientation_);
 }
 
 absl::StatusOr<Image> DecodeImage(std::string_view bytes) {

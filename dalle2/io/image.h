@@ -14,7 +14,7 @@ namespace dalle2 {
 struct Image {
   int width = 0;
   int height = 0;
-  int channels = 0;             // 1 or 3.
+  int channels = 0;             // 1, 3 or 4.
   std::vector<uint8_t> pixels;  // [height, width, channels]
 };
 
@@ -24,6 +24,8 @@ struct Box {
   int width;
   int height;
 };
+
+struct Crop;
 
 inline constexpr int64_t kUsualMostPixels = 100'000'000;
 
@@ -40,16 +42,16 @@ class EncodedImage {
   int height() const { return orientation_ > 4 ? stored_width_ : stored_height_; }
   std::string_view format() const { return format_; }  // "jpg", "png", "webp" or "bmp"
 
-  // The pixels of `box` in RGB, with transparency laid on white. Where it saves work they come shrunk, but their
-  // shorter side never to less than `least_side`. A picture that is cut short is an error.
-  absl::StatusOr<Image> Decode(Box box, int least_side) const;
+  // The pixels of `box` in RGB, with transparency laid on white, or in RGBA. Where it saves work they come shrunk, but
+  // their shorter side never to less than `least_side`. A picture that is cut short is an error.
+  absl::StatusOr<Image> Decode(Box box, int least_side, bool with_alpha = false) const;
 
  private:
   EncodedImage() = default;
 
   std::string_view bytes_;
   std::string_view format_;
-  absl::StatusOr<Image> (*decode_)(std::string_view, const Box&, int) = nullptr;
+  absl::StatusOr<Image> (*decode_)(std::string_view, const Crop&) = nullptr;
   int stored_width_ = 0;
   int stored_height_ = 0;
   int orientation_ = 1;

@@ -91,7 +91,9 @@ absl::StatusOr<PictureHeader> JpegHeader(std::string_view bytes) {
   return BadInput("its JPEG data is cut short");
 }
 
-absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Box& box, int shrink) {
+absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Crop& crop) {
+  const Box& box = crop.box;
+  const int shrink = crop.shrink;
   if (!HasEnd(bytes)) return BadInput("its JPEG data is cut short");
   // A new decoder asks the processor what it can do, which is slow in a virtual machine. One that is used again still
   // has the last picture's tables, so it goes only to a picture that replaces them all.

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -25,18 +26,20 @@ class Machine {
 
   absl::StatusOr<const Pickled*> Run() {
     while (sound_) {
-      const size_t place = size_ - rest_.size();
+      const size_t start = place();
       const auto opcode = static_cast<uint8_t>(Number(1));
       if (opcode == '.') {
         const Pickled* root = Pop();
         if (sound_) return root;
       } else if (sound_ && !Scalar(opcode) && !Container(opcode) && !Object(opcode) && !Bookkeeping(opcode)) {
-        return BadInput("its pickle has opcode ", static_cast<int>(opcode), " at byte ", place,
+        return BadInput("its pickle has opcode ", static_cast<int>(opcode), " at byte ", start,
                         ", which is damage or not supported.");
       }
     }
-    return BadInput("its pickle is damaged or cut short, near byte ", size_ - rest_.size(), ".");
+    return BadInput("its pickle is damaged or cut short, near byte ", place(), ".");
   }
+
+  size_t place() const { return size_ - rest_.size(); }
 
  private:
   bool Scalar(uint8_t opcode) {
@@ -147,6 +150,10 @@ class Machine {
         Pickled& call = Push(Kind::kCall);
         call.text = parts[0]->text.substr(0, kLongestName);
         call.items = FirstItems(*parts[1]);
+        // Python 2 gave an OrderedDict its entries as a list of pairs.
+        if (call.text == "collections.OrderedDict" && !call.items.empty() && seen_pairs_.insert(call.items[0]).second) {
+          for (const Pickled* pair : call.items[0]->items) call.entries.emplace_back(&pair->Item(0), &pair->Item(1));
+        }
         break;
       }
       case 'Q': {
@@ -270,6 +277,7 @@ class Machine {
   std::vector<Pickled*> stack_;
   std::vector<size_t> marks_;
   absl::flat_hash_map<uint64_t, Pickled*> memo_;
+  absl::flat_hash_set<const Pickled*> seen_pairs_;
   bool sound_ = true;
 };
 
@@ -293,7 +301,9 @@ const Pickled& Pickled::Item(size_t index) const { return index < items.size() ?
 
 absl::StatusOr<Pickle> Pickle::Parse(std::string_view bytes) {
   Pickle pickle;
-  ASSIGN_OR_RETURN(pickle.root_, Machine(bytes, pickle.values_).Run());
+  Machine machine(bytes, pickle.values_);
+  ASSIGN_OR_RETURN(pickle.root_, machine.Run());
+  pickle.size_ = machine.place();
   return pickle;
 }
 

@@ -50,12 +50,18 @@ class Pickle {
   Pickle& operator=(Pickle&&) = default;
 
   const Pickled& root() const { return *root_; }
+  // The bytes that it took. More may follow it.
+  size_t size() const { return size_; }
+
+  // In the order in which they were made.
+  const std::deque<Pickled>& values() const { return values_; }
 
  private:
   Pickle() = default;
 
   std::deque<Pickled> values_;
   const Pickled* root_ = nullptr;
+  size_t size_ = 0;
 };
 
 }  // namespace dalle2

@@ -19,7 +19,7 @@ void TakeBytes(png_structp png, png_bytep out, size_t size) {
   rest.remove_prefix(rest.copy(reinterpret_cast<char*>(out), size));
 }
 
-Image ReadRows(png_structp png, png_infop info, const Box& box, int shrink) {
+Image ReadRows(png_structp png, png_infop info, const Crop& crop) {
   png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);  // All but those that pixels need.
   png_read_info(png, info);
   png_set_expand(png);
@@ -33,7 +33,7 @@ Image ReadRows(png_structp png, png_infop info, const Box& box, int shrink) {
   // An interlaced picture fills in each row several times. The others need one row of memory.
   const auto rows =
       std::make_unique_for_overwrite<uint8_t[]>(stride * (passes > 1 ? height : 1));  // NOLINT(*-c-arrays)
-  RowCollector collector(box, shrink);
+  RowCollector collector(crop);
   for (int pass = 1; pass <= passes; ++pass) {
     for (int y = 0; y < height; ++y) {
       uint8_t* row = &rows[passes > 1 ? y * stride : 0];
@@ -55,13 +55,13 @@ absl::StatusOr<PictureHeader> PngHeader(std::string_view bytes) {
   return header;
 }
 
-absl::StatusOr<Image> DecodePng(std::string_view bytes, const Box& box, int shrink) {
+absl::StatusOr<Image> DecodePng(std::string_view bytes, const Crop& crop) {
   png_structp png = png_create_read_struct(PNG_LIBPNG_VER_STRING, nullptr, Throw, Ignore);
   png_infop info = png_create_info_struct(png);
   const absl::Cleanup destroy = [&] { png_destroy_read_struct(&png, &info, nullptr); };
   png_set_read_fn(png, &bytes, TakeBytes);
   try {
-    return ReadRows(png, info, box, shrink);
+    return ReadRows(png, info, crop);
   } catch (const std::runtime_error& error) {
     return BadInput("its PNG data is damaged (", error.what(), ")");
   }
@@ -76,7 +76,8 @@ std::string EncodePng(const Image& image, const std::map<std::string, std::strin
     static_cast<std::string*>(png_get_io_ptr(writer))->append(reinterpret_cast<const char*>(data), size);
   };
   png_set_write_fn(png, &bytes, append, [](png_structp) {});
-  png_set_IHDR(png, info, image.width, image.height, 8, image.channels == 1 ? PNG_COLOR_TYPE_GRAY : PNG_COLOR_TYPE_RGB,
+  const int colour = image.channels == 3 ? PNG_COLOR_TYPE_RGB : PNG_COLOR_TYPE_RGBA;
+  png_set_IHDR(png, info, image.width, image.height, 8, image.channels == 1 ? PNG_COLOR_TYPE_GRAY : colour,
                PNG_INTERLACE_NONE, PNG_COMPRESSION_TYPE_DEFAULT, PNG_FILTER_TYPE_DEFAULT);
   for (const auto& [key, text] : notes) {
     const png_text chunk = {.compression = PNG_ITXT_COMPRESSION_NONE,

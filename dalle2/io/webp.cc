@@ -21,13 +21,13 @@ absl::StatusOr<PictureHeader> WebpHeader(std::string_view bytes) {
   return header;
 }
 
-absl::StatusOr<Image> DecodeWebp(std::string_view bytes, const Box& box, int shrink) {
+absl::StatusOr<Image> DecodeWebp(std::string_view bytes, const Crop& crop) {
   int width = 0;
   int height = 0;
   uint8_t* rgba = WebPDecodeRGBA(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), &width, &height);
   const absl::Cleanup release = [rgba] { WebPFree(rgba); };
   if (rgba == nullptr) return BadInput("its WebP data is damaged or animated");
-  RowCollector collector(box, shrink);
+  RowCollector collector(crop);
   for (int y = 0; y < height; ++y) collector.Add(y, rgba + size_t{4} * y * width);
   return std::move(collector).Finish();
 }

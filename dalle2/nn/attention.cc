@@ -3,28 +3,24 @@
 #include <cmath>
 
 namespace dalle2 {
-namespace {
 
-// `kv` is [batch, tokens, 2 * heads * head_dim], keys first. `null_kv` is [2, head_dim].
-at::Tensor AttendWithNull(at::Tensor q, const at::Tensor& kv, const at::Tensor& null_kv,
-                          const AttentionOptions& options) {
-  const int64_t heads = q.size(1);
-  const auto with_null = [&](int64_t which) {
-    const at::Tensor null = null_kv[which].to(kv.scalar_type()).expand({kv.size(0), heads, 1, -1});
-    return at::cat({null, SplitHeads(kv.chunk(2, 2)[which], heads)}, 2);
-  };
-  at::Tensor k = with_null(0);
-  if (options.cosine) {
+AttentionCore::AttentionCore(const AttentionOptions& options) : options_(options) {
+  if (!options.learned_lengths) return;
+  q_scale_ = AddParameter("q_scale", {options.head_dim}, Init::Constant(1));
+  k_scale_ = AddParameter("k_scale", {options.head_dim}, Init::Constant(1));
+}
+
+at::Tensor AttentionCore::Attend(at::Tensor q, at::Tensor k, const at::Tensor& v) const {
+  if (options_.cosine) {
     q = L2Normalize(q);
     k = L2Normalize(k);
   }
-  return at::scaled_dot_product_attention(q, k, with_null(1), {}, 0, /*is_causal=*/false, options.scale);
+  if (options_.learned_lengths) k = k * (*q_scale_ * *k_scale_).to(k.scalar_type());
+  return at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/false, options_.scale);
 }
 
-}  // namespace
-
 NullKeyAttention::NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key_heads, const AttentionOptions& options)
-    : options_(options),
+    : AttentionCore(options),
       null_kv_(AddParameter("null_kv", {2, options.head_dim}, Init::Normal())),
       norm_(Add<GainNorm>("norm", dim)),
       to_q_(Add<Linear>("to_q", dim, options.heads * options.head_dim, Bias::kNo)),
@@ -32,18 +28,43 @@ NullKeyAttention::NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key
       to_out_(Add<Linear>("to_out.0", options.heads * options.head_dim, dim, Bias::kNo)),
       out_norm_(Add<GainNorm>("to_out.1", dim)) {}
 
-at::Tensor SelfAttention::Forward(const at::Tensor& x) const {
+Tensors NullKeyAttention::WithNull(const at::Tensor& kv, int64_t heads) const {
+  Tensors both = kv.chunk(2, 2);
+  for (const int which : {0, 1}) {
+    const at::Tensor null = (*null_kv_)[which].to(kv.scalar_type()).expand({kv.size(0), heads, 1, -1});
+    both[which] = at::cat({null, SplitHeads(both[which], heads)}, 2);
+  }
+  return both;
+}
+
+SelfAttention::SelfAttention(int64_t dim, const AttentionOptions& options, int64_t context_dim)
+    : NullKeyAttention(dim, dim, 1, options) {
+  if (context_dim == 0) return;
+  context_norm_ = Add<LayerNorm>("to_context.0", context_dim);
+  to_context_ = Add<Linear>("to_context.1", context_dim, 2 * options.head_dim);
+}
+
+at::Tensor SelfAttention::Forward(const at::Tensor& x, const at::Tensor& context) const {
   const at::Tensor normed = norm_->Forward(x);
   // With one key head, the query heads are simply more queries: nothing is repeated or transposed.
   const at::Tensor q = to_q_->Forward(normed).view({x.size(0), 1, -1, options_.head_dim});
-  const at::Tensor out = AttendWithNull(q, to_kv_->Forward(normed), *null_kv_, options_);
-  return out_norm_->Forward(to_out_->Forward(out.reshape({x.size(0), x.size(1), -1})));
+  at::Tensor joined = to_kv_->Forward(normed);
+  if (to_context_ != nullptr) joined = at::cat({joined, to_context_->Forward(context_norm_->Forward(context))}, 1);
+  const Tensors kv = WithNull(joined, 1);
+  return out_norm_->Forward(to_out_->Forward(Attend(q, kv[0], kv[1]).reshape({x.size(0), x.size(1), -1})));
 }
 
 at::Tensor CrossAttention::Forward(const at::Tensor& x, const at::Tensor& context) const {
   const at::Tensor q = SplitHeads(to_q_->Forward(norm_->Forward(x)), options_.heads);
-  const at::Tensor out = AttendWithNull(q, to_kv_->Forward(context), *null_kv_, options_);
-  return out_norm_->Forward(to_out_->Forward(MergeHeads(out)));
+  const Tensors kv = WithNull(to_kv_->Forward(context), options_.heads);
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))));
+}
+
+at::Tensor CrossAttention::ForwardLinear(const at::Tensor& x, const at::Tensor& context) const {
+  const at::Tensor q = SplitHeads(to_q_->Forward(norm_->Forward(x)), options_.heads).softmax(3);
+  const Tensors kv = WithNull(to_kv_->Forward(context), options_.heads);
+  const at::Tensor summary = at::matmul(kv[0].softmax(2).transpose(2, 3), kv[1]) * options_.scale;
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(at::matmul(q, summary))));
 }
 
 LinearAttention::LinearAttention(int64_t dim, int64_t heads, int64_t head_dim)

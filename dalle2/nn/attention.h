@@ -1,5 +1,5 @@
-// The attention layers of DALLE2-pytorch. Each maps a sequence to a sequence, normalises before and after, and leaves
-// the residual to its caller.
+// The attention layers of DALLE2-pytorch and imagen-pytorch. Each maps a sequence to a sequence, normalises before and
+// after, and leaves the residual to its caller.
 #pragma once
 
 #include "dalle2/base/torch.h"
@@ -11,16 +11,33 @@ namespace dalle2 {
 struct AttentionOptions {
   int64_t heads;
   int64_t head_dim;
-  bool cosine;   // Queries and keys get unit length first.
-  double scale;  // Of the logits.
+  bool cosine;                   // Queries and keys get unit length first.
+  double scale;                  // Of the logits.
+  bool learned_lengths = false;  // With `cosine`: each of their dimensions then gets a gain.
+};
+
+// Attention as its options say, on [batch, heads, tokens, head_dim].
+class AttentionCore : public Module {
+ public:
+  explicit AttentionCore(const AttentionOptions& options);
+  at::Tensor Attend(at::Tensor q, at::Tensor k, const at::Tensor& v) const;
+
+ protected:
+  AttentionOptions options_;
+
+ private:
+  const at::Tensor* q_scale_ = nullptr;
+  const at::Tensor* k_scale_ = nullptr;
 };
 
 // What self- and cross-attention share: their projections and norms, and a learned null key and value at index 0.
-class NullKeyAttention : public Module {
+class NullKeyAttention : public AttentionCore {
  protected:
   NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key_heads, const AttentionOptions& options);
 
-  AttentionOptions options_;
+  // From [batch, tokens, 2 * heads * head_dim] to the keys and the values.
+  Tensors WithNull(const at::Tensor& kv, int64_t heads) const;
+
   const at::Tensor* null_kv_;
   const GainNorm* norm_;
   const Linear* to_q_;
@@ -32,8 +49,13 @@ class NullKeyAttention : public Module {
 // All query heads share one key and value head (Shazeer, 2019).
 class SelfAttention : public NullKeyAttention {
  public:
-  SelfAttention(int64_t dim, const AttentionOptions& options) : NullKeyAttention(dim, dim, 1, options) {}
-  at::Tensor Forward(const at::Tensor& x) const;
+  // With a context_dim it also attends to a context.
+  SelfAttention(int64_t dim, const AttentionOptions& options, int64_t context_dim = 0);
+  at::Tensor Forward(const at::Tensor& x, const at::Tensor& context = {}) const;
+
+ private:
+  const LayerNorm* context_norm_ = nullptr;
+  const Linear* to_context_ = nullptr;
 };
 
 // Ordinary multi-head attention to `context`.
@@ -42,6 +64,8 @@ class CrossAttention : public NullKeyAttention {
   CrossAttention(int64_t dim, int64_t context_dim, const AttentionOptions& options)
       : NullKeyAttention(dim, context_dim, options.heads, options) {}
   at::Tensor Forward(const at::Tensor& x, const at::Tensor& context) const;
+  // As softmax(Q) (softmax(K)^T V), times the options' scale.
+  at::Tensor ForwardLinear(const at::Tensor& x, const at::Tensor& context) const;
 };
 
 // softmax(Q) (softmax(K)^T V), linear in the number of tokens (Shen et al., 2018).

@@ -7,13 +7,13 @@ namespace {
 
 constexpr double kEpsilon = 1e-5;
 
-Init ByFanIn(int64_t fan_in) { return Init::Uniform(1 / std::sqrt(static_cast<double>(fan_in))); }
-
 std::optional<at::Tensor> IfAny(const at::Tensor* tensor) {
   return tensor == nullptr ? std::nullopt : std::optional(*tensor);
 }
 
 }  // namespace
+
+Init ByFanIn(int64_t fan_in) { return Init::Uniform(1 / std::sqrt(static_cast<double>(fan_in))); }
 
 Linear::Linear(int64_t in, int64_t out, Bias bias) : weight_(AddParameter("weight", {out, in}, ByFanIn(in))) {
   if (bias == Bias::kYes) bias_ = AddParameter("bias", {out}, ByFanIn(in));
@@ -25,6 +25,7 @@ Linear::Linear(int64_t in, int64_t out, Init weight)
 at::Tensor Linear::Forward(const at::Tensor& x) const { return at::linear(x, *weight_, IfAny(bias_)); }
 
 Conv2d::Conv2d(int64_t in, int64_t out, const ConvOptions& options) : options_(options) {
+  in /= options.groups;
   const Init usual = ByFanIn(in * options.kernel * options.kernel);
   weight_ = AddParameter("weight", {out, in, options.kernel, options.kernel}, options.init.value_or(usual));
   if (options.bias == Bias::kYes) bias_ = AddParameter("bias", {out}, options.init ? Init::Constant(0) : usual);
@@ -33,26 +34,29 @@ Conv2d::Conv2d(int64_t in, int64_t out, const ConvOptions& options) : options_(o
 at::Tensor Conv2d::Forward(const at::Tensor& x) const {
   at::Tensor weight = *weight_;
   if (options_.standardize) weight = at::layer_norm(weight, weight.sizes().slice(1), {}, {}, kEpsilon);
-  return at::conv2d(x, weight, IfAny(bias_), options_.stride, (options_.kernel - options_.stride) / 2);
+  return at::conv2d(x, weight, IfAny(bias_), options_.stride, (options_.kernel - options_.stride) / 2, 1,
+                    options_.groups);
 }
 
 at::Tensor Conv2d::ForwardTokens(const at::Tensor& x) const { return at::linear(x, weight_->flatten(1), IfAny(bias_)); }
 
-GroupNorm::GroupNorm(int64_t groups, int64_t channels)
+GroupNorm::GroupNorm(int64_t groups, int64_t channels, double epsilon)
     : groups_(groups),
+      epsilon_(epsilon),
       weight_(AddParameter("weight", {channels}, Init::Constant(1))),
       bias_(AddParameter("bias", {channels}, Init::Constant(0))) {}
 
 at::Tensor GroupNorm::Forward(const at::Tensor& x) const {
-  return at::group_norm(x, groups_, *weight_, *bias_, kEpsilon);
+  return at::group_norm(x, groups_, *weight_, *bias_, epsilon_);
 }
 
-LayerNorm::LayerNorm(int64_t dim)
-    : weight_(AddParameter("weight", {dim}, Init::Constant(1))),
+LayerNorm::LayerNorm(int64_t dim, double epsilon)
+    : epsilon_(epsilon),
+      weight_(AddParameter("weight", {dim}, Init::Constant(1))),
       bias_(AddParameter("bias", {dim}, Init::Constant(0))) {}
 
 at::Tensor LayerNorm::Forward(const at::Tensor& x) const {
-  return at::layer_norm(x, x.size(-1), *weight_, *bias_, kEpsilon);
+  return at::layer_norm(x, x.size(-1), *weight_, *bias_, epsilon_);
 }
 
 GainNorm::GainNorm(std::vector<int64_t> shape) : gain_(AddParameter("g", std::move(shape), Init::Constant(1))) {}
@@ -76,6 +80,19 @@ at::Tensor Sinusoid(const at::Tensor& position, int64_t dim) {
   const at::Tensor frequency = (index * (-std::log(10000.0) / static_cast<double>(half - 1))).exp();
   const at::Tensor angle = position.to(at::kFloat).unsqueeze(1) * frequency;
   return at::cat({angle.sin(), angle.cos()}, 1);
+}
+
+at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  const int64_t turned = 2 * cos.size(-1);
+  const Tensors parts = x.split_with_sizes({turned, x.size(-1) - turned}, -1);
+  const Tensors pair = parts[0].unflatten(-1, {-1, 2}).unbind(-1);
+  const at::Tensor rotated = at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, -1);
+  return at::cat({rotated.flatten(-2).to(x.scalar_type()), parts[1]}, -1);
+}
+
+at::Tensor AsRgb(const at::Tensor& pictures) {
+  return pictures.size(1) == 4 ? 1 - (1 - pictures.slice(1, 0, 3)) * pictures.slice(1, 3)
+                               : pictures.expand({-1, 3, -1, -1});
 }
 
 at::Tensor Cosine(const at::Tensor& a, const at::Tensor& b) { return (L2Normalize(a) * L2Normalize(b)).sum(-1); }

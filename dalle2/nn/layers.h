@@ -30,6 +30,7 @@ struct ConvOptions {
   Bias bias = Bias::kYes;
   bool standardize = false;  // Each filter gets mean 0 and variance 1 before use (Qiao et al., 2019).
   std::optional<Init> init;  // Of the weight. The bias then starts at 0.
+  int64_t groups = 1;
 };
 
 // Padded so that the output is the input's size over the stride.
@@ -48,21 +49,23 @@ class Conv2d : public Module {
 
 class GroupNorm : public Module {
  public:
-  GroupNorm(int64_t groups, int64_t channels);
+  GroupNorm(int64_t groups, int64_t channels, double epsilon = 1e-5);
   at::Tensor Forward(const at::Tensor& x) const;
 
  private:
   int64_t groups_;
+  double epsilon_;
   const at::Tensor* weight_;
   const at::Tensor* bias_;
 };
 
 class LayerNorm : public Module {
  public:
-  explicit LayerNorm(int64_t dim);
+  explicit LayerNorm(int64_t dim, double epsilon = 1e-5);
   at::Tensor Forward(const at::Tensor& x) const;
 
  private:
+  double epsilon_;
   const at::Tensor* weight_;
   const at::Tensor* bias_;
 };
@@ -80,6 +83,9 @@ class GainNorm : public Module {
   const at::Tensor* gain_;
 };
 
+// PyTorch's usual start for a layer with this many inputs to each unit.
+Init ByFanIn(int64_t fan_in);
+
 // Between a feature map and a sequence of its pixels. Neither copies a channels-last map.
 at::Tensor ToTokens(const at::Tensor& map);
 at::Tensor ToMap(const at::Tensor& tokens, const at::Tensor& like);
@@ -91,8 +97,14 @@ at::Tensor MergeHeads(const at::Tensor& x);
 // [batch] to [batch, dim]: sines, then cosines, of frequencies from 1 down to 1/10000.
 at::Tensor Sinusoid(const at::Tensor& position, int64_t dim);
 
+// Turns each pair of neighbours among the first dimensions of `x` by an angle. `cos` and `sin` have one for each pair.
+at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+
 // Scales the last dimension to unit length.
 at::Tensor L2Normalize(const at::Tensor& x);
+
+// Pictures in [0, 1] with three channels. Transparency is laid on white.
+at::Tensor AsRgb(const at::Tensor& pictures);
 
 // Of the angle between vectors along the last dimension.
 at::Tensor Cosine(const at::Tensor& a, const at::Tensor& b);

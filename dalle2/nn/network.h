@@ -57,8 +57,9 @@ class Objective {
   virtual ~Objective() = default;
 
   struct Example {
-    TensorMap inputs;   // For the network.
-    TensorMap targets;  // For Loss.
+    TensorMap inputs;             // For the network.
+    TensorMap targets;            // For Loss.
+    at::Tensor noise_level = {};  // [batch], from 0 to 1, if the examples are noised.
   };
 
   // Makes a training example of each sample. `step` is the same on all ranks and for all micro-batches.

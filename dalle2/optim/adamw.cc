@@ -11,6 +11,8 @@ double LearningRate(const OptimizerConfig& config, int64_t step) {
     const double progress = static_cast<double>(std::min(step - 1, length)) / static_cast<double>(length);
     lr = std::lerp(config.min_lr(), lr, (1 + std::cos(std::numbers::pi * progress)) / 2);
   }
+  if (config.half_life_steps() > 0)
+    lr = std::max(lr * std::exp2(static_cast<double>(1 - step) / config.half_life_steps()), config.min_lr());
   return step < config.warmup_steps() ? lr * static_cast<double>(step) / static_cast<double>(config.warmup_steps())
                                       : lr;
 }

@@ -8,7 +8,7 @@
 
 namespace dalle2 {
 
-// For step 1 and on: linear warm-up times cosine decay.
+// For step 1 and on: linear warm-up times cosine and exponential decay.
 double LearningRate(const OptimizerConfig& config, int64_t step);
 
 class AdamW {

@@ -8,12 +8,18 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/checkpoint/checkpoint.h"
-#include "dalle2/tasks/frozen_clip.h"
+#include "dalle2/tasks/encoders.h"
 
 namespace dalle2 {
 
 struct Chain {
   struct Stage {
+    // The pixels that it enlarges. 0 if it is no upsampler.
+    int from_size() const {
+      return std::max(config.decoder().upsampler().from_size(), config.imagen().upsampler().from_size());
+    }
+    int size() const { return config.data().image_size(); }
+
     Path folder;
     int64_t step;
     Config config;
@@ -21,18 +27,23 @@ struct Chain {
   };
 
   // `list` is as FindCheckpoints takes it. Of two checkpoints for one place, the later one counts. It is an error if
-  // they were trained with different CLIPs, or if an upsampler takes another size than the stage before draws.
+  // they read text differently, or if an upsampler takes another size than the stage before draws.
   static absl::StatusOr<Chain> Open(const std::string& list);
 
   // The prior, then the decoders.
   std::vector<Stage*> stages();
 
-  // The CLIP that the stages were trained with. `given` may say where it is now, and is refused if it is another.
-  absl::StatusOr<std::shared_ptr<const FrozenClip>> LoadClip(EncoderConfig given) const;
+  // The frozen models that the stages were trained with: what reads text and CLIP's pictures for all, and a stage's own
+  // VAE, if it has one. `given` may say where they are now, and is refused if it names others.
+  absl::StatusOr<Encoders> LoadReaders(const EncoderConfig& given, SampleSpec& spec) const;
+  absl::StatusOr<std::shared_ptr<const FrozenVae>> LoadVae(const Stage& stage, const EncoderConfig& given) const;
+  // Any CLIP that `given`, the chain or a stage's config names.
+  absl::StatusOr<std::shared_ptr<const FrozenClip>> LoadAnyClip(const EncoderConfig& given) const;
 
   std::optional<Stage> clip;
+  std::optional<Stage> vae;
   std::optional<Stage> prior;
-  std::vector<Stage> decoders;  // From small to large.
+  std::vector<Stage> decoders;  // All that draw pictures, from small to large. They are of one family.
 };
 
 }  // namespace dalle2

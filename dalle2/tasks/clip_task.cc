@@ -4,6 +4,7 @@
 #include "dalle2/model/clip/clip.h"
 #include "dalle2/model/clip/towers.h"
 #include "dalle2/tasks/feed.h"
+#include "dalle2/text/clip_tokenizer.h"
 
 namespace dalle2 {
 

@@ -22,7 +22,7 @@ void RemarkOnLengths(const DecoderConfig& config, const TensorMap& batch) {
 
 SampleSpec SpecOf(const DecoderConfig& config) {
   const UnetConfig& unet = config.unet();
-  return {.channels = unet.channels(),
+  return {.channels = config.has_latent() ? 3 : unet.channels(),
           .image_embed_dim = unet.image_embed_dim(),
           .text_encoding_dim = unet.cond_on_text_encodings() ? unet.text_embed_dim() : 0};
 }
@@ -33,6 +33,13 @@ absl::StatusOr<Task> MakeDecoderTask(const Config& config, at::Device device) {
   Task task = {.config = config, .network = BuildUnet(decoder->config().unet()), .objective = decoder};
   *task.config.mutable_decoder() = decoder->config();
   RETURN_IF_ERROR(AddFeed(SpecOf(decoder->config()), task));
+  if (decoder->config().has_latent()) {
+    task.blank_batch = [decoder, usual = task.blank_batch](int64_t samples) {
+      TensorMap batch = usual(samples);
+      batch["latent"] = batch["lowres_latent"] = at::zeros(decoder->shape()).repeat({samples, 1, 1, 1});
+      return batch;
+    };
+  }
   task.remark_on = [decoder](const TensorMap& batch) { RemarkOnLengths(decoder->config(), batch); };
   task.draw = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     return decoder->Draw(batch, rng, infer);

@@ -55,7 +55,10 @@ SampleSpec Needs(Chain& chain) {
   SampleSpec needs;
   for (const Chain::Stage* stage : chain.stages()) {
     const SampleSpec own = SpecOf(stage->config);
-    if (!stage->config.has_prior()) needs.image_embed_dim = std::max(needs.image_embed_dim, own.image_embed_dim);
+    needs.context_length = std::max(needs.context_length, own.context_length);
+    needs.tokenizer = own.tokenizer;
+    needs.always_tokens = own.always_tokens;
+    if (stage->config.has_decoder()) needs.image_embed_dim = std::max(needs.image_embed_dim, own.image_embed_dim);
     needs.text_embed_dim = std::max(needs.text_embed_dim, own.text_embed_dim);
     needs.text_encoding_dim = std::max(needs.text_encoding_dim, own.text_encoding_dim);
   }
@@ -68,7 +71,7 @@ absl::Status ChooseStages(const DrawRequest& request, Chain& chain) {
     return BadInput("--image and --image_embeds say the same. Give one.");
   if (!request.prompts.empty() && (!request.text_embeds.empty() || !request.text_encodings.empty()))
     return BadInput("give prompts, or else --text_embeds and --text_encodings.");
-  const bool has_base = !chain.decoders.empty() && !chain.decoders[0].config.decoder().has_upsampler();
+  const bool has_base = !chain.decoders.empty() && chain.decoders[0].from_size() == 0;
   if (!request.upsample.empty() && has_base) chain.decoders.erase(chain.decoders.begin());
   if (!request.upsample.empty() && chain.decoders.empty())
     return BadInput("--upsample needs the checkpoint of an upsampler.");
@@ -104,15 +107,27 @@ absl::Status ReadArrays(const DrawRequest& request, const SampleSpec& needs, Ten
   return read("text_encodings", "--text_encodings", request.text_encodings, {-1, needs.text_encoding_dim});
 }
 
-absl::Status ReadPictures(const DrawRequest& request, const Chain& chain, TensorMap& rows) {
+absl::Status ReadPictures(const DrawRequest& request, const Chain& chain, DrawInputs& inputs) {
+  TensorMap& rows = inputs.rows;
+  const auto channels = [&](const Chain::Stage& stage) {
+    const std::shared_ptr<const FrozenVae>& vae = inputs.vaes.at(&stage);
+    return vae == nullptr ? SpecOf(stage.config).channels : static_cast<int>(vae->shape().channels);
+  };
   if (!request.upsample.empty()) {
-    const DecoderConfig& first = chain.decoders[0].config.decoder();
-    ASSIGN_OR_RETURN(rows["small"], ReadPicture("--upsample", request.upsample, first.unet().channels(),
-                                                first.upsampler().from_size()));
+    ASSIGN_OR_RETURN(rows["small"], ReadPicture("--upsample", request.upsample, channels(chain.decoders[0]),
+                                                chain.decoders[0].from_size()));
+  }
+  if (!request.prime.empty()) {
+    if (chain.decoders.empty() || !chain.decoders[0].config.has_dalle())
+      return BadInput("--prime is for DALL-E 1. A diffusion model has --inpaint.");
+    ASSIGN_OR_RETURN(rows["prime_image"],
+                     ReadPicture("--prime", request.prime, channels(chain.decoders[0]), chain.decoders[0].size()));
   }
   if (request.inpaint.empty()) return absl::OkStatus();
+  if (std::ranges::any_of(inputs.vaes, [](const auto& entry) { return entry.second != nullptr; }))
+    return BadInput("--inpaint needs stages that work on pixels, and one has a VAE. DALL-E 1 has --prime.");
   const Config& last = chain.decoders.back().config;
-  ASSIGN_OR_RETURN(rows["inpaint"], ReadPicture("--inpaint", request.inpaint, last.decoder().unet().channels(),
+  ASSIGN_OR_RETURN(rows["inpaint"], ReadPicture("--inpaint", request.inpaint, channels(chain.decoders.back()),
                                                 last.data().image_size()));
   ASSIGN_OR_RETURN(const at::Tensor mask, ReadPicture("--mask", request.mask, 1, last.data().image_size()));
   rows["inpaint_keep"] = mask < 0.5;
@@ -121,7 +136,16 @@ absl::Status ReadPictures(const DrawRequest& request, const Chain& chain, Tensor
   return absl::OkStatus();
 }
 
-absl::Status AddForClip(const DrawRequest& request, const Chain& chain, SampleSpec needs, DrawInputs& inputs) {
+at::Tensor Tokenized(const std::vector<std::string>& prompts, const Tokenizer& tokenizer, int64_t length) {
+  at::Tensor tokens = at::empty({std::ssize(prompts), length}, at::kLong);
+  for (int64_t i = 0; i < tokens.size(0); ++i) {
+    const bool whole = tokenizer.Encode(prompts[i], {tokens[i].data_ptr<int64_t>(), static_cast<size_t>(length)});
+    LOG_IF(WARNING, !whole) << "prompt " << i + 1 << " is cut to " << length << " tokens.";
+  }
+  return tokens;
+}
+
+absl::Status AddForReaders(const DrawRequest& request, const Chain& chain, SampleSpec needs, DrawInputs& inputs) {
   const bool lacks_embed = needs.image_embed_dim > 0 && !chain.prior && request.image_embeds.empty();
   Path picture = request.variations_of;
   if (!picture.empty() && !lacks_embed) return BadInput("no stage takes the embedding of --image. Leave it out.");
@@ -131,25 +155,24 @@ absl::Status AddForClip(const DrawRequest& request, const Chain& chain, SampleSp
     return BadInput("this decoder needs --image_embeds (a .npy whose last dimension is ", needs.image_embed_dim,
                     "), or --image, or --prompt with a prior in --checkpoint.");
   }
-  if (!request.prompts.empty() && needs.text_embed_dim + needs.text_encoding_dim == 0)
+  if (!request.prompts.empty() && needs.text_embed_dim + needs.text_encoding_dim == 0 && !needs.always_tokens)
     return BadInput(
         "no stage that draws reads a prompt. Add a prior to --checkpoint, and give no --image or --image_embeds.");
   if (request.prompts.empty() && picture.empty()) return absl::OkStatus();
 
-  ASSIGN_OR_RETURN(inputs.clip, chain.LoadClip(request.encoder));
-  RETURN_IF_ERROR(inputs.clip->Offer(needs));
+  ASSIGN_OR_RETURN(inputs.readers, chain.LoadReaders(request.encoder, needs));
   if (!picture.empty()) {
     ASSIGN_OR_RETURN(inputs.rows["clip_image"],
                      ReadPicture("--image", picture, 3, needs.clip_image_size, /*for_clip=*/true));
   }
   if (request.prompts.empty()) return absl::OkStatus();
-  const at::Tensor tokens = inputs.rows["tokens"] =
-      at::empty({std::ssize(request.prompts), needs.context_length}, at::kLong);
-  for (int64_t i = 0; i < tokens.size(0); ++i) {
-    const bool whole = needs.tokenizer->Encode(
-        request.prompts[i], {tokens[i].data_ptr<int64_t>(), static_cast<size_t>(needs.context_length)});
-    LOG_IF(WARNING, !whole) << "prompt " << i + 1 << " is cut to CLIP's " << needs.context_length << " tokens.";
-  }
+  inputs.rows["tokens"] = Tokenized(request.prompts, *needs.tokenizer, needs.context_length);
+  if (chain.decoders.empty() || chain.decoders[0].config.dalle().sampler().best_of() == 1) return absl::OkStatus();
+  absl::StatusOr<std::shared_ptr<const FrozenClip>> judge = chain.LoadAnyClip(request.encoder);
+  RETURN_IF_ERROR(At("--best_of", judge.status()));
+  inputs.judge = *std::move(judge);
+  inputs.rows["judge_tokens"] =
+      Tokenized(request.prompts, inputs.judge->tokenizer(), inputs.judge->config().text().context_length());
   return absl::OkStatus();
 }
 
@@ -163,10 +186,14 @@ absl::Status CountPictures(const DrawRequest& request, const Config& first, Draw
   }
   inputs.pictures = conditions * request.count;
   if (request.init_noise.empty()) return absl::OkStatus();
-  const int64_t size = first.data().image_size();
+  if (first.has_dalle()) return BadInput("--init_noise is for diffusion models. Leave it out.");
+  const int64_t size =
+      first.data().image_size() / (first.decoder().has_latent() ? first.decoder().latent().stride() : 1);
   const std::vector<int64_t> shape =
-      first.has_prior() ? std::vector<int64_t>{first.prior().sampler().best_of(), first.prior().net().dim()}
-                        : std::vector<int64_t>{first.decoder().unet().channels(), size, size};
+      first.has_prior()
+          ? std::vector<int64_t>{first.prior().sampler().best_of(), first.prior().net().dim()}
+          : std::vector<int64_t>{
+                first.has_imagen() ? first.imagen().unet().channels() : first.decoder().unet().channels(), size, size};
   ASSIGN_OR_RETURN(inputs.init_noise, ReadRows("--init_noise", request.init_noise, shape));
   if (inputs.rows.empty() && request.count == 1) inputs.pictures = inputs.init_noise.size(0);
   if (inputs.init_noise.size(0) == inputs.pictures) return absl::OkStatus();
@@ -181,8 +208,12 @@ absl::StatusOr<DrawInputs> DrawInputs::Read(const DrawRequest& request, Chain& c
   const SampleSpec needs = Needs(chain);
   DrawInputs inputs;
   RETURN_IF_ERROR(ReadArrays(request, needs, inputs.rows));
-  RETURN_IF_ERROR(ReadPictures(request, chain, inputs.rows));
-  RETURN_IF_ERROR(AddForClip(request, chain, needs, inputs));
+  for (const Chain::Stage* stage : chain.stages()) {
+    ASSIGN_OR_RETURN(inputs.vaes[stage], chain.LoadVae(*stage, request.encoder));
+  }
+  RETURN_IF_ERROR(ReadPictures(request, chain, inputs));
+  RETURN_IF_ERROR(AddForReaders(request, chain, needs, inputs));
+  if (request.prompts.empty() && needs.always_tokens) return BadInput("this model needs --prompt.");
   if (request.prompts.empty() && needs.text_embed_dim > 0 && request.text_embeds.empty())
     return BadInput("the prior needs --prompt, or --text_embeds.");
   if (request.prompts.empty() && needs.text_encoding_dim > 0 && request.text_encodings.empty()) {

@@ -12,9 +12,10 @@ namespace dalle2 {
 
 struct DrawRequest {
   std::vector<std::string> prompts;
-  // Picture files. The last three may also be .npy files of [rows, channels, size, size] in [0, 1].
+  // Picture files. The last four may also be .npy files of [rows, channels, size, size] in [0, 1].
   Path variations_of;
   Path upsample;
+  Path prime;
   Path inpaint;
   Path mask;  // Light where the picture is to be drawn anew.
   // .npy files, with a row for each condition.
@@ -38,7 +39,9 @@ struct DrawInputs {
   TensorMap rows;  // One for each condition, or one for all.
   at::Tensor init_noise;
   int64_t pictures = 0;
-  std::shared_ptr<const FrozenClip> clip;  // If `rows` has something for it.
+  Encoders readers;  // If `rows` has something for them.
+  std::map<const Chain::Stage*, std::shared_ptr<const FrozenVae>> vaes;
+  std::shared_ptr<const FrozenClip> judge;  // Of DALL-E 1's candidates. It reads `judge_tokens`.
 };
 
 }  // namespace dalle2

@@ -1,11 +1,17 @@
 #include "dalle2/tasks/drawing.h"
 
+#include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/model/dalle/dalle.h"
+#include "dalle2/model/dalle/transformer.h"
+#include "dalle2/model/imagen/imagen.h"
+#include "dalle2/model/imagen/unet.h"
 #include "dalle2/model/prior/network.h"
 #include "dalle2/model/prior/prior.h"
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/unet.h"
+#include "dalle2/training/stepper.h"
 
 namespace dalle2 {
 namespace {
@@ -27,14 +33,22 @@ absl::StatusOr<StageModel> MakeModel(const Config& config, const DrawRequest& re
                         return prior->Predict(batch, prior->config().sampler(), rng.Fork("prior"), infer);
                       }};
   }
-  ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder,
-                   Decoder::Create(config.decoder(), config.data().image_size(), device));
-  return StageModel{
-      BuildUnet(decoder->config().unet()),
-      [decoder, repeats = request.inpaint_repeats](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
-        return decoder->Draw(batch, decoder->config().has_upsampler() ? rng.Fork(decoder->shape().back()) : rng, infer,
-                             repeats);
-      }};
+  if (config.has_dalle()) {
+    ASSIGN_OR_RETURN(const DalleConfig resolved, ResolveDalle(config.dalle()));
+    return StageModel{BuildDalle(resolved), std::bind_front(&Dalle::Generate, Dalle(resolved))};
+  }
+  const int64_t size = config.data().image_size();
+  const auto drawing = [size, repeats = request.inpaint_repeats](const auto& model) {
+    return [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+      return model->Draw(batch, model->config().has_upsampler() ? rng.Fork(size) : rng, infer, repeats);
+    };
+  };
+  if (config.has_imagen()) {
+    ASSIGN_OR_RETURN(const std::shared_ptr<const Imagen> imagen, Imagen::Create(config.imagen(), size));
+    return StageModel{BuildImagenUnet(imagen->config()), drawing(imagen)};
+  }
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder, Decoder::Create(config.decoder(), size, device));
+  return StageModel{BuildUnet(decoder->config().unet()), drawing(decoder)};
 }
 
 absl::StatusOr<StageModel> LoadModel(const Chain::Stage& stage, const DrawRequest& request, at::Device device,
@@ -50,21 +64,42 @@ absl::StatusOr<StageModel> LoadModel(const Chain::Stage& stage, const DrawReques
   return model;
 }
 
+// For each sample, the one of `count` candidates that the judge finds nearest to its prompt.
+at::Tensor BestOf(int count, const std::function<at::Tensor(int)>& draw,
+                  const std::function<at::Tensor(const at::Tensor&)>& judge) {
+  at::Tensor best = draw(0);
+  at::Tensor best_score = count > 1 ? judge(best) : at::Tensor();
+  for (int i = 1; i < count; ++i) {
+    const at::Tensor candidate = draw(i);
+    const at::Tensor score = judge(candidate);
+    best = at::where(PerSample(score > best_score, best), candidate, best);
+    best_score = at::maximum(best_score, score);
+  }
+  return best;
+}
+
 // Runs one stage on the pictures [first, end). `carried` holds what earlier stages made for them.
-absl::Status RunStage(const StageModel& model, const DrawRequest& request, const DrawInputs& inputs, const Job& job,
-                      int64_t first, int64_t end, const TensorMap& carried, const ResultSink& sink) {
+absl::Status RunStage(const Chain::Stage& stage, const StageModel& model, const DrawRequest& request,
+                      const DrawInputs& inputs, const Job& job, int64_t first, int64_t end, const TensorMap& carried,
+                      const ResultSink& sink) {
   const Executor::Options options = {job.device, job.precision};
+  Encoders encoders = inputs.readers;
+  encoders.vae = inputs.vaes.at(&stage);
   for (int64_t begin = first; begin < end; begin += request.batch_size) {
     const int64_t count = std::min(request.batch_size, end - begin);
     TensorMap batch = SliceBatch(carried, begin - first, begin - first + count);
     const at::Tensor conditions = at::floor_divide(at::arange(begin, begin + count), request.count);
     for (const auto& [name, rows] : inputs.rows) batch.emplace(name, rows.index_select(0, conditions % rows.size(0)));
-    batch = ToDevice(batch, job.device);
-    if (inputs.clip != nullptr) batch = inputs.clip->Encode(std::move(batch), options);
+    batch = encoders.Encode(stage.config, ToModelInput(batch, job.device), options);
     const Rng rng = Rng(request.seed, job.device).Fork("sample").ForSamples(begin, count);
-    const at::Tensor results =
-        model.run(batch, rng, [&](const TensorMap& values) { return Infer(model.network, values, rng, options); })
-            .cpu();
+    const auto draw = [&](int candidate) {
+      const InferFn infer = [&](const TensorMap& values) { return Infer(model.network, values, rng, options); };
+      return encoders.Decode(stage.config, model.run(batch, candidate == 0 ? rng : rng.Fork(candidate), infer));
+    };
+    const auto judge = [&](const at::Tensor& pictures) {
+      return inputs.judge->Similarity(pictures, batch.at("judge_tokens"), options);
+    };
+    const at::Tensor results = BestOf(stage.config.dalle().sampler().best_of(), draw, judge).cpu();
     if (!results.isfinite().all().item<bool>())
       return Failure("the results are not finite. Try less guidance, or fp32.");
     RETURN_IF_ERROR(sink(begin, results));
@@ -91,7 +126,8 @@ absl::Status Draw(Chain& chain, const DrawRequest& request, const DrawInputs& in
         parts.push_back(results);
         return absl::OkStatus();
       };
-      RETURN_IF_ERROR(RunStage(model, request, inputs, job, first, end, carried, stage == stages.back() ? sink : keep));
+      RETURN_IF_ERROR(
+          RunStage(*stage, model, request, inputs, job, first, end, carried, stage == stages.back() ? sink : keep));
       carried.erase("init_noise");
       if (!parts.empty()) carried[stage->config.has_prior() ? "image_embed" : "small"] = at::cat(parts);
     }
@@ -108,13 +144,20 @@ absl::Status SetDecoderSamplers(const std::vector<int>& steps, const std::vector
       return BadInput("--steps and --cond_scale take one value, or one for each of the ", count,
                       " decoder stages that draw.");
   }
-  const bool any_guided = std::ranges::any_of(
-      chain.decoders, [](const Chain::Stage& stage) { return CanBeGuided(stage.config.decoder()); });
+  const auto can_be_guided = [](const Chain::Stage& stage) {
+    return stage.config.has_imagen() ? CanBeGuided(stage.config.imagen()) : CanBeGuided(stage.config.decoder());
+  };
+  const bool any_guided = std::ranges::any_of(chain.decoders, can_be_guided);
   for (size_t i = 0; i < count; ++i) {
-    DecoderConfig& decoder = *chain.decoders[i].config.mutable_decoder();
-    if (!steps.empty()) decoder.mutable_sampler()->set_steps(steps[i % steps.size()]);
-    if (cond_scales.size() > 1 || (!cond_scales.empty() && (CanBeGuided(decoder) || !any_guided)))
-      decoder.mutable_sampler()->set_cond_scale(cond_scales[i % cond_scales.size()]);
+    Config& config = chain.decoders[i].config;
+    const std::string sampler =
+        absl::StrCat(Config::descriptor()->FindFieldByNumber(config.model_case())->name(), ".sampler.");
+    if (!steps.empty() && config.has_dalle())
+      return BadInput("DALL-E 1 takes a step for each token. Leave --steps out.");
+    if (!steps.empty()) RETURN_IF_ERROR(SetField(sampler + "steps", absl::StrCat(steps[i % steps.size()]), config));
+    if (cond_scales.size() > 1 || (!cond_scales.empty() && (can_be_guided(chain.decoders[i]) || !any_guided)))
+      RETURN_IF_ERROR(
+          SetField(sampler + "cond_scale", absl::StrFormat("%.17g", cond_scales[i % cond_scales.size()]), config));
   }
   return absl::OkStatus();
 }

@@ -1,6 +1,7 @@
 #include "dalle2/tasks/embedding.h"
 
 #include <future>
+#include <numeric>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -54,7 +55,7 @@ absl::Status ClaimFolder(const Path& folder, const EmbedRecord& record) {
     return earlier.fingerprint() == record.fingerprint()
                ? absl::OkStatus()
                : BadInput(folder.string(),
-                          " holds embeddings of other data, settings or another CLIP. Give another --out.");
+                          " holds embeddings of other data, settings or another encoder. Give another --out.");
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   for (const std::string& name : names) {
@@ -64,23 +65,59 @@ absl::Status ClaimFolder(const Path& folder, const EmbedRecord& record) {
   return WriteFileAtomically(folder / kEmbedRecordName, PrintText(record));
 }
 
-absl::Status WriteHalves(const Path& path, const at::Tensor& values) {
+// What is stored of one of the encoder's results.
+struct Column {
+  std::string kind;  // In its files' names.
+  std::string value;
+  std::vector<int64_t> row_shape;
+  at::ScalarType type;
+  Tensors parts = {};  // They may have fewer tokens than a row.
+};
+
+// In the order in which they are written.
+std::vector<Column> ColumnsOf(const Encoders& encoders, const SampleSpec& spec, const EmbedRequest& request,
+                              int64_t image_size) {
+  if (encoders.t5 != nullptr)
+    return {{"text_emb", "text_encodings", {spec.context_length, encoders.t5->dim()}, at::kHalf}};
+  if (encoders.vae != nullptr) {
+    const int64_t side = image_size / encoders.vae->shape().stride;
+    return {{"img_emb", "image_tokens", {side * side}, at::kFloat}};
+  }
+  const ClipConfig& clip = encoders.clip->config();
+  return {request.text_encodings
+              ? Column{"text_emb", "text_encodings", {clip.text().context_length(), clip.text().width()}, at::kHalf}
+              : Column{"text_emb", "text_embed", {clip.embed_dim()}, at::kHalf},
+          {"img_emb", "image_embed", {clip.embed_dim()}, at::kHalf}};
+}
+
+// A row with no sample stays zero.
+absl::Status WriteColumn(const Path& path, const Column& column, const std::vector<int64_t>& rows) {
+  std::vector<int64_t> shape = column.row_shape;
+  shape.insert(shape.begin(), rows.empty() ? 0 : std::ranges::max(rows) + 1);
+  std::string bytes = EncodeNpyHeader(shape, static_cast<int>(c10::elementSize(column.type)));
+  const size_t start = bytes.size();
+  bytes.resize(start + c10::multiply_integers(shape) * c10::elementSize(column.type));
+  const at::Tensor values = at::from_blob(bytes.data() + start, shape, column.type);
+  const at::Tensor places = at::tensor(rows, at::kLong);
+  for (int64_t done = 0; const at::Tensor& part : column.parts) {
+    values.narrow(1, 0, part.size(1)).index_copy_(0, places.narrow(0, done, part.size(0)), part);
+    done += part.size(0);
+  }
   RETURN_IF_ERROR(MakeFolders(path.parent_path()));
-  return WriteFileAtomically(
-      path,
-      EncodeNpyHeader(values.sizes().vec(), 2).append(static_cast<const char*>(values.data_ptr()), values.nbytes()));
+  return WriteFileAtomically(path, bytes);
 }
 
 class UnitEmbedder {
  public:
   UnitEmbedder(const Unit& unit, const OpenedData& data, const EmbedRequest& request, const Job& job)
-      : unit_(unit), data_(data), request_(request), job_(job), context_(*data.collection.context) {
-    const ClipConfig& clip = data.clip->config();
-    image_.push_back(at::empty({0, clip.embed_dim()}, at::kHalf));
-    text_.push_back(request.text_encodings
-                        ? at::empty({0, clip.text().context_length(), clip.text().width()}, at::kHalf)
-                        : image_[0]);
-  }
+      : unit_(unit),
+        data_(data),
+        request_(request),
+        job_(job),
+        context_(*data.collection.context),
+        columns_(ColumnsOf(data.encoders, unit.layout->spec(), request, context_.config.image_size())) {}
+
+  Path LastFile() const { return PathOf(columns_.back().kind); }
 
   Path PathOf(const std::string& kind, std::string_view extension = ".npy") const {
     return (request_.ordered ? request_.folder : request_.folder / kind) /
@@ -89,7 +126,7 @@ class UnitEmbedder {
 
   // Returns the number of samples.
   absl::StatusOr<int64_t> Run() {
-    // The next batch is decoded while CLIP has this one.
+    // The next batch is decoded while the encoder has this one.
     std::future<absl::StatusOr<Scanned>> decoding;
     RETURN_IF_ERROR(
         ScanRecords(*unit_.layout, unit_.shard, request_.batch_size, [&](const std::vector<Record>& records) {
@@ -101,17 +138,18 @@ class UnitEmbedder {
           return Encode(ready);
         }));
     if (decoding.valid()) RETURN_IF_ERROR(Encode(decoding.get()));
-    RETURN_IF_ERROR(request_.ordered ? WriteOrdered() : WriteRows());
+    ASSIGN_OR_RETURN(const std::vector<int64_t> rows, request_.ordered ? RowsByKey() : WriteMetadata());
+    for (const Column& column : columns_) RETURN_IF_ERROR(WriteColumn(PathOf(column.kind), column, rows));
     return std::ssize(keys_);
   }
 
  private:
   absl::Status Encode(const absl::StatusOr<Scanned>& scanned) {
     if (!scanned.ok() || scanned->facts.empty()) return scanned.status();
-    const TensorMap encoded =
-        data_.clip->Encode(ToModelInput(scanned->batch, job_.device), {job_.device, job_.precision});
-    image_.push_back(encoded.at("image_embed").to(at::kHalf).cpu());
-    text_.push_back(encoded.at(request_.text_encodings ? "text_encodings" : "text_embed").to(at::kHalf).cpu());
+    TensorMap encoded =
+        data_.encoders.Encode({}, ToModelInput(scanned->batch, job_.device), {job_.device, job_.precision});
+    if (encoded.contains("image_tokens")) encoded["image_tokens"] += 1;
+    for (Column& column : columns_) column.parts.push_back(encoded.at(column.value).to(column.type).cpu());
     for (const SampleFacts& facts : scanned->facts) {
       keys_.push_back(ToUtf8(ToCodePoints(facts.key)));
       captions_.push_back(facts.caption);
@@ -119,16 +157,17 @@ class UnitEmbedder {
     return absl::OkStatus();
   }
 
-  absl::Status WriteRows() const {
+  // Both return the row of each sample.
+  absl::StatusOr<std::vector<int64_t>> WriteMetadata() const {
     RETURN_IF_ERROR(MakeFolders(request_.folder / "metadata"));
     RETURN_IF_ERROR(WriteFileAtomically(PathOf("metadata", ".parquet"),
                                         EncodeParquet({{"image_path", keys_}, {"caption", captions_}})));
-    RETURN_IF_ERROR(WriteHalves(PathOf("text_emb"), at::cat(text_)));
-    return WriteHalves(PathOf("img_emb"), at::cat(image_));
+    std::vector<int64_t> rows(keys_.size());
+    std::iota(rows.begin(), rows.end(), 0);
+    return rows;
   }
 
-  // A row with no sample stays zero.
-  absl::Status WriteOrdered() const {
+  absl::StatusOr<std::vector<int64_t>> RowsByKey() const {
     std::vector<int64_t> rows;
     std::set<int64_t> taken;
     for (const std::string& key : keys_) {
@@ -140,14 +179,7 @@ class UnitEmbedder {
       }
       rows.push_back(*row);
     }
-    for (const auto& [kind, parts] : {std::pair{"text_emb", &text_}, {"img_emb", &image_}}) {
-      const at::Tensor values = at::cat(*parts);
-      std::vector<int64_t> shape = values.sizes().vec();
-      shape[0] = taken.empty() ? 0 : *taken.rbegin() + 1;
-      RETURN_IF_ERROR(
-          WriteHalves(PathOf(kind), at::zeros(shape, at::kHalf).index_copy_(0, at::tensor(rows, at::kLong), values)));
-    }
-    return absl::OkStatus();
+    return rows;
   }
 
   const Unit& unit_;
@@ -155,8 +187,7 @@ class UnitEmbedder {
   const EmbedRequest& request_;
   const Job& job_;
   const DataContext& context_;
-  Tensors image_;
-  Tensors text_;
+  std::vector<Column> columns_;
   std::vector<std::string> keys_;
   std::vector<std::string> captions_;
 };
@@ -168,6 +199,8 @@ EmbedRecord RecordOf(const OpenedData& data, const std::vector<Unit>& units, con
   record.mutable_frozen()->Assign(data.frozen.begin(), data.frozen.end());
   uint64_t hash = Hash(0, absl::StrCat(request.ordered, request.text_encodings, config.index_width(),
                                        config.picture_extension(), PrintText(config.captions())));
+  if (data.encoders.t5 != nullptr) hash = Hash(hash, units[0].layout->spec().context_length);
+  if (data.encoders.vae != nullptr) hash = Hash(Hash(hash, config.image_size()), config.fit());
   for (const FrozenModel& model : data.frozen) hash = Hash(hash, model.fingerprint());
   // Ordered files are numbered as their shards are, so more shards may come later.
   for (size_t i = 0; i < units.size() && !request.ordered; ++i) hash = Hash(hash, units[i].shard.id);
@@ -180,9 +213,17 @@ EmbedRecord RecordOf(const OpenedData& data, const std::vector<Unit>& units, con
 absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, const Job& job) {
   Communicator& group = *job.group;
   RETURN_IF_ERROR(OnRankZero(group, [&] { return PrepareData(config, request.folder); }));
-  const absl::StatusOr<OpenedData> data =
-      OpenData(config, {.channels = 0, .optional_captions = true, .always_clip_image = true, .always_tokens = true},
-               request.folder);
+  SampleSpec spec;  // A VAE takes pictures.
+  if (request.encoder.vae().empty()) {
+    spec = {.channels = 0,
+            .optional_captions = true,
+            .context_length = config.imagen().unet().max_text_len(),
+            .always_clip_image = request.encoder.t5().empty(),
+            .always_tokens = true};
+  }
+  Config data_only;
+  *data_only.mutable_data() = config.data();
+  const absl::StatusOr<OpenedData> data = OpenData(data_only, request.encoder, spec, request.folder);
   RETURN_IF_ERROR(Agree(group, data.status()));
   const absl::StatusOr<std::vector<Unit>> units = UnitsOf(data->collection, request.ordered);
   RETURN_IF_ERROR(Agree(group, units.status()));
@@ -196,11 +237,11 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
 
   for (size_t i = group.rank(); i < units->size(); i += group.size()) {
     UnitEmbedder embedder((*units)[i], *data, request, job);
-    if (Exists(embedder.PathOf("img_emb"))) continue;
+    if (Exists(embedder.LastFile())) continue;
     const absl::StatusOr<int64_t> samples = embedder.Run();
     if (absl::IsCancelled(samples.status())) return false;
     RETURN_IF_ERROR(samples.status());
-    LOG(INFO) << "Wrote " << embedder.PathOf("img_emb").string() << " (" << i + 1 << " of " << units->size()
+    LOG(INFO) << "Wrote " << embedder.LastFile().string() << " (" << i + 1 << " of " << units->size()
               << "): " << WithCommas(*samples) << " samples.";
     RETURN_IF_ERROR(data->collection.context->skipped.CheckShare(config.data().max_skipped_share()));
   }

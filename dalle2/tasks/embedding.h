@@ -1,5 +1,5 @@
-// `embed`: CLIP's embeddings of a data set, as float16 files with one number for each shard. A shard's image file
-// appears last and whole, so a job that is started again does only what is missing.
+// `embed`: what a frozen model makes of a data set, in files with one number for each shard. A shard's last file
+// appears whole, so a job that is started again does only what is missing.
 #pragma once
 
 #include <functional>
@@ -11,10 +11,11 @@
 namespace dalle2 {
 
 struct EmbedRequest {
+  EncoderConfig encoder;  // It names one model: a CLIP, a T5 or a VAE.
   Path folder;
   // Rows at the places that the keys give, for a decoder. Otherwise clip-retrieval's folders, for a prior.
   bool ordered = false;
-  bool text_encodings = false;  // Of each token, in place of the text's embedding. Only if `ordered`.
+  bool text_encodings = false;  // Of each token, in place of CLIP's embedding of the text. Only if `ordered`.
   int64_t batch_size = 64;
   std::function<bool()> stop_requested;
 };

@@ -9,17 +9,25 @@ namespace dalle2 {
 namespace {
 
 absl::StatusOr<Feed> OpenFeed(const Config& config, const SampleSpec& spec, const Path& run_folder) {
-  ASSIGN_OR_RETURN(OpenedData opened, OpenData(config, spec, run_folder));
+  ASSIGN_OR_RETURN(OpenedData opened, OpenData(config, EncodersInUse(config), spec, run_folder));
+  const Encoders& encoders = opened.encoders;
   Feed feed = {.frozen = opened.frozen};
+  feed.encode = [config, encoders, keeps_encodings = spec.text_encoding_dim > 0](TensorMap batch,
+                                                                                 const Executor::Options& options) {
+    batch = encoders.Encode(config, std::move(batch), options);
+    if (!keeps_encodings) batch.erase("text_encodings");
+    return batch;
+  };
+  const EncoderConfig& named = config.encoder();
+  for (const auto& [key, unused] : {std::pair{"t5", named.has_t5() && !encoders.t5},
+                                    {"vae", named.has_vae() && !encoders.vae},
+                                    {"tokenizer", named.has_tokenizer() && !encoders.tokenizer}})
+    LOG_IF(WARNING, unused && !config.has_vae()) << "encoder." << key << " has no effect on this model.";
+  feed.decode = [config, encoders](const at::Tensor& drawn) { return encoders.Decode(config, drawn); };
   const SampleSpec& given = opened.collection.layouts[0]->spec();
-  if (opened.clip != nullptr && (given.always_clip_image || given.always_tokens)) {
-    feed.encode = [clip = opened.clip, keeps_encodings = spec.text_encoding_dim > 0](TensorMap batch,
-                                                                                     const Executor::Options& options) {
-      batch = clip->Encode(std::move(batch), options);
-      if (!keeps_encodings) batch.erase("text_encodings");
-      return batch;
-    };
-    LOG(INFO) << "CLIP encodes the " << (given.always_clip_image ? "pictures " : "")
+  if ((encoders.clip != nullptr || encoders.t5 != nullptr) && (given.always_clip_image || given.always_tokens)) {
+    LOG(INFO) << (encoders.t5 == nullptr ? "CLIP" : "T5") << " encodes the "
+              << (given.always_clip_image ? "pictures " : "")
               << (given.always_clip_image && given.always_tokens ? "and the " : "")
               << (given.always_tokens ? "captions " : "") << "as they are read.";
   }
@@ -37,27 +45,33 @@ absl::Status PrepareData(const Config& config, const Path& run_folder) {
              : absl::OkStatus();
 }
 
-absl::StatusOr<OpenedData> OpenData(const Config& config, SampleSpec spec, const Path& run_folder) {
+absl::StatusOr<OpenedData> OpenData(const Config& config, const EncoderConfig& encoder, SampleSpec spec,
+                                    const Path& run_folder) {
   OpenedData opened;
-  const bool wants_clip =
-      spec.always_clip_image || std::max({spec.image_embed_dim, spec.text_embed_dim, spec.text_encoding_dim}) > 0;
-  if (wants_clip && !config.encoder().clip().empty()) {
-    ASSIGN_OR_RETURN(opened.clip, FrozenClip::Load(config.encoder(), run_folder));
-    RETURN_IF_ERROR(opened.clip->Offer(spec));
-    opened.frozen = opened.clip->identity();
-  } else if (spec.tokenizer != nullptr) {
-    opened.frozen = {IdentityOf(*spec.tokenizer, "OpenAI's")};
-  }
+  ASSIGN_OR_RETURN(opened.encoders, Encoders::Load(config, encoder, run_folder, spec));
+  opened.frozen = opened.encoders.identity;
   DataConfig data = config.data();
   if (IsBuiltInData(data.url())) data.set_url(run_folder / "data");
   ASSIGN_OR_RETURN(opened.collection, Collection::Open(data, spec));
   for (const std::unique_ptr<Layout>& layout : opened.collection.layouts) {
+    const bool has_tokens = std::ranges::count(layout->Frozen(), "VAE", &FrozenModel::kind) > 0;
+    if (const bool wants_tokens = config.has_dalle() && spec.image_embed_dim > 0; has_tokens != wants_tokens) {
+      return BadInput(
+          wants_tokens
+              ? "data.image_embeddings_url holds no tokens of a VAE. Write them with `dalle2 embed`, or clear it."
+              : "the stored image embeddings are the tokens of a VAE. Give data.image_embeddings_url those of a CLIP.");
+    }
     RETURN_IF_ERROR(MergeFrozen(layout->Frozen(), "stored embeddings were made by", "the run has", opened.frozen));
   }
   return opened;
 }
 
 absl::Status AddFeed(const SampleSpec& spec, Task& task) {
+  const EncoderConfig& named = task.config.encoder();
+  if (named.vae().empty() && (task.config.has_dalle() || task.config.decoder().has_latent()))
+    return BadInput(
+        "encoder.vae is not set. Give the folder of a run that trained a VAE, or that `dalle2 convert import` made of "
+        "one.");
   task.prepare_data = [config = task.config](const Path& folder) { return PrepareData(config, folder); };
   task.blank_batch = [size = task.config.data().image_size(), spec](int64_t samples) {
     TensorMap batch;

@@ -1,4 +1,4 @@
-// What the tasks share: from the data section and encoder.clip to what a model is trained on.
+// What the tasks share: from the data section and the encoders to what a model is trained on.
 #pragma once
 
 #include <memory>
@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/data/collection.h"
-#include "dalle2/tasks/frozen_clip.h"
+#include "dalle2/tasks/encoders.h"
 #include "dalle2/training/task.h"
 
 namespace dalle2 {
@@ -20,11 +20,12 @@ absl::Status PrepareData(const Config& config, const Path& run_folder);
 
 struct OpenedData {
   Collection collection;
-  std::shared_ptr<const FrozenClip> clip;  // Null if the config names none, or if `spec` has no use for one.
-  std::vector<FrozenModel> frozen;
+  Encoders encoders;
+  std::vector<FrozenModel> frozen;  // Those, and the makers of what is stored.
 };
 
-absl::StatusOr<OpenedData> OpenData(const Config& config, SampleSpec spec, const Path& run_folder);
+absl::StatusOr<OpenedData> OpenData(const Config& config, const EncoderConfig& encoder, SampleSpec spec,
+                                    const Path& run_folder);
 
 // Checks the data section, and sets prepare_data, open_data and blank_batch.
 absl::Status AddFeed(const SampleSpec& spec, Task& task);

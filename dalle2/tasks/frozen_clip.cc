@@ -3,20 +3,19 @@
 #include <cmath>
 #include <set>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "crc32c/crc32c.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/compat/clip_files.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/hub.h"
 #include "dalle2/model/clip/clip.h"
 #include "dalle2/model/clip/towers.h"
+#include "dalle2/nn/frozen.h"
+#include "dalle2/nn/layers.h"
+#include "dalle2/tasks/pretrained.h"
 
 namespace dalle2 {
 namespace {
@@ -33,17 +32,10 @@ absl::StatusOr<StoredClip> ReadOwnRun(const Path& folder) {
   return clip;
 }
 
-absl::Status CheckWeights(const StoredClip& clip) {
-  const Network whole = BuildClip(clip.config, clip.image_size);
+absl::Status CheckWeights(const StoredClip& clip, const Network& whole) {
+  RETURN_IF_ERROR(BindWeights(whole.Parameters(), clip.weights, clip.weights_file.string()));
   std::set<std::string> known;
-  for (const auto& [name, parameter] : whole.Parameters()) {
-    known.insert(name);
-    if (const auto found = clip.weights.find(name);
-        found == clip.weights.end() || found->second.sizes() != parameter->shape) {
-      return BadInput(clip.weights_file.string(), " has no ", name, " of shape [",
-                      absl::StrJoin(parameter->shape, ", "), "], which its config needs.");
-    }
-  }
+  for (const NamedParameter& named : whole.Parameters()) known.insert(named.name);
   for (const auto& entry : clip.weights) {
     if (!known.contains(entry.first))
       return BadInput(clip.weights_file.string(), " has ", entry.first,
@@ -52,57 +44,28 @@ absl::Status CheckWeights(const StoredClip& clip) {
   return absl::OkStatus();
 }
 
-uint64_t Fingerprint(const StoredClip& clip) {
+uint64_t Fingerprint(const StoredClip& clip, std::vector<NamedParameter> parameters) {
   // The shapes say the rest of the config.
   uint64_t hash =
       Hash(Hash(clip.config.vision().heads(), clip.config.text().heads()), clip.config.quick_gelu() ? 1 : 0);
   for (int c = 0; c < 3; ++c)
     hash = Hash(Hash(hash, std::llround(clip.config.vision().mean(c) * 1e5)),
                 std::llround(clip.config.vision().std(c) * 1e5));
-  for (const auto& [name, tensor] : clip.weights) {
-    if (name != "logit_scale")
-      hash = Hash(Hash(hash, name), crc32c::Crc32c(static_cast<const char*>(tensor.data_ptr()), tensor.nbytes()));
-  }
-  return hash;
+  std::erase_if(parameters, [](const NamedParameter& named) { return named.name == "logit_scale"; });
+  return FingerprintWeights(parameters, hash);
 }
 
 TensorMap RunTower(const Network& tower, const TensorMap& inputs, const Executor::Options& options) {
-  for (const auto& [name, parameter] : tower.Parameters()) {
-    if (parameter->value.device() != options.device) parameter->value = ToDevice(parameter->value, options.device);
-  }
+  MoveWeights(tower.Parameters(), options.device);
   return Infer(tower, inputs, Rng(0, options.device), options);
 }
 
 }  // namespace
 
-FrozenModel IdentityOf(const ClipTokenizer& tokenizer, std::string_view source) {
-  FrozenModel model;
-  model.set_kind("tokenizer");
-  model.set_source(source);
-  model.set_fingerprint(tokenizer.fingerprint());
-  return model;
-}
-
 absl::StatusOr<Path> FrozenClip::Fetch(const EncoderConfig& encoder, const Path& run_folder) {
-  std::string_view name = encoder.clip();
-  Path local = ResolveStage(name, run_folder);
-  if (name.starts_with("stage:") || Exists(local)) return local;
-  absl::ConsumePrefix(&name, "hf-hub:");
-  const std::string known = HubModelOf(name);
-  const auto is_plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("/-_.", c); };
-  if (known.empty() && (std::ranges::count(name, '/') != 1 || !absl::ascii_isalnum(name[0]) ||
-                        name.starts_with("ViT-") || !std::ranges::all_of(name, is_plain))) {
-    return BadInput("encoder.clip: there is no ", name,
-                    ". Give its folder, OWNER/NAME on the Hugging Face hub, or one of ",
-                    absl::StrJoin(KnownClipNames(), ", "), ".");
-  }
-  Hub hub = Hub::FromEnvironment(CurrentEnvironment());
-  hub.offline = hub.offline || encoder.offline();
-  if (encoder.has_cache_dir()) hub.cache = encoder.cache_dir();
-  absl::StatusOr<Path> folder = FetchModel(hub, known.empty() ? std::string(name) : known, ChooseClipFiles);
-  RETURN_IF_ERROR(At(known.empty() ? "encoder.clip is no folder here, so it is looked for on the hub" : "encoder.clip",
-                     folder.status()));
-  return folder;
+  const std::string known = Exists(encoder.clip()) ? "" : HubModelOf(absl::StripPrefix(encoder.clip(), "hf-hub:"));
+  return FindPretrained("encoder.clip", known.empty() ? encoder.clip() : known, encoder, run_folder, ChooseClipFiles,
+                        ", or one of " + absl::StrJoin(KnownClipNames(), ", "));
 }
 
 absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const EncoderConfig& encoder,
@@ -116,7 +79,8 @@ absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const Encoder
   const absl::StatusOr<ClipConfig> resolved = ResolveClip(stored->config, stored->image_size);
   RETURN_IF_ERROR(At(path.string(), resolved.status()));
   stored->config = *resolved;
-  RETURN_IF_ERROR(CheckWeights(*stored));
+  const Network whole = BuildClip(stored->config, stored->image_size);
+  RETURN_IF_ERROR(CheckWeights(*stored, whole));
 
   std::shared_ptr<FrozenClip> clip(new FrozenClip());
   if (!stored->merges.empty()) {
@@ -129,13 +93,8 @@ absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const Encoder
     return BadInput(path.string(), " has ", resolved->text().vocab_size(), " tokens, and its tokenizer has ",
                     clip->tokenizer_->vocab_size(), ". Put the model's own merges.txt beside it.");
   }
-  const std::string source =
-      Exists(encoder.clip()) ? std::filesystem::absolute(path).lexically_normal().string() : encoder.clip();
-  FrozenModel& model = clip->identity_.emplace_back();
-  model.set_kind("CLIP");
-  model.set_source(source);
-  model.set_fingerprint(Fingerprint(*stored));
-  clip->identity_.push_back(IdentityOf(*clip->tokenizer_, source));
+  clip->identity_ = {Identity("CLIP", encoder.clip(), Fingerprint(*stored, whole.Parameters())),
+                     Identity("tokenizer", encoder.clip(), clip->tokenizer_->fingerprint())};
 
   clip->config_ = *resolved;
   clip->image_size_ = stored->image_size;
@@ -163,6 +122,13 @@ absl::Status FrozenClip::Offer(SampleSpec& spec) const {
                     ". Set decoder.unet.text_embed_dim to that, or prior.condition_on_text_encodings=false.");
   }
   return absl::OkStatus();
+}
+
+at::Tensor FrozenClip::Similarity(const at::Tensor& pictures, const at::Tensor& tokens,
+                                  const Executor::Options& options) const {
+  const at::Tensor resized = at::_upsample_bicubic2d_aa(AsRgb(pictures), {image_size_, image_size_}, false).clamp(0, 1);
+  const TensorMap both = Encode({{"clip_image", resized}, {"tokens", tokens}}, options);
+  return Cosine(both.at("image_embed"), both.at("text_embed"));
 }
 
 TensorMap FrozenClip::Encode(TensorMap batch, const Executor::Options& options) const {

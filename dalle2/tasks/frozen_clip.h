@@ -1,4 +1,4 @@
-// The CLIP that encoder.clip names, for inference. See docs/clip.md.
+// The CLIP that encoder.clip names, for inference. See docs/encoders.md.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,7 @@
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/data/layout.h"
 #include "dalle2/distributed/executor.h"
+#include "dalle2/text/clip_tokenizer.h"
 
 namespace dalle2 {
 
@@ -22,6 +23,7 @@ class FrozenClip {
 
   const ClipConfig& config() const { return config_; }
   const std::vector<FrozenModel>& identity() const { return identity_; }
+  const Tokenizer& tokenizer() const { return *tokenizer_; }
   // Under OpenCLIP's names.
   const TensorMap& weights() const { return weights_; }
 
@@ -31,6 +33,9 @@ class FrozenClip {
   // Replaces `clip_image` by `image_embed`, and `tokens` by `text_embed` and `text_encodings`. A tower moves to the
   // device when it is first used.
   TensorMap Encode(TensorMap batch, const Executor::Options& options) const;
+
+  // The cosine of each square picture, in [0, 1], and its caption.
+  at::Tensor Similarity(const at::Tensor& pictures, const at::Tensor& tokens, const Executor::Options& options) const;
 
  private:
   FrozenClip() = default;
@@ -44,7 +49,5 @@ class FrozenClip {
   TensorMap weights_;
   std::vector<FrozenModel> identity_;
 };
-
-FrozenModel IdentityOf(const ClipTokenizer& tokenizer, std::string_view source);
 
 }  // namespace dalle2

@@ -31,7 +31,7 @@ TensorMap Similarities(const TensorMap& values) {
     if (!absl::ConsumePrefix(&suffix, "predicted")) continue;
     scores[absl::StrCat("predicted_to_image", suffix)] = Cosine(predicted, values.at("image"));
     scores[absl::StrCat("predicted_to_caption", suffix)] = Cosine(predicted, caption);
-    // That of the sample half a batch away, which another lane read.
+    // That of the sample half of them away.
     scores[absl::StrCat("predicted_to_unrelated", suffix)] = Cosine(predicted, caption.roll(caption.size(0) / 2, 0));
   }
   return scores;

@@ -86,7 +86,9 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     TensorMap& result = results.emplace_back(
         task.predict ? task.predict(batch, rng, infer) : infer(task.objective->Prepare(batch, rng, 1, infer).inputs));
     if (task.draw) {
-      result["drawn"] = task.draw(batch, rng, infer);
+      result["drawn"] = feed.decode(task.draw(batch, rng, infer));
+    }
+    if (task.draw && !config.encoder().has_vae()) {
       batch.insert(
           {{"inpaint", batch["image"]}, {"inpaint_keep", ToDevice(Pattern("keep", {2, 1, 8, 8}) > 0, device)}});
       result["inpainted"] = task.draw(batch, rng, infer);
@@ -119,7 +121,14 @@ INSTANTIATE_TEST_SUITE_P(
         std::pair{"upsampler", Arguments{"parallel.zero_stage=2", "train.bitwise=true", "train.micro_batch_size=3"}},
         std::pair{"decoder", Arguments{"parallel.zero_stage=3", "train.micro_batch_size=4"}},
         std::pair{"clip", Arguments{"parallel.zero_stage=3", "parallel.offload=disk"}}, std::pair{"clip", Arguments{}},
-        std::pair{"clip", Arguments{"train.micro_batch_size=4"}}));
+        std::pair{"clip", Arguments{"train.micro_batch_size=4"}}, std::pair{"vae", Arguments{}},
+        std::pair{"vae", Arguments{"vae.discrete.straight_through=true", "vae.discrete.reinmax=true",
+                                   "vae.discrete.channels=4"}},
+        std::pair{"dalle", Arguments{}},
+        std::pair{"dalle",
+                  Arguments{"dalle.attn_types=sparse,axial_row", "dalle.rotary_emb=false", "parallel.zero_stage=3"}},
+        std::pair{"imagen", Arguments{}}, std::pair{"elucidated", Arguments{}}, std::pair{"latent", Arguments{}},
+        std::pair{"latent", Arguments{"decoder.upsampler={from_size: 4}", "decoder.unet.lowres_noise_cond=true"}}));
 
 }  // namespace
 }  // namespace dalle2

@@ -8,6 +8,8 @@
 #include "dalle2/io/npy.h"
 #include "dalle2/model/clip/clip.h"
 #include "dalle2/model/clip/towers.h"
+#include "dalle2/model/t5/t5.h"
+#include "dalle2/model/vae/kinds.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "nlohmann/json.hpp"
@@ -35,6 +37,35 @@ std::string TinyConfig(const ShardSet& data) {
 }
 
 Arguments AsFamily(const std::string& family) {
+  if (family == "vae")
+    return {
+        "vae={discrete {num_tokens: 9 codebook_dim: 4 hidden_dim: 6 num_layers: 1 num_resnet_blocks: 1 "
+        "kl_div_loss_weight: 0.01 anneal_rate: 0.05}}",
+        "data.image_embeddings_url="};
+  if (family == "dalle") {
+    const std::string dalle =
+        "dalle={dim: 8 depth: 4 heads: 2 dim_head: 6 attn_types: [axial_col, full, conv_like] num_text_tokens: 40 "
+        "text_seq_len: 6 num_image_tokens: 9 image_fmap_size: 4 "
+        "shift_tokens: true rotary_emb: true reversible: true attn_dropout: 0.1 ff_dropout: 0.1 shared_attn_ids: [0, "
+        "1, 2] shared_ff_ids: [0, 1, 1, 2] share_input_output_emb: true null_cond_prob: 0.2 sampler {cond_scale: 2}}";
+    return {dalle, "data.image_embeddings_url=", "encoder.vae=" + TinyVae().string(),
+            "encoder.tokenizer=" + TinyTokenizer().string()};
+  }
+  if (family == "imagen" || family == "elucidated") {
+    // With smaller heads, cosine attention blows a rounding error up to a tenth within ten steps.
+    const std::string imagen =
+        "imagen={unet {dim: 8 dim_mults: [1, 2] num_resnet_blocks: 0 attn_heads: 1 attn_dim_head: 32 text_embed_dim: 8 "
+        "max_text_len: 12 attn_pool_num_latents: 2 "
+        "layer_attns: [false, true] use_linear_attn: true self_cond: true init_cross_embed_kernel_sizes: [1, 3]} "
+        "diffusion {pred_objective: v} sampler {steps: 3 cond_scale: 2}}";
+    const Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string()};
+    return family == "imagen"
+               ? base
+               : base + Arguments{"imagen.elucidated={}", "imagen.upsampler={from_size: 8 crop_size: 12}",
+                                  "imagen.unet.use_linear_cross_attn=true", "data.image_size=16"};
+  }
+  if (family == "latent")
+    return {"decoder.latent={stride: 2 scale: 2}", "decoder.unet.channels=4", "encoder.vae=" + TinyVae().string()};
   if (family == "upsampler") {
     return {"decoder.upsampler={from_size: 4 crop_size: 6 blur_sigma: [0.4, 1] blur_kernel_size: [1, 5]}",
             "decoder.unet.lowres_noise_cond=true",
@@ -61,6 +92,57 @@ Arguments AsFamily(const std::string& family) {
   return {};
 }
 
+namespace {
+
+TensorMap PatternWeights(const std::vector<NamedParameter>& parameters, const std::string& variant,
+                         const std::string& prefix = "") {
+  TensorMap weights;
+  for (const auto& [name, parameter] : parameters)
+    weights[prefix + name] = PatternWeight(variant + name, parameter->shape);
+  return weights;
+}
+
+}  // namespace
+
+Path TinyT5(const std::string& variant) {
+  Path folder = NewFolder();
+  Put(folder / "config.json",
+      R"({"vocab_size": 50, "d_model": 8, "d_kv": 3, "d_ff": 10, "num_layers": 1, "num_heads": 2})");
+  Put(folder / "spiece.model", Contents("dalle2/tests/testdata/spiece.model"));
+  const Network network = BuildT5({50, 8, 2, 3, 10, 1, 32, 128, 1e-6, false});
+  TensorMap weights = PatternWeights(network.Parameters(), variant);
+  CHECK_EQ(WriteSafetensors(folder / "model-00001-of-00002.safetensors",
+                            {{"shared.weight", weights.extract("shared.weight").mapped()}}),
+           absl::OkStatus());
+  CHECK_EQ(WriteSafetensors(folder / "model-00002-of-00002.safetensors", weights), absl::OkStatus());
+  return folder;
+}
+
+Path TinyVae(const std::string& variant) {
+  Path folder = NewFolder();
+  Config config;
+  CHECK_EQ(ParseText("vae {discrete {num_tokens: 9 codebook_dim: 4 hidden_dim: 6 num_layers: 1}} data {image_size: 8} "
+                     "ema {enabled: false}",
+                     "", config),
+           absl::OkStatus());
+  const std::unique_ptr<Vae> vae = MakeVae(config.vae()).value();
+  Manifest manifest =
+      WriteTensors(folder, "part.safetensors", AsPieces(PatternWeights(vae->Parameters(), variant, "weights/")))
+          .value();
+  *manifest.mutable_config() = config;
+  CHECK_EQ(WriteManifest(folder, manifest), absl::OkStatus());
+  return folder;
+}
+
+Path TinyTokenizer() {
+  nlohmann::json model = {{"merges", nlohmann::json::array()}};
+  for (int id = 1; const char letter : std::string_view("abcdefghijklmnopqrstuvwxyz0123456789"))
+    model["vocab"][std::string(1, letter)] = id++;
+  Path file = NewFolder() / "tokenizer.json";
+  Put(file, nlohmann::json{{"model", model}}.dump());
+  return file;
+}
+
 Path TinyClip(const std::string& variant) {
   Path folder = NewFolder();
   Put(folder / "open_clip_config.json",
@@ -72,10 +154,8 @@ Path TinyClip(const std::string& variant) {
                 "", config),
       absl::OkStatus());
   const Network network = BuildClip(ResolveClip(config, 8).value(), 8);
-  TensorMap weights;
-  for (const auto& [name, parameter] : network.Parameters())
-    weights[name] = PatternWeight(variant + name, parameter->shape);
-  CHECK_EQ(WriteSafetensors(folder / "open_clip_model.safetensors", weights), absl::OkStatus());
+  CHECK_EQ(WriteSafetensors(folder / "open_clip_model.safetensors", PatternWeights(network.Parameters(), variant)),
+           absl::OkStatus());
   return folder;
 }
 

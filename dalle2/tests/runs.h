@@ -16,12 +16,18 @@ namespace dalle2 {
 // every kind of state is in play. It logs each of its 12 steps of 6 samples.
 std::string TinyConfig(const ShardSet& data);
 
-// Overrides that turn that config into one of this family: decoder, upsampler, prior or clip.
+// Overrides that turn that config into one of a family below, or `latent` or `elucidated`.
 Arguments AsFamily(const std::string& family);
-inline constexpr std::array kFamilies = {"decoder", "upsampler", "prior", "clip"};
+inline constexpr std::array kFamilies = {"decoder", "upsampler", "prior", "clip", "vae", "dalle", "imagen"};
 
 // The folder of an OpenCLIP model with embeddings and text encodings of length 8. Each `variant` has other weights.
 Path TinyClip(const std::string& variant = "");
+
+// The same for a T5, and for a run with a VAE that has 9 tokens of length 4, one for each 2 pixels.
+Path TinyT5(const std::string& variant = "");
+Path TinyVae(const std::string& variant = "");
+// A tokenizer.json with a token for each letter and digit.
+Path TinyTokenizer();
 
 Finished Execute(const std::string& name, const Arguments& arguments, const Environment& variables = {});
 

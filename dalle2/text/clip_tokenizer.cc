@@ -57,6 +57,15 @@ const ClipTokenizer& ClipTokenizer::BuiltIn() {
   return tokenizer;
 }
 
+const ClipTokenizer& ClipTokenizer::Bare() {
+  static const ClipTokenizer& bare = []() -> const ClipTokenizer& {
+    auto& copy = *new ClipTokenizer(BuiltIn());
+    copy.bare_ = true;
+    return copy;
+  }();
+  return bare;
+}
+
 absl::StatusOr<ClipTokenizer> ClipTokenizer::Create(std::string_view merges) {
   // The file spells a byte that is not printable as a character from U+0100 on.
   absl::flat_hash_map<std::string, int32_t> ids;
@@ -105,11 +114,12 @@ void ClipTokenizer::AppendWord(std::string_view word, std::vector<int32_t>& ids)
 bool ClipTokenizer::Encode(std::string_view utf8, std::span<int64_t> out) const {
   const std::u32string text = CleanCaption(utf8);
   std::vector<int32_t> ids = {static_cast<int32_t>(vocab_size() - 2)};
-  for (std::u32string_view rest = text; !rest.empty() && ids.size() < out.size();) {
+  for (std::u32string_view rest = text; !rest.empty() && ids.size() < out.size() + 2;) {
     const size_t length = WordLength(rest);
     if (rest[0] != ' ') AppendWord(ToUtf8(rest.substr(0, length)), ids);
     rest.remove_prefix(length);
   }
+  if (bare_) return CopyTokens(std::span(ids).subspan(1), out);
   const size_t end = std::min(ids.size(), out.size() - 1);
   std::fill(std::copy_n(ids.begin(), end, out.begin()), out.end(), 0);
   out[end] = vocab_size() - 1;

@@ -42,8 +42,10 @@ at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns) {
 at::Tensor MakeLabelledGrid(const at::Tensor& pictures, const std::vector<std::string>& labels, int64_t columns) {
   const at::Tensor large = Enlarged(pictures, 96);
   Tensors strips;
-  for (const std::string& label : labels)
-    strips.push_back(DrawLabel(label, large.size(3)).expand({large.size(1), -1, -1}));
+  for (const std::string& label : labels) {
+    strips.push_back(DrawLabel(label, large.size(3)).repeat({large.size(1), 1, 1}));
+    strips.back().slice(0, 3).fill_(1);  // Opaque.
+  }
   return MakeGrid(at::cat({large, at::stack(strips)}, 2), columns);
 }
 

@@ -1,4 +1,4 @@
-// Tensors as PNG files. Pictures are [count, 1 or 3, height, width] in [0, 1], on the host.
+// Tensors as PNG files. Pictures are [count, 1, 3 or 4, height, width] in [0, 1], on the host.
 #pragma once
 
 #include "absl/status/status.h"

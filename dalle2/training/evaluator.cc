@@ -74,6 +74,7 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   const int64_t share = reading.global_batch / reading.ranks;
   const std::string prefix = split == Split::kVal ? "val_" : "test_";
   std::map<std::string, std::pair<at::Tensor, int64_t>> sums;  // And of how many samples.
+  std::vector<TensorMap> predictions;
   for (int64_t number = 0; number * reading.global_batch < samples; ++number) {
     const absl::StatusOr<Batch> batch = source->Next();
     RETURN_IF_ERROR(Agree(*job_.group, batch.status()));
@@ -81,7 +82,7 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
     const int64_t first = done + reading.rank * share;
     const std::vector<Stepper::Part> parts =
         stepper_.Parts(batch->tensors, Rng(0, job_.device).Fork("held out"), first);
-    ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, /*with_scores=*/done < kMostScored));
+    ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, task_.predict && done < kMostScored ? &predictions : nullptr));
     for (const auto& [name, value] : values) {
       // The last batch is full like any other, and only its start counts.
       const at::Tensor part = value.slice(0, 0, std::max<int64_t>(samples - first, 0)).to(at::kDouble).sum().view({1});
@@ -95,25 +96,25 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
     stepper_.data_group().AllReduce(sum)();
     metrics.emplace_back(prefix + name, sum.item<double>() / static_cast<double>(total.second));
   }
+  if (predictions.empty()) return absl::OkStatus();
+  for (const auto& [name, score] : task_.score(SliceBatch(JoinBatches(predictions), 0, samples)))
+    metrics.emplace_back(prefix + name, score.to(at::kDouble).mean().item<double>());
   return absl::OkStatus();
 }
 
 absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& parts, int64_t number,
-                                             bool with_scores) {
+                                             std::vector<TensorMap>* predictions) {
   TensorMap values;
   RETURN_IF_ERROR(
       Run(/*averaged=*/false, [&](const InferFn& infer) { values["loss"] = stepper_.Losses(parts, number, infer); }));
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
     if (stepper_.has_average()) values["loss_ema"] = stepper_.Losses(parts, number, infer);
-    if (!task_.predict || !with_scores) return;
-    std::vector<TensorMap> predictions;
-    predictions.reserve(parts.size());
-    for (const Stepper::Part& part : parts)
-      predictions.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
-    const int64_t share = values["loss"].size(0);
-    const int64_t first = stepper_.data_group().rank() * share;
-    values.merge(
-        SliceBatch(task_.score(GatherBatch(stepper_.data_group(), JoinBatches(predictions))), first, first + share));
+    if (predictions == nullptr) return;
+    std::vector<TensorMap> own;
+    own.reserve(parts.size());
+    for (const Stepper::Part& part : parts) own.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
+    for (auto& [name, value] : predictions->emplace_back(GatherBatch(stepper_.data_group(), JoinBatches(own))))
+      value = value.cpu();
   }));
   return values;
 }
@@ -151,7 +152,8 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
   const std::vector<Stepper::Part> inputs = stepper_.Parts(own, Rng(0, job_.device).Fork("grid"), group.rank() * share);
   Tensors parts;
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
-    for (const Stepper::Part& part : inputs) parts.push_back(task_.draw(part.input, part.rng, infer).cpu());
+    for (const Stepper::Part& part : inputs)
+      parts.push_back(feed_.decode(task_.draw(part.input, part.rng, infer)).cpu());
   }));
   const at::Tensor drawn = at::cat(parts).contiguous();
   const std::vector<std::string> all = group.AllGather({static_cast<const char*>(drawn.data_ptr()), drawn.nbytes()});

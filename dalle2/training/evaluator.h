@@ -20,8 +20,13 @@ class Evaluator {
  public:
   // `should_stop` is asked before each pass of the network, and must agree on all ranks. If it says so, the method
   // that is running returns absl::CancelledError.
-  Evaluator(const Task& task, const Job& job, const Dataset& data, Stepper& stepper, std::function<bool()> should_stop)
-      : task_(task), job_(job), data_(data), stepper_(stepper), should_stop_(std::move(should_stop)) {}
+  Evaluator(const Task& task, const Job& job, const Feed& feed, Stepper& stepper, std::function<bool()> should_stop)
+      : task_(task),
+        job_(job),
+        feed_(feed),
+        data_(*feed.data),
+        stepper_(stepper),
+        should_stop_(std::move(should_stop)) {}
 
   // Adds val_loss, val_loss_ema and the task's scores, or the same as test_. It adds nothing for an empty split.
   absl::Status AddLosses(Split split, Metrics& metrics);
@@ -31,12 +36,14 @@ class Evaluator {
  private:
   absl::StatusOr<Reading> PlanReading(Split split, int64_t& samples);
   absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
-  // A value for each sample of this rank's share.
-  absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::Part>& parts, int64_t number, bool with_scores);
+  // A value for each sample of this rank's share. It may add the whole batch's predictions to a list.
+  absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::Part>& parts, int64_t number,
+                                    std::vector<TensorMap>* predictions);
   absl::StatusOr<TensorMap> GridSamples();
 
   const Task& task_;
   const Job& job_;
+  const Feed& feed_;
   const Dataset& data_;
   Stepper& stepper_;
   std::function<bool()> should_stop_;

@@ -23,8 +23,10 @@ absl::Status CheckTrainConfig(const Config& config) {
   if (config.checkpoint().keep_best() && config.validation().samples() == 0)
     return BadInput("checkpoint.keep_best needs validation.samples to be above 0.");
   const OptimizerConfig& optimizer = config.optimizer();
-  if (optimizer.min_lr() > 0 && (optimizer.cosine_decay_steps() == 0 || optimizer.min_lr() > optimizer.lr())) {
-    return BadInput("optimizer.min_lr needs optimizer.cosine_decay_steps, and must be at most optimizer.lr.");
+  if (optimizer.min_lr() > 0 && ((optimizer.cosine_decay_steps() == 0 && optimizer.half_life_steps() == 0) ||
+                                 optimizer.min_lr() > optimizer.lr())) {
+    return BadInput(
+        "optimizer.min_lr needs optimizer.cosine_decay_steps or half_life_steps, and must be at most optimizer.lr.");
   }
   return absl::OkStatus();
 }

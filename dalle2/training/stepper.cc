@@ -12,6 +12,7 @@ TensorMap ToModelInput(const TensorMap& batch, at::Device device) {
   for (auto& [name, tensor] : input) {
     if (tensor.scalar_type() == at::kByte) tensor = tensor.permute({0, 3, 1, 2}).to(at::kFloat) / 255;
   }
+  if (batch.contains("tokens")) input["token_counts"] = (batch.at("tokens") != 0).sum(1);
   return input;
 }
 

@@ -23,6 +23,8 @@ using Encoder = std::function<TensorMap(TensorMap batch, const Executor::Options
 struct Feed {
   std::unique_ptr<Dataset> data;
   Encoder encode = [](TensorMap batch, const Executor::Options&) { return batch; };
+  // From what a task draws to pictures in [0, 1].
+  std::function<at::Tensor(const at::Tensor&)> decode = std::identity();
   std::vector<FrozenModel> frozen;  // That `encode` runs, or that made the stored embeddings.
 };
 
@@ -44,10 +46,12 @@ struct Task {
 
   // Logs what the user should know about data like this batch, which is on the host.
   std::function<void(const TensorMap& batch)> remark_on;
-  // A picture in [0, 1] for each sample of the batch.
+  // What it logs of a step, beside what all do.
+  std::function<std::map<std::string, double>(int64_t step)> describe_step;
+  // A picture for each sample of the batch, or what the feed decodes into one.
   std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> draw;
-  // Validation calls the first on held-out samples, and gives its results for a whole global batch to the second.
-  // That returns named scores, [samples] each, whose means are logged.
+  // Validation calls the first on held-out samples, and gives all its results, on the host, to the second. That
+  // returns named scores, whose means are logged.
   std::function<TensorMap(const TensorMap& batch, const Rng& rng, const InferFn& infer)> predict;
   std::function<TensorMap(const TensorMap& predictions)> score;
 };

@@ -44,7 +44,7 @@ class Trainer {
         plan_(std::move(plan)),
         checkpoints_(group_, options.folder, mirror),
         stepper_(stepper),
-        evaluator_(task, job, data_, stepper_, [this] { return ShouldStop(); }) {}
+        evaluator_(task, job, feed, stepper_, [this] { return ShouldStop(); }) {}
 
   absl::StatusOr<Ending> Run() {
     RETURN_IF_ERROR(Start());
@@ -162,13 +162,15 @@ class Trainer {
     const Progress::Speed speed = progress.Measure(step_);
     progress.Print(loss, speed, always_print);
     if (logs && log_) {
-      WarnIfLost(log_->Append(step_, {{"samples", step_ * task_.config.train().global_batch_size()},
-                                      {"loss", loss},
-                                      {"lr", outcome.lr},
-                                      {"grad_norm", values[1].item<double>()},
-                                      {"samples_per_s", speed.samples_per_s},
-                                      {"data_wait_s", speed.data_wait_s},
-                                      {"gradient_wait_s", gradient_wait_s_}}));
+      Metrics metrics = {{"samples", step_ * task_.config.train().global_batch_size()},
+                         {"loss", loss},
+                         {"lr", outcome.lr},
+                         {"grad_norm", values[1].item<double>()},
+                         {"samples_per_s", speed.samples_per_s},
+                         {"data_wait_s", speed.data_wait_s},
+                         {"gradient_wait_s", gradient_wait_s_}};
+      if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(metrics));
+      WarnIfLost(log_->Append(step_, metrics));
     }
     gradient_wait_s_ = 0;
     if (skipped >= task_.config.train().max_skipped_steps()) {

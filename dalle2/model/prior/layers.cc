@@ -37,11 +37,7 @@ at::Tensor CausalAttention::Rotate(const at::Tensor& x, int64_t first) const {
   const at::TensorOptions floats = x.options().dtype(at::kFloat);
   const at::Tensor frequency = at::pow(10000.0, at::arange(0, turned, 2, floats) / -turned);
   const at::Tensor angle = at::arange(first, first + x.size(-2), floats).unsqueeze(1) * frequency;
-  const at::Tensor cos = angle.cos();
-  const at::Tensor sin = angle.sin();
-  const Tensors pair = x.narrow(-1, 0, turned).unflatten(-1, {-1, 2}).unbind(-1);
-  const at::Tensor rotated = at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, -1).flatten(-2);
-  return at::cat({rotated.to(x.scalar_type()), x.slice(-1, turned)}, -1);
+  return dalle2::Rotate(x, angle.cos(), angle.sin());
 }
 
 // The queries of `normed` start at position `first`. Keys and values are [batch, 1 + tokens, head_dim].

@@ -93,7 +93,8 @@ Objective::Example Prior::PrepareWith(const TensorMap& batch, const Draws& draws
   const at::Tensor x0 = Stored(batch.at("image_embed")) * config_.image_embed_scale();
   const at::Tensor noisy = process_.AddNoise(x0, draws.time, draws.noise);
   Example example = {Conditions(batch, draws.keep_image, draws.keep_text),
-                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}}};
+                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}},
+                     (draws.time + 0.5) / config_.diffusion().timesteps()};
   example.inputs.insert({{"noisy", noisy}, {"time", draws.time}});
   if (!config_.net().self_cond()) return example;
   example.inputs["self_cond"] = at::zeros_like(noisy);

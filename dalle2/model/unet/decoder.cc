@@ -8,7 +8,22 @@
 namespace dalle2 {
 namespace {
 
-absl::Status Under(std::string_view section, const absl::Status& status) { return BadInput(section, status.message()); }
+absl::Status ResolveLatent(DecoderConfig& config) {
+  const UpsamplerConfig& upsampler = config.upsampler();
+  if (config.sampler().dynamic_thresholding() || upsampler.has_crop_size() || !upsampler.downsample_first() ||
+      (upsampler.has_blur_prob() && upsampler.blur_prob() > 0)) {
+    return BadInput(
+        "decoder.latent does not go with dynamic_thresholding, or with an upsampler's blur or crops, which work on "
+        "pixels. Leave them out.");
+  }
+  if (config.has_upsampler()) config.mutable_upsampler()->set_blur_prob(0);
+  if (config.diffusion().has_learned_variance() && config.diffusion().learned_variance())
+    return BadInput(
+        "decoder.diffusion.learned_variance is trained on 8-bit pixels, and does not go with decoder.latent. Leave it "
+        "out.");
+  config.mutable_diffusion()->set_learned_variance(false);
+  return absl::OkStatus();
+}
 
 absl::Status CheckSampler(const DecoderConfig& config) {
   const SamplerConfig& sampler = config.sampler();
@@ -32,6 +47,7 @@ bool CanBeGuided(const DecoderConfig& config) {
 }
 
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, int64_t image_size, at::Device device) {
+  if (config.has_latent()) RETURN_IF_ERROR(ResolveLatent(config));
   UnetConfig& unet = *config.mutable_unet();
   const int channels_out = unet.channels() * (config.diffusion().learned_variance() ? 2 : 1);
   if (unet.has_channels_out() && unet.channels_out() != channels_out) {
@@ -49,13 +65,9 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, i
         "out.");
   }
   if (config.has_upsampler()) unet.set_lowres_cond(true);
-  if (image_size < 1) return BadInput("data.image_size is not set. Give the pictures' side in pixels.");
-  for (const auto& [key, size] : {std::pair<const char*, int64_t>{"data.image_size", image_size},
-                                  {"decoder.upsampler.crop_size", config.upsampler().crop_size()}}) {
-    if (size % SizeMultiple(unet) == 0) continue;
-    return BadInput(key, " is ", size, ", and this U-Net needs a multiple of ", SizeMultiple(unet),
-                    ". Change it, or shorten decoder.unet.dim_mults.");
-  }
+  const int64_t stride = config.has_latent() ? config.latent().stride() : 1;
+  RETURN_IF_ERROR(CheckSizes("decoder", config, image_size, stride));
+  image_size /= stride;
   RETURN_IF_ERROR(CheckSampler(config));
   absl::StatusOr<DiffusionProcess> process = DiffusionProcess::Create(config.diffusion(), device);
   if (!process.ok()) return Under("decoder.diffusion.", process.status());
@@ -98,8 +110,13 @@ Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int6
 
 Objective::Example Decoder::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
   const at::Tensor& image = batch.at("image");
-  const at::Tensor x0 = (lowres_ ? lowres_->Crop(image, draws.lowres) : image) * 2 - 1;
-  const TensorMap lowres = lowres_ ? lowres_->ForTraining(image, draws.lowres) : TensorMap();
+  const bool latent = config_.has_latent();
+  const at::Tensor x0 = latent ? batch.at("latent") : (lowres_ ? lowres_->Crop(image, draws.lowres) : image) * 2 - 1;
+  TensorMap lowres;
+  if (lowres_) {
+    lowres = latent ? lowres_->Noised(batch.at("lowres_latent"), draws.lowres.noise_level, draws.lowres.noise)
+                    : lowres_->ForTraining(image, draws.lowres);
+  }
   const at::Tensor noisy = process_.AddNoise(x0, draws.time, draws.noise);
   const auto inputs = [&](const at::Tensor& keep_image, const at::Tensor& keep_text) {
     TensorMap values = Conditions(batch, keep_image, keep_text);
@@ -110,12 +127,14 @@ Objective::Example Decoder::PrepareWith(const TensorMap& batch, const Draws& dra
     return values;
   };
   Example example = {inputs(draws.keep_image, draws.keep_text),
-                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}, {"noisy", noisy}}};
+                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}, {"noisy", noisy}},
+                     (draws.time + 0.5) / config_.diffusion().timesteps()};
   if (config_.unet().self_cond() && draws.self_condition) {
     // What the sampler will feed back: the clipped estimate of x_0, made with all conditions.
     const at::Tensor all = at::ones_like(draws.keep_image);
     const at::Tensor output = infer(inputs(all, all)).at("output");
-    example.inputs["self_cond"] = process_.EstimateStart(output, noisy, draws.time).clamp(-1, 1);
+    const at::Tensor estimate = process_.EstimateStart(output, noisy, draws.time);
+    example.inputs["self_cond"] = latent ? estimate : estimate.clamp(-1, 1);
   }
   return example;
 }
@@ -130,7 +149,8 @@ at::Tensor Decoder::Draw(const TensorMap& batch, const Rng& rng, const InferFn& 
     return rng.Fork(purpose).Fork(index).Normal(shape());
   };
   const at::Tensor start = batch.contains("init_noise") ? batch.at("init_noise") : rng.Fork("start").Normal(shape());
-  return DrawWith(batch, start, noise, infer, inpaint_repeats).clamp(0, 1);
+  const at::Tensor drawn = DrawWith(batch, start, noise, infer, inpaint_repeats);
+  return config_.has_latent() ? drawn : drawn.clamp(0, 1);
 }
 
 at::Tensor Decoder::DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
@@ -139,23 +159,21 @@ at::Tensor Decoder::DrawWith(const TensorMap& batch, const at::Tensor& start, co
   TensorMap kept = Conditions(batch, keep, keep);
   TensorMap dropped = Conditions(batch, ~keep, ~keep);
   if (lowres_) {
-    const at::Tensor small = batch.contains("small") ? batch.at("small") : lowres_->Shrink(batch.at("image"));
-    for (const auto& [name, value] : lowres_->ForSampling(small, [&] { return noise("lowres", 0); }))
-      kept[name] = dropped[name] = value;
-  }
-  KnownPart known;
-  if (batch.contains("inpaint")) {
-    const auto resized = [&](const char* name) {
-      return at::upsample_nearest2d(batch.at(name).to(at::kFloat), {image_size_, image_size_});
-    };
-    known = {resized("inpaint") * 2 - 1, resized("inpaint_keep") > 0, inpaint_repeats};
+    const auto lowres_noise = [&] { return noise("lowres", 0); };
+    const TensorMap lowres =
+        config_.has_latent()
+            ? lowres_->NoisedForSampling(batch.at("lowres_latent"), lowres_noise)
+            : lowres_->ForSampling(batch.contains("small") ? batch.at("small") : lowres_->Shrink(batch.at("image")),
+                                   lowres_noise);
+    for (const auto& [name, value] : lowres) kept[name] = dropped[name] = value;
   }
   const Denoiser denoiser =
       GuidedDenoiser(infer, kept, dropped, config_.sampler().cond_scale(), config_.unet().self_cond());
-  return (Denoise(process_, PictureSampler(config_.sampler(), config_.diffusion().timesteps()), denoiser, start, noise,
-                  known) +
-          1) /
-         2;
+  Sampler sampler = PictureSampler(config_.sampler(), config_.diffusion().timesteps());
+  if (config_.has_latent()) sampler.bound = std::identity();
+  const at::Tensor drawn =
+      Denoise(process_, sampler, denoiser, start, noise, KnownPartOf(batch, image_size_, inpaint_repeats));
+  return config_.has_latent() ? drawn : (drawn + 1) / 2;
 }
 
 }  // namespace dalle2

@@ -1,7 +1,8 @@
 // DALL-E 2's decoder (Ramesh et al., 2022, section 2.1): what its U-Net is trained to do, and how it draws.
 //
 // A batch holds `image`, [batch, channels, size, size] in [0, 1], and those of `image_embed` and `text_encodings` that
-// the U-Net reads.
+// the U-Net reads. With decoder.latent it holds `latent` too, and for an upsampler `lowres_latent`, and what is drawn
+// is a latent.
 #pragma once
 
 #include <memory>
@@ -34,7 +35,7 @@ class Decoder : public Objective {
   // With the U-Net's defaults written out.
   const DecoderConfig& config() const { return config_; }
   const DiffusionProcess& process() const { return process_; }
-  // Of one picture.
+  // Of one picture, or its latent.
   std::vector<int64_t> shape() const { return {config_.unet().channels(), image_size_, image_size_}; }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
@@ -57,7 +58,7 @@ class Decoder : public Objective {
   TensorMap Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const;
 
   DecoderConfig config_;
-  int64_t image_size_;
+  int64_t image_size_;  // As the U-Net sees it.
   DiffusionProcess process_;
   std::optional<LowresConditioner> lowres_;
 };

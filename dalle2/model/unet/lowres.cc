@@ -1,7 +1,5 @@
 #include "dalle2/model/unet/lowres.h"
 
-#include <array>
-
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -23,10 +21,6 @@ absl::Status ResolveRange(std::string_view name, List& range, typename List::val
 absl::StatusOr<LowresConditioner> LowresConditioner::Create(UpsamplerConfig config, bool noised,
                                                             std::vector<int64_t> shape, at::Device device) {
   const int64_t size = shape.back();
-  if (!config.has_from_size() || config.from_size() > size)
-    return BadInput("from_size must be set to the pixels of the stage before, at most data.image_size.");
-  if (config.crop_size() > size)
-    return BadInput("crop_size is ", config.crop_size(), ". It must be at most data.image_size.");
   RETURN_IF_ERROR(ResolveRange("blur_sigma", *config.mutable_blur_sigma(), 0.6));
   RETURN_IF_ERROR(ResolveRange("blur_kernel_size", *config.mutable_blur_kernel_size(), 3));
   const int64_t blurred = config.downsample_first() ? config.from_size() : size;
@@ -54,9 +48,17 @@ LowresConditioner::Draws LowresConditioner::Draw(const Rng& rng) const {
           .crop_left = rng.Fork("crop_left").Integers(places)};
 }
 
-at::Tensor LowresConditioner::Shrink(const at::Tensor& image) const {
-  const std::array<int64_t, 2> size = {config_.from_size(), config_.from_size()};
-  return config_.nearest() ? at::upsample_nearest2d(image, size) : at::_upsample_bilinear2d_aa(image, size, false);
+at::Tensor ShrinkPictures(const at::Tensor& image, int64_t size, bool nearest) {
+  return nearest ? at::upsample_nearest2d(image, {size, size})
+                 : at::_upsample_bilinear2d_aa(image, {size, size}, false);
+}
+
+at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const at::Tensor& left, int64_t side) {
+  const at::Tensor steps = at::arange(side, top.options());
+  const at::Tensor rows = (top.unsqueeze(1) + steps).view({-1, 1, side, 1});
+  const at::Tensor columns = (left.unsqueeze(1) + steps).view({-1, 1, 1, side});
+  return pictures.gather(2, rows.expand({-1, pictures.size(1), side, pictures.size(3)}))
+      .gather(3, columns.expand({-1, pictures.size(1), side, side}));
 }
 
 // Each sample has a kernel of its own, so this adds up shifted pictures instead of convolving.
@@ -76,33 +78,37 @@ at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const Draws& draw
   return x;
 }
 
-TensorMap LowresConditioner::Finish(const at::Tensor& small, const at::Tensor& level, const at::Tensor& noise) const {
-  const at::Tensor large = at::upsample_nearest2d(small.clamp(0, 1), {shape_[1], shape_[2]}) * 2 - 1;
+at::Tensor LowresConditioner::Enlarged(const at::Tensor& small) const {
+  return at::upsample_nearest2d(small.clamp(0, 1), {shape_[1], shape_[2]}) * 2 - 1;
+}
+
+TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& level, const at::Tensor& noise) const {
   if (!noised_) return {{"lowres", large}};
   return {{"lowres", process_.AddNoise(large, level, noise)}, {"lowres_noise_level", level}};
 }
 
 TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const Draws& draws) const {
   const at::Tensor small = config_.downsample_first() ? Shrink(image) : image;
-  TensorMap inputs = Finish(config_.blur_prob() > 0 ? Blur(small, draws) : small, draws.noise_level, draws.noise);
+  TensorMap inputs =
+      Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, draws) : small), draws.noise_level, draws.noise);
   inputs["lowres"] = Crop(inputs["lowres"], draws);
   return inputs;
 }
 
 TensorMap LowresConditioner::ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const {
+  return NoisedForSampling(Enlarged(small), noise);
+}
+
+TensorMap LowresConditioner::NoisedForSampling(const at::Tensor& large,
+                                               const std::function<at::Tensor()>& noise) const {
   const auto level = static_cast<int64_t>(config_.sample_noise_level() * kNoiseLevels);
-  return Finish(small, at::full({small.size(0)}, level, small.options().dtype(at::kLong)),
+  return Noised(large, at::full({large.size(0)}, level, large.options().dtype(at::kLong)),
                 noised_ ? noise() : at::Tensor());
 }
 
 at::Tensor LowresConditioner::Crop(const at::Tensor& pictures, const Draws& draws) const {
-  if (!config_.has_crop_size()) return pictures;
-  const int64_t side = config_.crop_size();
-  const at::Tensor steps = at::arange(side, draws.crop_top.options());
-  const at::Tensor rows = (draws.crop_top.unsqueeze(1) + steps).view({-1, 1, side, 1});
-  const at::Tensor columns = (draws.crop_left.unsqueeze(1) + steps).view({-1, 1, 1, side});
-  return pictures.gather(2, rows.expand({-1, shape_[0], side, shape_[2]}))
-      .gather(3, columns.expand({-1, shape_[0], side, side}));
+  return config_.has_crop_size() ? CropSquares(pictures, draws.crop_top, draws.crop_left, config_.crop_size())
+                                 : pictures;
 }
 
 }  // namespace dalle2

@@ -11,6 +11,12 @@
 
 namespace dalle2 {
 
+// What the stage before would have drawn for `image`.
+at::Tensor ShrinkPictures(const at::Tensor& image, int64_t size, bool nearest);
+
+// A square of each picture. The corners are int64 [batch].
+at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const at::Tensor& left, int64_t side);
+
 class LowresConditioner {
  public:
   // Everything that is random about it in training.
@@ -29,12 +35,17 @@ class LowresConditioner {
 
   Draws Draw(const Rng& rng) const;
 
-  // What the stage before would have drawn for `image`.
-  at::Tensor Shrink(const at::Tensor& image) const;
+  at::Tensor Shrink(const at::Tensor& image) const {
+    return ShrinkPictures(image, config_.from_size(), config_.nearest());
+  }
 
   // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take pictures in [0, 1].
   TensorMap ForTraining(const at::Tensor& image, const Draws& draws) const;
   TensorMap ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const;
+
+  // The same for `large`, which is ready but for the noise.
+  TensorMap Noised(const at::Tensor& large, const at::Tensor& level, const at::Tensor& noise) const;
+  TensorMap NoisedForSampling(const at::Tensor& large, const std::function<at::Tensor()>& noise) const;
 
   // The part that is trained on.
   at::Tensor Crop(const at::Tensor& pictures, const Draws& draws) const;
@@ -44,7 +55,7 @@ class LowresConditioner {
       : config_(std::move(config)), noised_(noised), shape_(std::move(shape)), process_(std::move(process)) {}
 
   at::Tensor Blur(const at::Tensor& pictures, const Draws& draws) const;
-  TensorMap Finish(const at::Tensor& small, const at::Tensor& level, const at::Tensor& noise) const;
+  at::Tensor Enlarged(const at::Tensor& small) const;
 
   UpsamplerConfig config_;
   bool noised_;

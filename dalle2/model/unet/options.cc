@@ -7,46 +7,6 @@
 namespace dalle2 {
 namespace {
 
-using google::protobuf::RepeatedField;
-
-void DefaultTo(RepeatedField<int32_t>& list, std::initializer_list<int32_t> values) {
-  if (list.empty()) list.Assign(values.begin(), values.end());
-}
-
-template <typename T>
-absl::Status ForEachLevel(std::string_view name, RepeatedField<T>& list, T usual, int levels) {
-  if (list.size() > 1 && list.size() != levels) {
-    return BadInput(name, " has ", list.size(), " values and dim_mults has ", levels, ". Give one, or one for each.");
-  }
-  const T fill = list.empty() ? usual : list[0];
-  list.Resize(levels, fill);
-  return absl::OkStatus();
-}
-
-absl::Status CheckKernels(std::string_view name, const RepeatedField<int32_t>& kernels, int stride, int64_t channels) {
-  for (const int kernel : kernels) {
-    if (kernel % 2 != stride % 2)
-      return BadInput(name, " has ", kernel, ". Sizes must be ", stride == 1 ? "odd." : "even.");
-  }
-  if (std::ranges::min(CrossEmbedWidths(channels, kernels.size())) < 1) {
-    return BadInput(name, " has more kernels than ", channels, " channels can be shared among. Give fewer.");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status CheckConvolutions(const UnetConfig& config) {
-  if (config.init_cross_embed()) {
-    RETURN_IF_ERROR(
-        CheckKernels("init_cross_embed_kernel_sizes", config.init_cross_embed_kernel_sizes(), 1, config.init_dim()));
-  } else if (config.init_conv_kernel_size() % 2 == 0) {
-    return BadInput("init_conv_kernel_size must be odd.");
-  }
-  if (config.final_conv_kernel_size() % 2 == 0) return BadInput("final_conv_kernel_size must be odd.");
-  if (!config.cross_embed_downsample()) return absl::OkStatus();
-  return CheckKernels("cross_embed_downsample_kernel_sizes", config.cross_embed_downsample_kernel_sizes(), 2,
-                      int64_t{config.dim()} * std::ranges::min(config.dim_mults()));
-}
-
 absl::Status CheckGroups(const UnetConfig& config) {
   const auto check = [](int groups, int64_t channels) {
     if (channels % groups == 0) return absl::OkStatus();
@@ -67,35 +27,36 @@ absl::Status CheckGroups(const UnetConfig& config) {
 
 }  // namespace
 
+absl::Status CheckKernels(std::string_view name, const google::protobuf::RepeatedField<int32_t>& kernels, int stride,
+                          int64_t channels) {
+  for (const int kernel : kernels) {
+    if (kernel % 2 != stride % 2)
+      return BadInput(name, " has ", kernel, ". Sizes must be ", stride == 1 ? "odd." : "even.");
+  }
+  if (std::ranges::min(CrossEmbedWidths(channels, kernels.size())) < 1) {
+    return BadInput(name, " has more kernels than ", channels, " channels can be shared among. Give fewer.");
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<UnetConfig> ResolveUnet(UnetConfig config) {
   if (!config.has_dim() || config.dim() % 2 != 0) return BadInput("dim must be set, to an even number of channels.");
-  DefaultTo(*config.mutable_dim_mults(), {1, 2, 4, 8});
-  DefaultTo(*config.mutable_init_cross_embed_kernel_sizes(), {3, 7, 15});
-  DefaultTo(*config.mutable_cross_embed_downsample_kernel_sizes(), {2, 4});
-  std::ranges::sort(*config.mutable_init_cross_embed_kernel_sizes());
-  std::ranges::sort(*config.mutable_cross_embed_downsample_kernel_sizes());
-  if (!config.has_init_dim()) config.set_init_dim(config.dim());
-  if (!config.has_cond_dim()) config.set_cond_dim(config.dim());
+  RETURN_IF_ERROR(ResolveConvolutions(config));
   if (!config.has_channels_out()) config.set_channels_out(config.channels());
   if (!config.has_self_attn_scale()) {
     config.set_self_attn_scale(config.cosine_sim_self_attn() ? 16 : 1.0 / config.attn_dim_head());
   }
 
   const int levels = config.dim_mults_size();
-  if (levels > 14) return BadInput("dim_mults has ", levels, " levels, and no picture can be halved that often.");
   RETURN_IF_ERROR(ForEachLevel("num_resnet_blocks", *config.mutable_num_resnet_blocks(), 2, levels));
   RETURN_IF_ERROR(ForEachLevel("resnet_groups", *config.mutable_resnet_groups(), 8, levels));
   RETURN_IF_ERROR(ForEachLevel("self_attn", *config.mutable_self_attn(), false, levels));
   if (config.cond_on_text_encodings() && !config.has_text_embed_dim()) {
     return BadInput("text_embed_dim must be set, since cond_on_text_encodings is true.");
   }
-  RETURN_IF_ERROR(CheckConvolutions(config));
+
   RETURN_IF_ERROR(CheckGroups(config));
   return config;
-}
-
-int64_t SizeMultiple(const UnetConfig& resolved) {
-  return int64_t{1} << (resolved.dim_mults_size() - (resolved.memory_efficient() ? 0 : 1));
 }
 
 std::vector<int64_t> CrossEmbedWidths(int64_t channels, int kernels) {

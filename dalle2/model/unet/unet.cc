@@ -1,33 +1,20 @@
 #include "dalle2/model/unet/unet.h"
 
-#include <numbers>
-
 #include "absl/strings/str_cat.h"
 #include "dalle2/model/unet/conditioning.h"
 #include "dalle2/model/unet/layers.h"
+#include "dalle2/model/unet/parts.h"
 
 namespace dalle2 {
 namespace {
 
-using Names = std::vector<std::string>;
-
-// A feature map: the name of its value, which is that of the block that writes it, and its channels.
-struct Map {
-  std::string name;
-  int64_t channels;
-};
-
-at::Tensor ConcatChannels(const Tensors& maps) {
-  return (maps.size() == 1 ? maps[0] : at::cat(maps, 1)).contiguous(at::MemoryFormat::ChannelsLast);
-}
-
-class UnetBuilder {
+class UnetBuilder : UnetParts<UnetConfig> {
  public:
-  explicit UnetBuilder(const UnetConfig& config) : config_(config), levels_(config.dim_mults_size()) {}
+  explicit UnetBuilder(const UnetConfig& config) : UnetParts(config) {}
 
   Network Build() && {
     AddConditioning();
-    const Map stem = Stem();
+    const Map stem = Stem(config_.lowres_cond());
     Map x = config_.memory_efficient() ? Resnet("init_resnet_block", {stem}, stem.channels, 0) : stem;
     for (int level = 0; level < levels_; ++level) x = Down(level, x);
 
@@ -41,7 +28,8 @@ class UnetBuilder {
       for (size_t i = 0; i < up_maps_.size(); ++i) parts.push_back(Enlarged(i, x));
     }
     parts.push_back(stem);
-    Head(Resnet("final_resnet_block", parts, config_.dim(), 0));
+    Head("to_out", {Resnet("final_resnet_block", parts, config_.dim(), 0)}, config_.lowres_cond(),
+         config_.channels_out());
     return std::move(network_);
   }
 
@@ -62,20 +50,15 @@ class UnetBuilder {
 
   Map Up(int level, Map x) {
     const std::string name = absl::StrCat("ups.", levels_ - 1 - level);
-    const double skip_scale = config_.scale_skip_connection() ? 1 / std::numbers::sqrt2 : 1;
     for (int i = -1; i < config_.num_resnet_blocks(level); ++i) {
       const std::string block = i < 0 ? name + ".0" : absl::StrCat(name, ".1.", i);
-      x = Resnet(block, {x, skips_.back()}, Width(level), level, Context(level), skip_scale);
+      x = Resnet(block, {x, skips_.back()}, Width(level), level, Context(level), SkipScale());
       skips_.pop_back();
     }
     x = LevelAttention(name + ".2", x, level);
     up_maps_.push_back(x);
-    if (level == 0 && !config_.memory_efficient()) return x;
-    const int64_t out = level == 0 ? config_.init_dim() : Width(level - 1);
-    return Layer<Upsample>(name + ".3", {x.name}, out, x.channels, out, config_.pixel_shuffle_upsample());
+    return Double(name + ".3", x, level);
   }
-
-  int64_t Width(int level) const { return int64_t{config_.dim()} * config_.dim_mults(level); }
 
   // The first level is too large for cross-attention.
   static std::string Context(int level) { return level == 0 ? "" : "tokens"; }
@@ -108,40 +91,10 @@ class UnetBuilder {
     network_.Add({"conditioning", reads, writes, forward, module->Parameters(), module});
   }
 
-  Map Stem() {
-    Names reads = {"noisy"};
-    if (config_.self_cond()) reads.emplace_back("self_cond");
-    if (config_.lowres_cond()) reads.emplace_back("lowres");
-    const int64_t in = config_.channels() * std::ssize(reads);
-    const int64_t out = config_.init_dim();
-    if (config_.init_cross_embed()) {
-      return Layer<CrossEmbed>("init_conv", reads, out, in, out, config_.init_cross_embed_kernel_sizes(), 1);
-    }
-    return Layer<Conv2d>("init_conv", reads, out, in, out, ConvOptions{.kernel = config_.init_conv_kernel_size()});
-  }
-
-  // Starts at zero.
-  void Head(const Map& x) {
-    Names reads = {x.name};
-    if (config_.lowres_cond()) reads.emplace_back("lowres");
-    const auto module =
-        std::make_shared<Conv2d>(x.channels + (config_.lowres_cond() ? config_.channels() : 0), config_.channels_out(),
-                                 ConvOptions{.kernel = config_.final_conv_kernel_size(), .init = Init::Constant(0)});
-    const auto forward = [module](const Tensors& in, const Rng&) {
-      return Tensors{module->Forward(ConcatChannels(in))};
-    };
-    network_.Add({"to_out", reads, {"output"}, forward, module->Parameters("to_out"), module});
-  }
-
   // A ResNet block on the concatenation of `parts`, of which all but the first are multiplied by `skip_scale`.
   Map Resnet(const std::string& name, const std::vector<Map>& parts, int64_t out, int level,
              const std::string& context = "", double skip_scale = 1) {
-    Names reads;
-    int64_t in = 0;
-    for (const Map& part : parts) {
-      reads.push_back(part.name);
-      in += part.channels;
-    }
+    auto [reads, in] = Joined(parts);
     reads.emplace_back("time_cond");
     if (!context.empty()) reads.push_back(context);
     const auto module = std::make_shared<ResnetBlock>(ResnetOptions{
@@ -154,9 +107,8 @@ class UnetBuilder {
         .cosine_attention = config_.cosine_sim_cross_attn(),
     });
     return AddBlock(name, name, module, reads, out, [module, count = parts.size(), skip_scale](const Tensors& in) {
-      Tensors maps = {in[0]};
-      for (size_t i = 1; i < count; ++i) maps.push_back(skip_scale == 1 ? in[i] : in[i] * skip_scale);
-      return module->Forward(ConcatChannels(maps), in[count], in.size() > count + 1 ? in.back() : at::Tensor());
+      return module->Forward(ConcatSkips(in, count, skip_scale), in[count],
+                             in.size() > count + 1 ? in.back() : at::Tensor());
     });
   }
 
@@ -173,11 +125,6 @@ class UnetBuilder {
     return Residual(name, name + ".fn.fn", x, std::make_shared<SelfAttention>(x.channels, options));
   }
 
-  Map Halve(const std::string& name, const Map& x, int64_t out) {
-    if (!config_.cross_embed_downsample()) return Layer<Downsample>(name, {x.name}, out, x.channels, out);
-    return Layer<CrossEmbed>(name, {x.name}, out, x.channels, out, config_.cross_embed_downsample_kernel_sizes(), 2);
-  }
-
   // The output of the `index`th level of the way up, at the size of `like`.
   Map Enlarged(size_t index, const Map& like) {
     const std::string name = absl::StrCat("upsample_combiner.fmap_convs.", index);
@@ -192,29 +139,6 @@ class UnetBuilder {
     return AddBlock(name, prefix, module, {x.name}, x.channels,
                     [module](const Tensors& in) { return in[0] + ToMap(module->Forward(ToTokens(in[0])), in[0]); });
   }
-
-  // A module from one map to another, on the concatenation of `reads`.
-  template <typename M, typename... Arguments>
-  Map Layer(const std::string& name, const Names& reads, int64_t channels, const Arguments&... arguments) {
-    const auto module = std::make_shared<M>(arguments...);
-    return AddBlock(name, name, module, reads, channels,
-                    [module](const Tensors& in) { return module->Forward(ConcatChannels(in)); });
-  }
-
-  Map AddBlock(const std::string& name, const std::string& prefix, const std::shared_ptr<Module>& module,
-               const Names& reads, int64_t channels, std::function<at::Tensor(const Tensors&)> function) {
-    const auto forward = [function = std::move(function)](const Tensors& in, const Rng&) {
-      return Tensors{function(in)};
-    };
-    network_.Add({name, reads, {name}, forward, module->Parameters(prefix), module});
-    return {name, channels};
-  }
-
-  const UnetConfig& config_;
-  int levels_;
-  Network network_;
-  std::vector<Map> skips_;
-  std::vector<Map> up_maps_;
 };
 
 }  // namespace

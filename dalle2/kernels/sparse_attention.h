@@ -1,0 +1,39 @@
+// Causal attention in which all tokens see a prefix, and otherwise only some of those before them. The rest are taken
+// in groups, each with the keys that any of its queries sees, so the work is dense products of gathered blocks.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "dalle2/base/constant.h"
+#include "dalle2/base/torch.h"
+
+namespace dalle2 {
+
+class SparseAttention {
+ public:
+  using Groups = std::vector<std::vector<int64_t>>;
+  // Asked only of tokens after the prefix, with key < query. A token always sees itself.
+  using Sees = std::function<bool(int64_t query, int64_t key)>;
+
+  // `groups` hold each token from `prefix` to `tokens` once, and there is at least one.
+  SparseAttention(int64_t tokens, int64_t prefix, const Groups& groups, const Sees& sees);
+
+  // All are [batch, heads, tokens, head_dim].
+  at::Tensor Attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const;
+
+  // bool [tokens, tokens]: what each query sees.
+  const at::Tensor& Mask(at::Device device) const { return mask_.On(device); }
+
+ private:
+  int64_t prefix_;
+  Constant mask_;
+  // Groups are filled up to one size.
+  Constant queries_;  // [groups * group_queries]
+  Constant keys_;     // [groups * group_keys]
+  Constant bias_;     // [groups, group_queries, group_keys]: 0 or minus infinity.
+  Constant places_;   // Of each token after the prefix, in `queries_`.
+  Constant fillers_;  // The other places there.
+};
+
+}  // namespace dalle2

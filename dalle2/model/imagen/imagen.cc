@@ -1,0 +1,127 @@
+#include "dalle2/model/imagen/imagen.h"
+
+#include <numbers>
+
+#include "dalle2/base/status.h"
+#include "dalle2/diffusion/loss.h"
+#include "dalle2/model/imagen/unet.h"
+#include "dalle2/model/unet/lowres.h"
+#include "dalle2/model/unet/options.h"
+
+namespace dalle2 {
+
+absl::StatusOr<std::unique_ptr<Imagen>> Imagen::Create(ImagenConfig config, int64_t image_size) {
+  RETURN_IF_ERROR(Under("imagen.unet.", ResolveImagenUnet(*config.mutable_unet())));
+  RETURN_IF_ERROR(CheckSizes("imagen", config, image_size));
+  if (config.sampler().cond_scale() != 1 && !CanBeGuided(config)) {
+    return BadInput("imagen.sampler.cond_scale is ", config.sampler().cond_scale(),
+                    ", but guidance needs a stage that is trained both with and without text. Set it to 1, or train "
+                    "with imagen.cond_drop_prob above 0.");
+  }
+  if (config.elucidated().sigma_min() >= config.elucidated().sigma_max())
+    return BadInput("imagen.elucidated.sigma_min must be below its sigma_max.");
+  return std::unique_ptr<Imagen>(new Imagen(std::move(config), image_size));
+}
+
+TensorMap Imagen::Text(const TensorMap& batch, const at::Tensor& keep) const {
+  if (!config_.unet().cond_on_text()) return {};
+  return {{"text_encodings", batch.at("text_encodings")}, {"keep_text", keep}};
+}
+
+// The small picture at the large one's size, in [-1, 1].
+at::Tensor Imagen::Enlarged(const TensorMap& batch) const {
+  const at::Tensor small = batch.contains("small") ? batch.at("small")
+                                                   : ShrinkPictures(batch.at("image"), config_.upsampler().from_size(),
+                                                                    config_.upsampler().nearest());
+  return at::upsample_nearest2d(small, {image_size_, image_size_}) * 2 - 1;
+}
+
+TensorMap Imagen::Lowres(const at::Tensor& large, const at::Tensor& time, const at::Tensor& noise) const {
+  ContinuousConfig process;
+  process.set_noise_schedule(config_.upsampler().noise_schedule());
+  const NoiseLevel level = NoiseLevel::AtTime(process, time);
+  return {{"lowres", level.AddNoise(large, noise)}, {"lowres_noise_level", level.condition.flatten()}};
+}
+
+Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
+  const int64_t side = config_.upsampler().has_crop_size() ? config_.upsampler().crop_size() : image_size_;
+  const std::vector<int64_t> shape = {config_.unet().channels(), side, side};
+  return PrepareWith(batch,
+                     {.level = config_.has_elucidated() ? rng.Fork("sigma").Normal() : rng.Fork("time").Uniform(),
+                      .noise = rng.Fork("noise").Normal(shape),
+                      .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.cond_drop_prob()),
+                      .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
+                      .lowres_time = rng.Fork("lowres_time").Uniform(),
+                      .lowres_noise = config_.has_upsampler() ? rng.Fork("lowres_noise").Normal(shape) : at::Tensor(),
+                      .crop_top = rng.Fork("crop_top").Integers(image_size_ - side + 1),
+                      .crop_left = rng.Fork("crop_left").Integers(image_size_ - side + 1)},
+                     infer);
+}
+
+Objective::Example Imagen::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
+  const auto cropped = [&](const at::Tensor& pictures) {
+    return config_.upsampler().has_crop_size()
+               ? CropSquares(pictures, draws.crop_top, draws.crop_left, config_.upsampler().crop_size())
+               : pictures;
+  };
+  const ElucidatedConfig& edm = config_.elucidated();
+  const NoiseLevel level = config_.has_elucidated()
+                               ? NoiseLevel::AtSigma(edm, (edm.p_mean() + edm.p_std() * draws.level).exp())
+                               : NoiseLevel::AtTime(config_.diffusion(), draws.level);
+  const at::Tensor x0 = cropped(batch.at("image")) * 2 - 1;
+  const at::Tensor noisy = level.AddNoise(x0, draws.noise);
+  Example example = {Text(batch, draws.keep_text),
+                     {{"target", level.Target(x0, draws.noise)}, {"weight", level.weight.flatten()}},
+                     config_.has_elucidated() ? ((draws.level / std::numbers::sqrt2).erf() + 1) / 2 : draws.level};
+  TensorMap& inputs = example.inputs;
+  inputs.insert({{"noisy", noisy * level.input}, {"time", level.condition.flatten()}});
+  if (config_.has_upsampler()) inputs.merge(Lowres(cropped(Enlarged(batch)), draws.lowres_time, draws.lowres_noise));
+  if (config_.unet().self_cond()) {
+    inputs["self_cond"] = at::zeros_like(noisy);
+    // What the sampler will feed back: a bounded estimate of x_0.
+    if (draws.self_condition) inputs["self_cond"] = level.EstimateStart(noisy, infer(inputs).at("output")).clamp(-1, 1);
+  }
+  return example;
+}
+
+at::Tensor Imagen::Loss(const TensorMap& outputs, const TensorMap& targets) const {
+  return MeanError(config_.diffusion().loss_type(), outputs.at("output").to(at::kFloat), targets.at("target")) *
+         targets.at("weight");
+}
+
+at::Tensor Imagen::Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
+  const auto noise = [&](std::string_view purpose, int64_t index) {
+    return rng.Fork(purpose).Fork(index).Normal({config_.unet().channels(), image_size_, image_size_});
+  };
+  return DrawWith(batch, batch.contains("init_noise") ? batch.at("init_noise") : noise("start", 0), noise, infer,
+                  inpaint_repeats);
+}
+
+at::Tensor Imagen::DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
+                            const InferFn& infer, int inpaint_repeats) const {
+  const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
+  TensorMap kept = Text(batch, keep);
+  TensorMap dropped = Text(batch, ~keep);
+  if (config_.has_upsampler()) {
+    const at::Tensor time = at::full({start.size(0)}, config_.upsampler().sample_noise_level(), start.options());
+    for (const auto& [name, value] : Lowres(Enlarged(batch), time, noise("lowres", 0)))
+      kept[name] = dropped[name] = value;
+  }
+  const ImagenSamplerConfig& sampler = config_.sampler();
+  const Denoiser denoiser = GuidedDenoiser(infer, kept, dropped, sampler.cond_scale(), config_.unet().self_cond(),
+                                           sampler.keep_parallel_frac());
+  const Estimator estimate = [&](const at::Tensor& noisy, const NoiseLevel& level, const at::Tensor& last_start) {
+    const at::Tensor x0 =
+        level.EstimateStart(noisy, denoiser(noisy * level.input, level.condition.flatten(), last_start));
+    return Threshold(
+        x0, sampler.dynamic_thresholding() ? std::optional(sampler.dynamic_thresholding_percentile()) : std::nullopt);
+  };
+  const KnownPart known = KnownPartOf(batch, image_size_, inpaint_repeats);
+  const auto steps = [&](int usual) { return sampler.has_steps() ? sampler.steps() : usual; };
+  const at::Tensor drawn = config_.has_elucidated()
+                               ? SampleByHeun(config_.elucidated(), steps(32), estimate, start, noise, known)
+                               : SampleAncestrally(config_.diffusion(), steps(1000), estimate, start, noise, known);
+  return (drawn + 1) / 2;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,34 @@
+#include "dalle2/model/vae/vae.h"
+
+#include <cmath>
+
+#include "dalle2/nn/layers.h"
+
+namespace dalle2 {
+
+at::Tensor Vae::Run(const Steps& steps, at::Tensor x) {
+  for (const Step& step : steps) x = step.run(x);
+  return x;
+}
+
+void Vae::Then(Steps& steps, std::function<at::Tensor(const at::Tensor&)> next) {
+  steps.back().run = [first = steps.back().run, next = std::move(next)](const at::Tensor& x) { return next(first(x)); };
+}
+
+at::Tensor Vae::Doubled(const at::Tensor& map) {
+  return at::upsample_nearest2d(map, {2 * map.size(2), 2 * map.size(3)});
+}
+
+at::Tensor Vae::Scores(const at::Tensor& encoded) const { return ToTokens(encoded); }
+
+at::Tensor Vae::Nearness(const at::Tensor& latent) const {
+  // Minus half the squared distance, but for the latent's own length.
+  return at::linear(ToTokens(latent), Codebook(), Codebook().square().sum(1) / -2);
+}
+
+at::Tensor Vae::Embed(const at::Tensor& tokens) const {
+  const int64_t side = std::llround(std::sqrt(tokens.size(1)));
+  return at::embedding(Codebook(), tokens.unflatten(1, {side, side})).permute({0, 3, 1, 2});
+}
+
+}  // namespace dalle2

@@ -1,0 +1,72 @@
+// Between pictures, [batch, channels, size, size] in [0, 1], and grids of tokens. A latent is a grid of vectors like
+// the codebook's, as a feature map.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "dalle2/base/torch.h"
+#include "dalle2/nn/module.h"
+
+namespace dalle2 {
+
+class Vae : public Module {
+ public:
+  struct Shape {
+    int64_t tokens;
+    int64_t latent_dim;
+    int64_t stride;  // Pixels on each side of a token.
+    int64_t channels;
+  };
+  // A part of the encoder or the decoder. Its parameters are those whose names begin with its own.
+  struct Step {
+    std::string name;
+    std::function<at::Tensor(const at::Tensor&)> run;
+  };
+
+  const Shape& shape() const { return shape_; }
+
+  // A feature map, from which the tokens are chosen.
+  at::Tensor Encode(const at::Tensor& pictures) const { return Run(encoder_, pictures); }
+  // int64 [batch, places], row by row.
+  at::Tensor Tokenize(const at::Tensor& pictures) const { return Scores(Encode(pictures)).argmax(2); }
+  at::Tensor Decode(const at::Tensor& tokens) const { return Run(decoder_, Embed(tokens)).clamp(0, 1); }
+
+  virtual at::Tensor Latent(const at::Tensor& pictures) const { return Embed(Tokenize(pictures)); }
+  // Each vector is first moved to the nearest of the codebook.
+  at::Tensor DecodeLatent(const at::Tensor& latent) const { return Decode(Nearness(latent).argmax(2)); }
+
+ protected:
+  using Steps = std::vector<Step>;
+
+  explicit Vae(const Shape& shape) : shape_(shape) {}
+
+  static at::Tensor Run(const Steps& steps, at::Tensor x);
+
+  // Adds a child that maps a feature map to another, as a step.
+  template <typename Child, typename... Arguments>
+  void Append(Steps& steps, const std::string& name, const Arguments&... arguments) {
+    const Child* child = Add<Child>(name, arguments...);
+    steps.push_back({name, [child](const at::Tensor& x) { return child->Forward(x); }});
+  }
+  // Adds to the last step.
+  static void Then(Steps& steps, std::function<at::Tensor(const at::Tensor&)> next);
+  static at::Tensor Doubled(const at::Tensor& map);
+
+  // [tokens, latent_dim]
+  virtual at::Tensor Codebook() const = 0;
+  // From the encoder's output to [batch, places, tokens]. The highest is chosen.
+  virtual at::Tensor Scores(const at::Tensor& encoded) const;
+  at::Tensor Nearness(const at::Tensor& latent) const;
+
+  Steps encoder_;
+  Steps decoder_;
+
+ private:
+  at::Tensor Embed(const at::Tensor& tokens) const;
+
+  Shape shape_;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,39 @@
+// The T5 that encoder.t5 names, for inference.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/data/layout.h"
+#include "dalle2/distributed/executor.h"
+
+namespace dalle2 {
+
+class FrozenT5 {
+ public:
+  static absl::StatusOr<std::shared_ptr<const FrozenT5>> Load(const EncoderConfig& encoder);
+  // Only downloads it, if it is on the hub. Returns where it is.
+  static absl::StatusOr<Path> Fetch(const EncoderConfig& encoder);
+
+  const std::vector<FrozenModel>& identity() const { return identity_; }
+  int64_t dim() const { return dim_; }
+
+  // Gives `spec` the tokenizer. It is an error if the encodings have another length than `spec` wants.
+  absl::Status Offer(SampleSpec& spec) const;
+
+  // Replaces `tokens` by `text_encodings`, which are only as many as the longest of `token_counts`. T5 overflows in
+  // fp16, and then runs in fp32.
+  TensorMap Encode(TensorMap batch, Executor::Options options) const;
+
+ private:
+  FrozenT5() = default;
+
+  int64_t dim_ = 0;
+  std::unique_ptr<Tokenizer> tokenizer_;
+  Network network_;
+  std::vector<FrozenModel> identity_;
+};
+
+}  // namespace dalle2

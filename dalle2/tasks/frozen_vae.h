@@ -1,0 +1,40 @@
+// The VAE that encoder.vae names, for inference. It runs in fp32, so that a picture's tokens do not depend on the
+// precision.
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/io/file.h"
+#include "dalle2/model/vae/vae.h"
+
+namespace dalle2 {
+
+class FrozenVae {
+ public:
+  // `run_folder` is that of the run whose config names it.
+  static absl::StatusOr<std::shared_ptr<const FrozenVae>> Load(const std::string& name, const Path& run_folder);
+
+  // Of the run that trained or imported it.
+  const Config& config() const { return config_; }
+  const FrozenModel& identity() const { return identity_; }
+  const Vae::Shape& shape() const { return vae_->shape(); }
+  TensorMap weights() const;
+
+  // It moves to the device when it is first used.
+  const Vae& On(at::Device device) const;
+
+  // Whether the model of this config can use it. An error says what to set.
+  absl::Status CheckFits(const Config& config) const;
+
+ private:
+  FrozenVae() = default;
+
+  Config config_;
+  std::unique_ptr<Vae> vae_;
+  FrozenModel identity_;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,96 @@
+// Imagen, through the commands.
+
+#include "dalle2/compat/weights_file.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/tasks/task_factory.h"
+#include "dalle2/testing/files.h"
+#include "dalle2/testing/recording.h"
+#include "dalle2/testing/status.h"
+#include "dalle2/tests/runs.h"
+#include "dalle2/tracking/pictures.h"
+
+namespace dalle2 {
+namespace {
+
+class ImagenRunTest : public RunTest {
+ protected:
+  ImagenRunTest() : RunTest("imagen") {}
+
+  Finished Sample(const std::string& list, const Arguments& more) const {
+    return Execute("sample", Arguments{"--checkpoint", list, "--out", root / "out.npy"} + more);
+  }
+};
+
+TEST_F(ImagenRunTest, StagesFromTheirOwnJobsDrawTogether) {
+  for (int i = 0; i < 12; ++i) {
+    ASSERT_OK(
+        WritePicture(root / "folder/imgs" / absl::StrCat(i, ".png"), Pattern(absl::StrCat(i), {3, 10 + i, 16}).abs()));
+    Put(root / "folder/tags" / absl::StrCat(i, ".txt"), absl::StrCat("red, circle, ", i));
+  }
+  const Arguments tags = {"data.url=" + (root / "folder").string(), "data.index_dir=" + root.string(),
+                          "data.random_crop=", "data.fit=pad", "data.captions.shuffle_tags=true"};
+  ASSERT_THAT(Train("base", tags + Arguments{"train.steps=3"}), Ends(0, "T5 encodes the captions"));
+  ASSERT_THAT(Train("large", AsFamily("elucidated") + Arguments{"train.steps=3"}), Ends(0, "step_3.png"));
+  const std::string both = absl::StrCat((root / "large").string(), ",", (root / "base").string());
+  const auto drawn = [&](const std::string& list, const Arguments& more) {
+    EXPECT_THAT(Sample(list, more), Ends(0, "Wrote"));
+    return LoadNpy(root / "out.npy");
+  };
+  const at::Tensor large = drawn(both, {"--prompt=a red circle", "--steps=2,3"});
+  EXPECT_EQ(large.sizes(), at::IntArrayRef({1, 3, 16, 16}));
+  const std::string small = SaveNpy(root / "small.npy", drawn(root / "base", {"--prompt=a red circle", "--steps=2"}));
+  EXPECT_TRUE(at::equal(drawn(root / "large", {"--prompt=a red circle", "--upsample", small}), large));
+  EXPECT_FALSE(at::equal(drawn(both, {"--prompt=a blue square", "--steps=2,3"}), large));
+
+  EXPECT_THAT(Sample(both, {"--prompt=a", "encoder.t5=" + TinyT5("other").string()}), Ends(2, "another, the T5"));
+  EXPECT_THAT(Sample(root / "base", {"--prompt=a", "imagen.elucidated.rho=3"}), Ends(2, "was not trained as"));
+  EXPECT_THAT(Sample(root / "large", {"--prompt=a"}), Ends(2, "is an upsampler"));
+  EXPECT_THAT(Train("refused", {"imagen.unet.text_embed_dim=12"}), Ends(2, "Set imagen.unet.text_embed_dim=8"));
+  EXPECT_THAT(Train("refused", {"encoder.t5="}), Ends(2, "encoder.t5"));
+}
+
+TEST_F(ImagenRunTest, StoredEncodingsGiveTheRunToSixteenBits) {
+  ASSERT_THAT(Execute("embed", {"--config", root / "tiny.textproto", "--out", root / "t5", "--nproc=2"}),
+              Ends(0, "Wrote"));
+  ASSERT_THAT(Train("live", {"train.steps=4"}), Ends(0, ""));
+  const Arguments stored = {"train.steps=4", "data.text_embeddings_url=" + (root / "t5").string()};
+  ASSERT_THAT(Train("stored", stored + Arguments{"encoder.t5="}), Ends(0, ""));
+  for (const auto& [step, norm] : Metric(root / "live", "grad_norm"))
+    EXPECT_NEAR(Metric(root / "stored", "grad_norm").at(step), norm, 1e-3 * norm);
+  EXPECT_THAT(Sample(root / "stored", {"--prompt=a red circle"}), Ends(0, "")) << "the files say which T5 made them";
+  EXPECT_THAT(Train("refused", stored + Arguments{"encoder.t5=" + TinyT5("other").string()}),
+              Ends(2, "another, the T5"));
+}
+
+TEST_F(ImagenRunTest, WeightsComeFromPythonAndGoBack) {
+  const Path files = "dalle2/tests/testdata/dalle";
+  const std::string text =
+      R"(imagen { unet { dim: 4 dim_mults: 1 attn_heads: 2 attn_dim_head: 4 max_text_len: 3 text_embed_dim: 4 use_linear_cross_attn: true
+      attn_pool_text: false init_cross_embed_kernel_sizes: [1, 3] } } data { image_size: 4 } train { steps: 1 global_batch_size: 1 })";
+  Put(root / "python.textproto", text);
+  ASSERT_THAT(Execute("convert", {"import", "--from", files / "imagen.pt", "--config", root / "python.textproto",
+                                  "--out", root / "run"}),
+              Ends(0, "Imported"));
+  Config config;
+  ASSERT_OK(ParseText(text, "", config));
+  ASSERT_OK_AND_ASSIGN(const Task task, MakeTask(config, at::kCPU));
+  const TensorMap state = SavedState(root / "run");
+  for (const auto& [name, parameter] : task.network.Parameters()) parameter->value = state.at("ema/" + name);
+  const TensorMap inputs = {{"noisy", Pattern("noisy", {1, 3, 4, 4})},
+                            {"time", at::ones({1})},
+                            {"text_encodings", Pattern("text_encodings", {1, 2, 4})},
+                            {"keep_text", at::ones({1}, at::kBool)}};
+  EXPECT_TRUE(Close(task.network.Run(inputs, Rng(0)).at("output"),
+                    ReadWeightsFile(files / "expected.safetensors")->at("imagen"), 1e-4));
+
+  ASSERT_THAT(Execute("convert", {"export", "--checkpoint", root / "run", "--out", root / "back.safetensors"}),
+              Ends(0, ""));
+  const TensorMap back = ReadWeightsFile(root / "back.safetensors").value();
+  const TensorMap original = ReadWeightsFile(files / "imagen.pt").value();
+  EXPECT_EQ(back.size(),
+            std::ranges::count_if(original, [](const auto& entry) { return entry.first.starts_with("model."); }));
+  for (const auto& [name, tensor] : back) EXPECT_EQ(tensor.sizes(), original.at("model." + name).sizes());
+}
+
+}  // namespace
+}  // namespace dalle2
