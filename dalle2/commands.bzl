@@ -4,6 +4,7 @@ COMMANDS = [
     "convert",
     "doctor",
     "embed",
+    "evaluate",
     "inspect",
     "launch",
     "sample",

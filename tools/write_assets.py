@@ -13,7 +13,7 @@ def definition(name: str, data: bytes) -> str:
     return f'std::string_view dalle2::{name}() {{ return {{"{text}", {len(data)}}}; }}'
 
 
-def main(prefix: Path) -> None:
+def main(prefix: Path, follower: Path) -> None:
     (vocabulary,) = prefix.rglob("bpe_simple_vocab_16e6.txt.gz")
     merges = gzip.decompress(vocabulary.read_bytes()).split(b"\n")[1 : 1 + CLIP_MERGES]
     entities = "".join(f"{name}\0{text}\0" for name, text in sorted(html.entities.html5.items()))
@@ -21,7 +21,11 @@ def main(prefix: Path) -> None:
     print(definition("ClipMerges", b"\n".join(merges)))
     print(definition("HtmlEntities", entities.encode()))
     print(definition("LabelFont", (prefix / "fonts/DejaVuSans.ttf").read_bytes()))
+    for net in "alex", "vgg", "squeeze":
+        (file,) = prefix.rglob(f"lpips_models/{net}.pth")
+        print(definition(f"LpipsOf{net.title()}", file.read_bytes()))
+    print(definition("WandbScript", follower.read_bytes()))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(*map(Path, sys.argv[1:]))

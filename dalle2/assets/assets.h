@@ -14,4 +14,12 @@ std::string_view HtmlEntities();
 // DejaVu Sans, as TrueType.
 std::string_view LabelFont();
 
+// LPIPS's weights of each channel of torchvision's networks, as files of torch.save (BSD licence, Zhang et al.).
+std::string_view LpipsOfAlex();
+std::string_view LpipsOfVgg();
+std::string_view LpipsOfSqueeze();
+
+// The source of follow_wandb.py.
+std::string_view WandbScript();
+
 }  // namespace dalle2

@@ -28,4 +28,10 @@ inline std::string Lookup(const Environment& environment, std::string_view name)
   return found == environment.end() ? "" : found->second;
 }
 
+// Where programs keep what they can make again.
+inline std::string CacheHome(const Environment& environment) {
+  const std::string given = Lookup(environment, "XDG_CACHE_HOME");
+  return given.empty() ? Lookup(environment, "HOME") + "/.cache" : given;
+}
+
 }  // namespace dalle2

@@ -4,6 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -40,6 +41,16 @@ absl::Status CheckpointHistory::Prune(int keep, const std::function<bool(int64_t
   return absl::OkStatus();
 }
 
+void CheckpointHistory::MarkBest(int64_t step) const {
+  const Path link = root_.parent_path() / "best";
+  std::error_code error;
+  if (std::filesystem::is_symlink(link, error)) std::filesystem::remove(link, error);
+  if (step < 0) return;
+  std::filesystem::create_directory_symlink(root_.filename() / Folder(step).filename(), link, error);
+  LOG_IF(WARNING, error) << "cannot make " << link.string() << " a link to step " << step << ": " << error.message()
+                         << ".";
+}
+
 absl::StatusOr<Path> CheckpointHistory::SetAside(int64_t step) const {
   Path aside = root_ / absl::StrCat("damaged_", step);
   while (Exists(aside)) aside += "_again";
@@ -52,6 +63,10 @@ Path ResolveStage(std::string_view name, const Path& run_folder) {
 }
 
 absl::StatusOr<Path> FindCheckpoint(const Path& path) {
+  std::error_code error;
+  if (const Path link = (path / "").parent_path();
+      link.filename() == "best" && std::filesystem::is_symlink(link, error) && Exists(link / "manifest.textproto"))
+    return link.parent_path() / std::filesystem::read_symlink(link, error);
   if (Exists(path / "manifest.textproto")) return path;
   for (const Path& run : {path, path / ".."}) {
     if (run != path && (path / "").parent_path().filename() != "checkpoints") break;

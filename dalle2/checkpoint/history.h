@@ -26,6 +26,8 @@ class CheckpointHistory {
 
   // Deletes all but the newest `keep`, of which 0 keeps all, and those that are `wanted`.
   absl::Status Prune(int keep, const std::function<bool(int64_t step)>& wanted) const;
+  // Makes DIR/best a link to that checkpoint, or with -1 removes the link.
+  void MarkBest(int64_t step) const;
   // Renames a damaged checkpoint, which its owner may still want to look at. Returns the new name.
   absl::StatusOr<Path> SetAside(int64_t step) const;
 

@@ -12,6 +12,7 @@
 #include "dalle2/data/packing.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/tasks/feed.h"
+#include "dalle2/tasks/judges.h"
 #include "dalle2/tasks/task_factory.h"
 #include "gflags/gflags.h"
 
@@ -119,7 +120,10 @@ absl::Status Fetch(const Strings& overrides) {
   std::vector<absl::StatusOr<Path>> folders;
   if (!encoder.clip().empty()) folders.push_back(FrozenClip::Fetch(encoder, ""));
   if (!encoder.t5().empty()) folders.push_back(FrozenT5::Fetch(encoder));
-  if (folders.empty()) return BadInput("there is nothing to fetch. Name a CLIP or a T5, as in encoder.clip=ViT-L/14.");
+  ASSIGN_OR_RETURN(const std::vector<Path> judges, FetchJudges(config, ""));
+  folders.insert(folders.end(), judges.begin(), judges.end());
+  if (folders.empty())
+    return BadInput("there is nothing to fetch. Name a CLIP, a T5 or a score, as in encoder.clip=ViT-L/14.");
   for (const absl::StatusOr<Path>& folder : folders) {
     RETURN_IF_ERROR(folder.status());
     std::cout << folder->string() << "\n";

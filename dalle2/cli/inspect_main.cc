@@ -16,6 +16,7 @@
 #include "dalle2/tasks/feed.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/tracking/progress.h"
+#include "dalle2/tracking/tracker.h"
 #include "gflags/gflags.h"
 #include "nlohmann/json.hpp"
 
@@ -24,27 +25,29 @@ DEFINE_string(stage, "", "The stage of a recipe.");
 DEFINE_bool(json, false, "Print the report as JSON, with up to a thousand names for each reason to skip.");
 DEFINE_string(dump, "", "A folder for the first 64 samples as the model would see them: N.png, N.txt and N.npy.");
 DEFINE_int32(batches, 0, "Only time this many training batches, after the first.");
+DEFINE_string(report, "", "Only write the report.html of the run in this folder anew.");
 DEFINE_string(checkpoint, "", "Describe these checkpoints instead, and verify their checksums.");
 
 namespace dalle2 {
 namespace {
 
-using Report = nlohmann::ordered_json;
+using Description = nlohmann::ordered_json;
 
 constexpr std::string_view kHelp =
     R"(Reads a data set through without training, and says what can be used and what cannot. Or describes a checkpoint.
 
 Usage:    dalle2 inspect [--config=FILE] [--json] [--dump=DIR] [key=value ...]
           dalle2 inspect --checkpoint=DIR [--json]
+          dalle2 inspect --report=DIR
 Example:  dalle2 inspect data.url=pictures data.image_size=64 --dump=seen
 )";
 
-std::string Plain(const Report& value) {
+std::string Plain(const Description& value) {
   if (value.is_number_integer()) return WithCommas(value.get<int64_t>());
   return value.is_string() ? value.get<std::string>() : value.dump();
 }
 
-void PrintLines(const Report& report, const std::string& indent) {
+void PrintLines(const Description& report, const std::string& indent) {
   for (const auto& [key, value] : report.items()) {
     if (value.empty()) continue;
     std::cout << indent << key << ":" << (value.is_structured() ? "" : " " + Plain(value)) << "\n";
@@ -54,12 +57,12 @@ void PrintLines(const Report& report, const std::string& indent) {
   }
 }
 
-void Print(const Report& report) {
+void Print(const Description& report) {
   if (!FLAGS_json) return PrintLines(report, "");
-  std::cout << report.dump(1, ' ', false, Report::error_handler_t::replace) << "\n";
+  std::cout << report.dump(1, ' ', false, Description::error_handler_t::replace) << "\n";
 }
 
-absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
+absl::StatusOr<Description> DescribeCheckpoint(const Path& folder) {
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
   const Manifest& manifest = reader.manifest();
   RETURN_IF_ERROR(reader.Verify());
@@ -68,14 +71,15 @@ absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
     parameters += stored.name().starts_with("weights/") ? c10::multiply_integers(stored.shape()) : 0;
   const Config& config = manifest.config();
   const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
-  Report report = {{"model", config.decoder().has_upsampler() || config.imagen().has_upsampler() || model == nullptr
-                                 ? "upsampler"
-                                 : model->name()},
-                   {"parameters", parameters},
-                   {"step", manifest.step()},
-                   {"samples", manifest.step() * config.train().global_batch_size()},
-                   {"ema", config.ema().enabled()},
-                   {"build", manifest.build()}};
+  Description report = {
+      {"model", config.decoder().has_upsampler() || config.imagen().has_upsampler() || model == nullptr
+                    ? "upsampler"
+                    : model->name()},
+      {"parameters", parameters},
+      {"step", manifest.step()},
+      {"samples", manifest.step() * config.train().global_batch_size()},
+      {"ema", config.ema().enabled()},
+      {"build", manifest.build()}};
   if (manifest.has_val_loss()) report["val_loss"] = manifest.val_loss();
   if (!config.has_prior()) report["image_size"] = config.data().image_size();
   for (const FrozenModel& frozen : manifest.frozen())
@@ -84,10 +88,10 @@ absl::StatusOr<Report> DescribeCheckpoint(const Path& folder) {
   return report;
 }
 
-Report Quantiles(const std::map<int, int64_t>& counts) {
+Description Quantiles(const std::map<int, int64_t>& counts) {
   int64_t total = 0;
   for (const auto& [value, count] : counts) total += count;
-  Report report = Report::object();
+  Description report = Description::object();
   for (const auto& [name, share] : {std::pair{"least", 0.0}, {"tenth", 0.1}, {"median", 0.5}, {"most", 1.0}}) {
     auto before = static_cast<int64_t>(share * static_cast<double>(total - 1));
     for (auto entry = counts.begin(); entry != counts.end() && before >= 0; before -= (entry++)->second)
@@ -96,18 +100,18 @@ Report Quantiles(const std::map<int, int64_t>& counts) {
   return report;
 }
 
-absl::StatusOr<Report> SurveyAll(const Collection& collection, int threads) {
+absl::StatusOr<Description> SurveyAll(const Collection& collection, int threads) {
   RETURN_IF_ERROR(collection.Check());
   ASSIGN_OR_RETURN(const Survey survey, SurveyData(collection, threads));
-  Report report;
+  Description report;
   for (const std::unique_ptr<Layout>& layout : collection.layouts) report["sources"].push_back(layout->Describe());
   report.update({{"samples", survey.samples},
                  {"captioned", survey.captioned},
                  {"splits", survey.by_split},
                  {"formats", survey.formats},
                  {"shorter_side", Quantiles(survey.shorter_sides)},
-                 {"skipped", Report::object()},
-                 {"skipped_names", Report::object()}});
+                 {"skipped", Description::object()},
+                 {"skipped_names", Description::object()}});
   if (collection.layouts[0]->spec().always_tokens) report["captions_cut"] = survey.captions_cut;
   for (auto& [kind, tally] : collection.context->skipped.Tallies()) {
     std::ranges::sort(tally.first);
@@ -119,8 +123,8 @@ absl::StatusOr<Report> SurveyAll(const Collection& collection, int threads) {
   return report;
 }
 
-absl::StatusOr<Report> TimeBatches(Collection collection, const Config& config, int threads,
-                                   const Stopwatch& since_start) {
+absl::StatusOr<Description> TimeBatches(Collection collection, const Config& config, int threads,
+                                        const Stopwatch& since_start) {
   const TrainConfig& train = config.train();
   const int64_t size = train.has_global_batch_size() || train.has_batch_size_per_rank()
                            ? std::max(train.global_batch_size(), train.batch_size_per_rank())
@@ -132,13 +136,13 @@ absl::StatusOr<Report> TimeBatches(Collection collection, const Config& config, 
   const double first = since_start.Seconds();
   const Stopwatch time;
   for (int i = 0; i < FLAGS_batches; ++i) RETURN_IF_ERROR(source->Next().status());
-  return Report{{"samples", size * FLAGS_batches},
-                {"threads", threads},
-                {"first_batch_s", first},
-                {"samples_per_s", static_cast<double>(size * FLAGS_batches) / time.Seconds()}};
+  return Description{{"samples", size * FLAGS_batches},
+                     {"threads", threads},
+                     {"first_batch_s", first},
+                     {"samples_per_s", static_cast<double>(size * FLAGS_batches) / time.Seconds()}};
 }
 
-absl::StatusOr<Report> InspectData(Config config, const Path& scratch) {
+absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
   const Stopwatch since_start;
   SampleSpec spec = SpecOf(config);
   spec.captions = FLAGS_batches == 0 || config.model_case() == Config::MODEL_NOT_SET;
@@ -177,11 +181,19 @@ absl::StatusOr<Report> InspectData(Config config, const Path& scratch) {
 
 absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
   if (FLAGS_batches < 0) return BadInput("--batches must be at least 1.");
+  if (!FLAGS_report.empty()) {
+    if (!overrides.empty() || FLAGS_batches > 0 || FLAGS_json ||
+        !absl::StrCat(FLAGS_config, FLAGS_stage, FLAGS_dump, FLAGS_checkpoint).empty())
+      return BadInput("--report goes with nothing else.");
+    RETURN_IF_ERROR(WriteReport(FLAGS_report));
+    LOG(INFO) << "Wrote " << (Path(FLAGS_report) / "report.html").string() << ".";
+    return kExitDone;
+  }
   if (!FLAGS_checkpoint.empty()) {
     if (!overrides.empty() || FLAGS_batches > 0 || !absl::StrCat(FLAGS_config, FLAGS_stage, FLAGS_dump).empty())
       return BadInput("--checkpoint goes only with --json.");
     ASSIGN_OR_RETURN(const std::vector<Path> folders, FindCheckpoints(FLAGS_checkpoint));
-    Report report;
+    Description report;
     for (const Path& folder : folders) {
       ASSIGN_OR_RETURN(report[folder.string()], DescribeCheckpoint(folder));
     }
@@ -194,7 +206,7 @@ absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
     scratch = std::filesystem::temp_directory_path() / "dalle2-XXXXXX";
     if (mkdtemp(scratch.data()) == nullptr) return FileError("create", scratch, errno);
   }
-  const absl::StatusOr<Report> report = InspectData(config, scratch);
+  const absl::StatusOr<Description> report = InspectData(config, scratch);
   if (!scratch.empty()) RemoveTree(scratch).IgnoreError();
   RETURN_IF_ERROR(report.status());
   Print(*report);

@@ -5,6 +5,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/tasks/drawing.h"
+#include "dalle2/tasks/judges.h"
 #include "dalle2/tasks/picture_output.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/training/run_folder.h"
@@ -15,9 +16,10 @@ namespace {
 // The ranks take these once, when they meet.
 std::string JobSettings(const Config& config) {
   const TrainConfig& train = config.train();
-  return absl::StrJoin(std::vector<int>{train.device(), train.threads(), train.precision(), config.data().threads(),
-                                        config.parallel().timeout_s(), config.parallel().require_efa() ? 1 : 0},
-                       " ");
+  return absl::StrJoin(
+      std::vector<int>{train.device(), train.threads(), train.precision(), config.data().threads(),
+                       config.parallel().timeout_s(), config.parallel().require_efa() ? 1 : 0, train.tf32() ? 1 : 0},
+      " ");
 }
 
 absl::Status InStage(const Recipe::Stage& stage, const absl::Status& status) {
@@ -28,7 +30,7 @@ absl::Status CheckReferences(const Recipe& recipe, const Recipe::Stage& stage) {
   const auto own = std::ranges::find(recipe.stage(), stage.name(), &Recipe::Stage::name);
   const Config& config = stage.config();
   std::vector<std::string> names = EncoderNames(EncodersInUse(config));
-  names.push_back(config.train().init_from());
+  names.insert(names.end(), {config.train().init_from(), config.evaluate().clip_score().clip()});
   for (std::string_view name : names) {
     if (stage.name().empty() || !absl::ConsumePrefix(&name, "stage:")) continue;
     if (std::ranges::find(recipe.stage().begin(), own, name, &Recipe::Stage::name) == own)
@@ -66,6 +68,7 @@ absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recip
       const Path folder = options.folder / stage.name();
       ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
       RETURN_IF_ERROR(InStage(stage, SettleConfig(task.config, earlier, job.group->size(), folder)));
+      RETURN_IF_ERROR(InStage(stage, FetchJudges(stage.config(), folder).status()));
     }
     return WriteRecipe(options.folder, recipe);
   }));

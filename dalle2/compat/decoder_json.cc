@@ -258,8 +258,27 @@ bool TranslateTrain(JsonSection train, const Stage& stage, Config& config) {
 }
 
 void TranslateEvaluate(JsonSection evaluate) {
-  for (const auto* key : {"n_evaluation_samples", "FID", "IS", "KID", "LPIPS"})
-    evaluate.NoEffect(key, "only the validation loss and the grids are computed so far.");
+  evaluate.Map("n_evaluation_samples", "evaluate.samples");
+  for (const auto& [key, ours] : {std::pair{"FID", "fid"},
+                                  {"KID", "kid"},
+                                  {"IS", "inception_score"},
+                                  {"LPIPS", "lpips"},
+                                  {"clip_score", "clip_score"},
+                                  {"fd_dinov2", "fd_dinov2"}}) {
+    if (evaluate.Take(key).is_null()) continue;
+    const std::string field = absl::StrCat("evaluate.", ours);
+    evaluate.Set(key, "{}", field);
+    JsonSection metric = evaluate.Section(key);
+    const Json::json_pointer feature("/feature");
+    if (metric.object().contains(feature) && metric.object()[feature] == "logits_unbiased" &&
+        std::string_view(key) == "IS")
+      metric.Take("feature");
+    metric.MapTheRest(*EvaluateConfig::descriptor()->FindFieldByName(ours)->message_type(), field + ".");
+    for (const auto* unused :
+         {"normalize", "reset_real_features", "sync_on_compute", "dist_sync_on_step", "compute_on_cpu"})
+      metric.NoEffect(unused, "the pictures' range is known, and their features are gathered from all ranks.");
+    metric.Finish();
+  }
   evaluate.Finish();
 }
 
@@ -277,7 +296,7 @@ absl::StatusOr<Recipe> TranslateDecoderJson(const Json& json, std::vector<std::s
     TranslateData(root.Section("data"), stage, out.config);
     const bool trained = TranslateTrain(root.Section("train"), stage, out.config);
     TranslateEvaluate(root.Section("evaluate"));
-    TranslateTracker(root);
+    TranslateTracker(root, out.config);
     root.Finish();
     RETURN_IF_ERROR(out.status);
     for (const std::string& note : out.notes) {

@@ -84,7 +84,7 @@ absl::StatusOr<Config> TranslatePriorJson(const Json& json, std::vector<std::str
   TranslatePrior(root.Section("prior"), out.config);
   TranslateData(root.Section("data"), out.config);
   TranslateTrain(root.Section("train"), out.config);
-  TranslateTracker(root);
+  TranslateTracker(root, out.config);
   root.Finish();
   RETURN_IF_ERROR(out.status);
   notes.insert(notes.end(), out.notes.begin(), out.notes.end());

@@ -14,6 +14,25 @@ void TranslateLoad(JsonSection load, const std::string& source_key) {
   }
 }
 
+void TranslateLog(JsonSection& log, const std::string& type_key, Config& config) {
+  const Json& type = log.Take(type_key);
+  if (!type.is_null() && type != "console" && type != "wandb") log.Refuse(type_key, "must be console or wandb.");
+  if (type == "wandb") config.mutable_tracker()->mutable_wandb();
+  for (const auto& [key, ours] : {std::pair{"wandb_entity", "entity"},
+                                  {"wandb_project", "project"},
+                                  {"wandb_run_id", "id"},
+                                  {"wandb_run_name", "name"}}) {
+    if (type != "wandb") {
+      log.NoEffect(key, absl::StrCat(type_key, " is not wandb."));
+    } else if (log.Take(key) != "") {
+      log.Map(key, absl::StrCat("tracker.wandb.", ours));
+    }
+  }
+  for (const auto* key : {"resume", "auto_resume", "wandb_resume"})
+    log.NoEffect(key, "a run that resumes always goes on with its W&B run.");
+  log.NoEffect("verbose", "the console always shows the progress.");
+}
+
 }  // namespace
 
 void TranslateClip(JsonSection& model, Config& config) {
@@ -56,17 +75,31 @@ void TranslateOptimizer(JsonSection& train, size_t stage, Config& config) {
   if (train.Bool("amp", train.Take("amp"), false)) config.mutable_train()->set_precision(TrainConfig::amp);
 }
 
-void TranslateTracker(JsonSection& root) {
+void TranslateTracker(JsonSection& root, Config& config) {
   TranslateLoad(root.Section("load"), "source");
   JsonSection tracker = root.Section("tracker");
   TranslateLoad(tracker.Section("load"), "load_from");
   for (const auto* key : {"data_path", "overwrite_data_path"})
     tracker.NoEffect(key, "everything goes into --output_dir.");
-  const std::string_view no_tracker = "metrics go to the console and to metrics.jsonl only, so far.";
-  if (tracker.Section("log").Take("log_type") != "console") tracker.NoEffect("log", no_tracker);
-  for (const auto* key : {"tracker_type", "wandb_entity", "wandb_project", "wandb_run_id", "verbose"})
-    tracker.NoEffect(key, no_tracker);
-  if (!tracker.Take("save").empty()) tracker.NoEffect("save", "checkpoints go into --output_dir only.");
+  // Older releases had these at the top.
+  TranslateLog(tracker, "tracker_type", config);
+  JsonSection log = tracker.Section("log");
+  TranslateLog(log, "log_type", config);
+  log.Finish();
+  const Json& save = tracker.Take("save");
+  for (const Json& one : save.is_array() ? save : Json::array({save})) {
+    const Json place = one.is_object() ? one.value("save_to", Json("local")) : Json();
+    if (place == "wandb") {
+      config.mutable_tracker()->mutable_wandb()->set_upload_checkpoints(true);
+      if (one.size() > 1)
+        tracker.Note("save", "uploads each new checkpoint to the run's own W&B run. Its other keys have no effect.");
+    } else if (!one.is_null()) {
+      tracker.Note(
+          "save",
+          absl::StrCat("to ", place.dump(),
+                       " has no effect: checkpoints go into --output_dir, and to W&B or checkpoint.mirror_url."));
+    }
+  }
   tracker.Finish();
 }
 

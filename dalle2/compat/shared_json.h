@@ -8,7 +8,7 @@ namespace dalle2 {
 // Each takes the section that holds it.
 void TranslateClip(JsonSection& model, Config& config);
 void TranslateSplits(JsonSection& data);
-void TranslateTracker(JsonSection& root);
+void TranslateTracker(JsonSection& root, Config& config);
 
 // Of the `train` section.
 void TranslateOptimizer(JsonSection& train, size_t stage, Config& config);

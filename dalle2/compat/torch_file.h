@@ -15,6 +15,8 @@ namespace dalle2 {
 class TorchFile {
  public:
   static absl::StatusOr<TorchFile> Open(const Path& path);
+  // The bytes of one of the older kind.
+  static absl::StatusOr<TorchFile> OpenUnzipped(std::string_view bytes);
 
   const Pickled& root() const { return pickle_.root(); }
 
@@ -22,8 +24,6 @@ class TorchFile {
   absl::StatusOr<at::Tensor> Tensor(const Pickled& value) const;
 
  private:
-  static absl::StatusOr<TorchFile> OpenUnzipped(std::string_view bytes);
-
   TorchFile(Pickle pickle, std::string folder, std::map<std::string, std::string> files)
       : pickle_(std::move(pickle)), folder_(std::move(folder)), files_(std::move(files)) {}
 

@@ -44,10 +44,7 @@ void TakeSpan(const char*& at, uint64_t count, std::span<const T>& items) {
 Path IndexPath(const Url& root, const DataConfig& config) {
   const Environment environment = CurrentEnvironment();
   Path folder = config.index_dir();
-  if (folder.empty()) {
-    const std::string cache = Lookup(environment, "XDG_CACHE_HOME");
-    folder = Path(cache.empty() ? Lookup(environment, "HOME") + "/.cache" : cache) / "dalle2/indexes";
-  }
+  if (folder.empty()) folder = Path(CacheHome(environment)) / "dalle2/indexes";
   std::error_code error;
   uint64_t key = Hash(0, std::filesystem::canonical(root.text(), error).string());
   for (const std::string& setting :

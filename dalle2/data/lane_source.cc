@@ -101,6 +101,8 @@ class LaneSource : public Source {
 
   absl::StatusOr<Pending> PickBatch(int64_t number) {
     Pending pending = {.batch = {.tensors = EmptyBatch(share_, spec_, context_.config)}};
+    if (!reading_.training && spec_.reads_captions())
+      pending.batch.tensors["caption"] = at::zeros({share_, kCaptionBytes}, at::kChar);
     const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
       const int64_t ordinal = number * reading_.global_batch + slot;

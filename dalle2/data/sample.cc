@@ -3,6 +3,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/data/captions.h"
 #include "dalle2/data/transform.h"
+#include "dalle2/text/encoding.h"
 
 namespace dalle2 {
 namespace {
@@ -26,6 +27,13 @@ absl::Status FillPictures(const Record& record, const SampleSpec& spec, const Da
 }
 
 }  // namespace
+
+std::vector<std::string> CaptionsOf(const TensorMap& batch) {
+  std::vector<std::string> captions;
+  for (int64_t row = 0; batch.contains("caption") && row < batch.at("caption").size(0); ++row)
+    captions.emplace_back(reinterpret_cast<const char*>(RowOf<int8_t>(batch, "caption", row)));
+  return captions;
+}
 
 TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config) {
   TensorMap batch;
@@ -60,6 +68,8 @@ absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const S
     if (const absl::Status filled = FillPictures(record, spec, context.config, seed, batch, row, facts); !filled.ok())
       return SkipPicture(record, filled, context);
   }
+  if (batch.contains("caption"))
+    std::ranges::copy(CutText(facts.caption, kCaptionBytes - 1), RowOf<int8_t>(batch, "caption", row));
   if (spec.always_tokens)
     facts.caption_cut = !spec.tokenizer->Encode(
         facts.caption, {RowOf<int64_t>(batch, "tokens", row), static_cast<size_t>(spec.context_length)});

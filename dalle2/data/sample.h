@@ -5,17 +5,24 @@
 //   image_embed     [samples, image_embed_dim]
 //   text_embed      [samples, text_embed_dim]
 //   text_encodings  [samples, text_tokens, text_encoding_dim]
+//   caption         int8 [samples, kCaptionBytes], padded with zeros. Only in batches that are not for training.
 #pragma once
 
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/data/layout.h"
 
 namespace dalle2 {
+
+inline constexpr int64_t kCaptionBytes = 1024;
+
+// Of a batch, or none.
+std::vector<std::string> CaptionsOf(const TensorMap& batch);
 
 TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config);
 

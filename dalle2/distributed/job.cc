@@ -134,6 +134,10 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   RETURN_IF_ERROR(Agree(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
   const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
 
+  if (choice->gpu) {
+    at::globalContext().setAllowTF32CuBLAS(config.train().tf32());
+    at::globalContext().setAllowTF32CuDNN(config.train().tf32());
+  }
   job.device = choice->device;
   job.precision = *precision;
   job.data_threads = config.data().has_threads() ? config.data().threads() : std::min(cores, 16);

@@ -141,8 +141,7 @@ Hub Hub::FromEnvironment(const Environment& environment) {
   const auto or_else = [&](const char* name, const std::string& usual) {
     return Lookup(environment, name).empty() ? usual : Lookup(environment, name);
   };
-  const Path home =
-      or_else("HF_HOME", or_else("XDG_CACHE_HOME", Lookup(environment, "HOME") + "/.cache") + "/huggingface");
+  const Path home = or_else("HF_HOME", CacheHome(environment) + "/huggingface");
   Hub hub = {or_else("HF_ENDPOINT", "https://huggingface.co"), or_else("HF_HUB_CACHE", home / "hub"),
              std::string(absl::StripAsciiWhitespace(or_else("HF_TOKEN", ReadFile(home / "token").value_or(""))))};
   const std::string offline = absl::AsciiStrToLower(Lookup(environment, "HF_HUB_OFFLINE"));

@@ -63,6 +63,9 @@ absl::StatusOr<Image> DecodeImage(std::string_view bytes);
 // Luma with the weights of ITU-R 601, as Pillow's convert("L").
 Image ToGrey(const Image& rgb);
 
+// The note of that name which EncodePng wrote, or "".
+std::string_view PngNote(std::string_view bytes, std::string_view name);
+
 std::string EncodeJpeg(const Image& image, int quality);
 // `notes` become iTXt chunks, and must be UTF-8.
 std::string EncodePng(const Image& image, const std::map<std::string, std::string>& notes = {});

@@ -67,6 +67,15 @@ absl::StatusOr<Image> DecodePng(std::string_view bytes, const Crop& crop) {
   }
 }
 
+std::string_view PngNote(std::string_view bytes, std::string_view name) {
+  // Not compressed, and in no language.
+  const std::string start = absl::StrCat("iTXt", name, std::string(5, '\0'));
+  const size_t place = bytes.substr(0, bytes.find("IDAT")).find(start);
+  if (!bytes.starts_with("\x89PNG") || place == std::string_view::npos) return "";
+  const size_t length = png_get_uint_32(reinterpret_cast<png_const_bytep>(&bytes[place - 4]));
+  return bytes.substr(place, std::max(length + 4, start.size())).substr(start.size());
+}
+
 std::string EncodePng(const Image& image, const std::map<std::string, std::string>& notes) {
   png_structp png = png_create_write_struct(PNG_LIBPNG_VER_STRING, nullptr, Throw, Ignore);
   png_infop info = png_create_info_struct(png);

@@ -4,6 +4,7 @@
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/data/dataset.h"
 #include "dalle2/data/shapes.h"
+#include "dalle2/tasks/judges.h"
 
 namespace dalle2 {
 namespace {
@@ -30,6 +31,14 @@ absl::StatusOr<Feed> OpenFeed(const Config& config, const SampleSpec& spec, cons
               << (given.always_clip_image ? "pictures " : "")
               << (given.always_clip_image && given.always_tokens ? "and the " : "")
               << (given.always_tokens ? "captions " : "") << "as they are read.";
+  }
+  ASSIGN_OR_RETURN(feed.judge, LoadJudge(config, run_folder));
+  // Captions take room in the shuffle's windows, so reading them for training too could change its order.
+  if (config.evaluate().has_clip_score() && !given.reads_captions()) {
+    SampleSpec more = given;
+    more.captions = true;
+    ASSIGN_OR_RETURN(Collection captioned, Collection::Open(opened.collection.context->config, more));
+    ASSIGN_OR_RETURN(feed.captioned, MakeDataset(std::move(captioned), config.seed()));
   }
   ASSIGN_OR_RETURN(feed.data, MakeDataset(std::move(opened.collection), config.seed()));
   return feed;

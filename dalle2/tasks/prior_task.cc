@@ -63,6 +63,11 @@ absl::StatusOr<Task> MakePriorTask(const Config& config, at::Device device) {
     return PredictForValidation(*prior, batch, rng, infer);
   };
   task.score = Similarities;
+  const auto& steps = prior->config().sampler().validation_steps();
+  for (const int count : steps) {
+    for (const char* name : {"predicted_to_image", "predicted_to_caption"})
+      task.score_names[steps.size() == 1 ? name : absl::StrCat(name, "_", count)] = true;
+  }
   return task;
 }
 

@@ -12,6 +12,7 @@
 #include "dalle2/tasks/imagen_task.h"
 #include "dalle2/tasks/prior_task.h"
 #include "dalle2/tasks/vae_task.h"
+#include "dalle2/training/monitor.h"
 #include "dalle2/training/plan.h"
 
 namespace dalle2 {
@@ -29,6 +30,12 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
     return BadInput("parallel.pipeline_stages is ", config.parallel().pipeline_stages(), ", and the network has only ",
                     blocks, " blocks. Lower it.");
   }
+  if (!task.draw && !ScoresOf(config.evaluate()).empty())
+    return BadInput(
+        "this model draws no pictures for the evaluate section to score. Leave that out, or in a recipe give it to the "
+        "stages that draw.");
+  RETURN_IF_ERROR(CheckEvaluateConfig(config.evaluate(), config.data().image_size()));
+  RETURN_IF_ERROR(Monitor::Create(task).status());
   task.on_host = [config] { return MakeTask(config, at::kCPU).value(); };
   return task;
 }

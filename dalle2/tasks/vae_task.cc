@@ -45,6 +45,7 @@ absl::StatusOr<Task> MakeVaeTask(const Config& config, at::Device /*device*/) {
                      {"error", (outputs.at("output") - batch.at("image")).square().mean({1, 2, 3})}};
   };
   task.score = [tokens = discrete.num_tokens()](const TensorMap& values) { return Scores(values, tokens); };
+  task.score_names = {{"reconstruction_mse", false}, {"codebook_use", true}, {"codebook_perplexity", true}};
   return task;
 }
 

@@ -52,6 +52,15 @@ void BindPatternWeights(const std::vector<NamedParameter>& parameters) {
     parameter->value = PatternWeight(name, parameter->shape).requires_grad_();
 }
 
+TensorMap BindReluWeights(const std::vector<NamedParameter>& parameters) {
+  TensorMap weights;
+  for (const auto& [name, parameter] : parameters) {
+    const at::Tensor usual = PatternWeight(name, parameter->shape);
+    weights[name] = parameter->value = usual.dim() > 1 ? usual * 1.4 : usual + (name.ends_with("running_var") ? 1 : 0);
+  }
+  return weights;
+}
+
 InferFn InferWith(const Network& network) {
   return [&network](const TensorMap& inputs) {
     const at::NoGradGuard no_grad;

@@ -28,6 +28,9 @@ at::Tensor Pattern(std::string_view name, at::IntArrayRef shape);
 at::Tensor PatternWeight(const std::string& name, at::IntArrayRef shape);
 void BindPatternWeights(const std::vector<NamedParameter>& parameters);
 
+// The same for a deep network of ReLUs and batch norms, at a scale that keeps its input alive.
+TensorMap BindReluWeights(const std::vector<NamedParameter>& parameters);
+
 // Runs `network` without gradients.
 InferFn InferWith(const Network& network);
 

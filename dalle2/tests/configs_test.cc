@@ -59,7 +59,7 @@ void ExpectText(const Message& actual, std::string_view text) {
 TEST(JsonTest, EachKeyTakesEffectOrIsNoted) {
   std::vector<std::string> notes;
   ASSERT_OK_AND_ASSIGN(Config config, FromJson({}, &notes));
-  EXPECT_THAT(notes, ElementsAre(StartsWith("evaluate.FID has no effect")));
+  EXPECT_THAT(notes, ElementsAre());
   // The count that dalle2-pytorch gives for this U-Net, LAION's.
   EXPECT_EQ(MakeTask(config, at::kCPU)->network.ParameterCount(), 625'202'950);
   config.mutable_decoder()->clear_unet();
@@ -71,7 +71,25 @@ TEST(JsonTest, EachKeyTakesEffectOrIsNoted) {
              splits { train: 0.7 val: 0.2 test: 0.1 } random_crop { min_scale: 0.75 max_scale: 1 } }
       train { batch_size_per_rank: 60 epochs: 1000 epoch_samples: 8000000 precision: amp }
       optimizer { lr: 1e-3 weight_decay: 0 max_grad_norm: 0 }
-      ema { beta: 0.99 } validation { samples: 500 } grid { pictures: 6 } checkpoint { every_samples: 100000 })");
+      ema { beta: 0.99 } validation { samples: 500 } grid { pictures: 6 } checkpoint { every_samples: 100000 }
+      evaluate { fid { feature: 64 } })");
+}
+
+TEST(JsonTest, MetricsAndTrackersAreTakenOver) {
+  ASSERT_OK_AND_ASSIGN(
+      const Config config,
+      FromJson(
+          {{R"("FID": {"feature": 64})",
+            R"("n_evaluation_samples": 30, "KID": {"subset_size": 10}, "IS": {"feature": "logits_unbiased", "splits": 2}, "LPIPS": {"net_type": "vgg"}, "fd_dinov2": {})"},
+           {R"("console")",
+            R"("wandb", "wandb_entity": "team", "wandb_project": "p", "wandb_run_id": "", "wandb_run_name": "n")"},
+           {R"("save": [])", R"("save": [{"save_to": "wandb"}])"}}));
+  ExpectText(config.evaluate(),
+             "samples: 30 kid {subset_size: 10} inception_score {splits: 2} lpips {net_type: vgg} fd_dinov2 {}");
+  ExpectText(config.tracker(), "wandb {entity: 'team' project: 'p' name: 'n' upload_checkpoints: true}");
+  EXPECT_THAT(FromJson({{R"("feature")", R"("features")"}}),
+              IsBadInput("evaluate.FID.features. Did you mean feature?"));
+  EXPECT_THAT(FromJson({{"console", "mlflow"}}), IsBadInput("tracker.log.log_type must be console or wandb"));
 }
 
 TEST(JsonTest, ReadsWhatWindowsSaves) {

@@ -72,7 +72,7 @@ TEST_F(EmbedTest, RanksAndRestartsWriteTheSameFiles) {
   EXPECT_THAT(Embed("two", {"--nproc=3"}), Ends(0, ""));
   EXPECT_THAT(Process({"diff", "-r", root / "one", root / "two"}).Wait(), Ends(0, ""));
   EXPECT_THAT(Embed("two"), AllOf(Ends(0, "done"), Not(Ends(0, "Wrote"))));
-  EXPECT_THAT(Embed("two", {"encoder.clip=" + TinyClip("other").string()}), Ends(2, "another CLIP"));
+  EXPECT_THAT(Embed("two", {"encoder.clip=" + TinyClip("other").string()}), Ends(2, "another encoder"));
 }
 
 TEST_F(EmbedTest, StoredEmbeddingsTrainAsThoseMadeOnTheFly) {

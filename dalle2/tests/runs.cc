@@ -58,7 +58,8 @@ Arguments AsFamily(const std::string& family) {
         "max_text_len: 12 attn_pool_num_latents: 2 "
         "layer_attns: [false, true] use_linear_attn: true self_cond: true init_cross_embed_kernel_sizes: [1, 3]} "
         "diffusion {pred_objective: v} sampler {steps: 3 cond_scale: 2}}";
-    const Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string()};
+    const Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string(),
+                            "optimizer.lr=4e-4"};
     return family == "imagen"
                ? base
                : base + Arguments{"imagen.elucidated={}", "imagen.upsampler={from_size: 8 crop_size: 12}",

@@ -9,9 +9,9 @@ void Checkpointer::Resumed(int64_t step) {
   if (mirror_ != nullptr) mirror_->Start(step);
 }
 
-absl::StatusOr<bool> Checkpointer::IsBest(double val_loss) {
+absl::StatusOr<bool> Checkpointer::IsBest(const MonitorState& monitor) {
   RETURN_IF_ERROR(Finish(/*may_fail=*/true));
-  return AnyRank(group_, val_loss < saver_.BestLoss());
+  return AnyRank(group_, group_.rank() == 0 && monitor.last() < saver_.Best(monitor.metric()).first);
 }
 
 absl::Status Checkpointer::Save(Manifest manifest, Pieces share, bool in_background) {

@@ -22,8 +22,8 @@ class Checkpointer {
 
   // The run goes on from the checkpoint of this step.
   void Resumed(int64_t step);
-  // Whether no checkpoint has so low a validation loss.
-  absl::StatusOr<bool> IsBest(double val_loss);
+  // Whether no checkpoint is as good as the monitor's last measurement.
+  absl::StatusOr<bool> IsBest(const MonitorState& monitor);
 
   // Finishes the save before, and begins this one.
   absl::Status Save(Manifest manifest, Pieces share, bool in_background);

@@ -1,8 +1,7 @@
 #include "dalle2/training/evaluator.h"
 
-#include <cstring>
-
 #include "dalle2/base/status.h"
+#include "dalle2/data/sample.h"
 #include "dalle2/tracking/pictures.h"
 #include "dalle2/training/whole_batch.h"
 
@@ -14,6 +13,23 @@ constexpr int64_t kMostScored = 1024;
 
 // Leaves a sampler's loop from inside its denoiser.
 struct Interrupted : std::exception {};
+
+// Of each loss over all ranks' samples, and of those in each quarter of the noise levels, from the least noisy.
+std::map<std::string, double> MeansOf(Communicator& group, TensorMap values) {
+  const auto levels = values.extract("noise_level");
+  const at::Tensor quarter = levels ? (levels.mapped().cpu() * 4).floor().clamp(0, 3) + 1 : at::Tensor();
+  std::map<std::string, double> means;
+  for (const auto& [name, all] : values) {
+    for (int part = 0; part <= (levels ? 4 : 0); ++part) {
+      const at::Tensor own = (part == 0 ? all.cpu() : all.cpu().masked_select(quarter == part)).to(at::kDouble);
+      const at::Tensor total = at::stack({own.sum(), at::ones_like(own).sum()});
+      group.AllReduce(total)();
+      if (total[1].item<double>() > 0)
+        means[part == 0 ? name : absl::StrCat(name, "_noise_", part)] = (total[0] / total[1]).item<double>();
+    }
+  }
+  return means;
+}
 
 }  // namespace
 
@@ -46,17 +62,16 @@ absl::Status Evaluator::Run(bool averaged, const std::function<void(const InferF
 absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
   // Lanes run at one speed, so they repeat their short shards before they finish their long ones. That matters only if
   // much of the split is wanted.
-  const int64_t plenty = 2 * std::min(task_.config.validation().samples(), INT64_MAX / 2);
-  if (!counts_.contains(split)) {
-    ASSIGN_OR_RETURN(counts_[split], CountTogether(*job_.group, data_, split, plenty));
-    if (counts_[split].samples == 0 && split == Split::kVal && task_.config.data().splits().val() > 0 &&
-        job_.group->rank() == 0) {
-      LOG(WARNING)
-          << "no sample fell into the validation split, so there is no validation loss. Raise data.splits.val.";
-    }
+  const int64_t plenty = 2 * std::min(samples, INT64_MAX / 2);
+  const std::pair key = {split, plenty};
+  if (!counts_.contains(key)) {
+    ASSIGN_OR_RETURN(counts_[key], CountTogether(*job_.group, data_, split, plenty));
+    const bool expected = task_.config.data().splits().val() > 0 || task_.config.stopping().ByteSizeLong() > 0;
+    LOG_IF(WARNING, counts_[key].samples == 0 && split == Split::kVal && expected && job_.group->rank() == 0)
+        << "no sample fell into the validation split, so there is no validation loss. Raise data.splits.val.";
   }
-  const Dataset::Count& count = counts_[split];
-  samples = std::min(task_.config.validation().samples(), count.samples);
+  const Dataset::Count& count = counts_[key];
+  samples = std::min(samples, count.samples);
   return Reading{.split = split,
                  .global_batch = task_.config.train().global_batch_size(),
                  .rank = stepper_.data_group().rank(),
@@ -67,13 +82,13 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
 }
 
 absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
-  int64_t samples = 0;
+  int64_t samples = task_.config.validation().samples();
   ASSIGN_OR_RETURN(const Reading reading, PlanReading(split, samples));
   if (samples == 0) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data_.Open(reading));
   const int64_t share = reading.global_batch / reading.ranks;
   const std::string prefix = split == Split::kVal ? "val_" : "test_";
-  std::map<std::string, std::pair<at::Tensor, int64_t>> sums;  // And of how many samples.
+  std::vector<TensorMap> losses;
   std::vector<TensorMap> predictions;
   for (int64_t number = 0; number * reading.global_batch < samples; ++number) {
     const absl::StatusOr<Batch> batch = source->Next();
@@ -83,19 +98,11 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
     const std::vector<Stepper::Part> parts =
         stepper_.Parts(batch->tensors, Rng(0, job_.device).Fork("held out"), first);
     ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, task_.predict && done < kMostScored ? &predictions : nullptr));
-    for (const auto& [name, value] : values) {
-      // The last batch is full like any other, and only its start counts.
-      const at::Tensor part = value.slice(0, 0, std::max<int64_t>(samples - first, 0)).to(at::kDouble).sum().view({1});
-      auto& [sum, count] = sums[name];
-      sum = sum.defined() ? sum + part : part;
-      count += std::min(reading.global_batch, samples - done);
-    }
+    // The last batch is full like any other, and only its start counts.
+    losses.push_back(SliceBatch(values, 0, std::max<int64_t>(samples - first, 0)));
   }
-  for (const auto& [name, total] : sums) {
-    const at::Tensor sum = total.first.cpu();
-    stepper_.data_group().AllReduce(sum)();
-    metrics.emplace_back(prefix + name, sum.item<double>() / static_cast<double>(total.second));
-  }
+  for (const auto& [name, mean] : MeansOf(stepper_.data_group(), JoinBatches(losses)))
+    metrics.emplace_back(prefix + name, mean);
   if (predictions.empty()) return absl::OkStatus();
   for (const auto& [name, score] : task_.score(SliceBatch(JoinBatches(predictions), 0, samples)))
     metrics.emplace_back(prefix + name, score.to(at::kDouble).mean().item<double>());
@@ -106,9 +113,9 @@ absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& p
                                              std::vector<TensorMap>* predictions) {
   TensorMap values;
   RETURN_IF_ERROR(
-      Run(/*averaged=*/false, [&](const InferFn& infer) { values["loss"] = stepper_.Losses(parts, number, infer); }));
+      Run(/*averaged=*/false, [&](const InferFn& infer) { values = stepper_.Losses(parts, number, infer); }));
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
-    if (stepper_.has_average()) values["loss_ema"] = stepper_.Losses(parts, number, infer);
+    if (stepper_.has_average()) values["loss_ema"] = stepper_.Losses(parts, number, infer).at("loss");
     if (predictions == nullptr) return;
     std::vector<TensorMap> own;
     own.reserve(parts.size());
@@ -117,6 +124,56 @@ absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& p
       value = value.cpu();
   }));
   return values;
+}
+
+absl::StatusOr<at::Tensor> Evaluator::Draw(const TensorMap& batch, std::string_view purpose, int64_t first) {
+  const std::vector<Stepper::Part> inputs = stepper_.Parts(batch, Rng(0, job_.device).Fork(purpose), first);
+  Tensors parts;
+  RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
+    for (const Stepper::Part& part : inputs)
+      parts.push_back(feed_.decode(task_.draw(part.input, part.rng, infer)).cpu());
+  }));
+  return at::cat(parts);
+}
+
+absl::Status Evaluator::AddScores(Metrics& metrics) {
+  const Config& config = task_.config;
+  int64_t samples = 0;
+  Reading reading;
+  for (const Split split : {Split::kVal, Split::kTest, Split::kTrain}) {
+    samples = config.evaluate().samples();
+    ASSIGN_OR_RETURN(reading, PlanReading(split, samples));
+    if (samples > 1) break;
+  }
+  const bool announce = job_.group->rank() == 0;
+  if (!sheet_) {
+    sheet_.emplace(config.evaluate(), feed_.judge, stepper_.data_group(), job_.device,
+                   absl::StrCat(config.data().url(), config.data().image_size(), " ", samples));
+    LOG_IF(WARNING, announce && reading.split == Split::kTrain)
+        << "too few samples are held out, so the scores are of training samples. Raise data.splits.val.";
+    LOG_IF(INFO, samples < config.evaluate().samples())
+        << "The scores are of all " << samples << " samples of their split.";
+  }
+  sheet_->Clear();
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, (feed_.captioned == nullptr ? data_ : *feed_.captioned).Open(reading));
+  for (int64_t done = 0; done < samples; done += reading.global_batch) {
+    const absl::StatusOr<Batch> batch = source->Next();
+    RETURN_IF_ERROR(Agree(*job_.group, batch.status()));
+    ASSIGN_OR_RETURN(const at::Tensor drawn,
+                     Draw(batch->tensors, "scores", done + reading.rank * reading.global_batch / reading.ranks));
+    const at::Tensor real = ToModelInput(batch->tensors, at::kCPU).at("image");
+    const int64_t count = std::min(reading.global_batch, samples - done);
+    sheet_->AddReal(real, count);
+    sheet_->AddDrawn(drawn, count);
+    sheet_->AddPairs(real, drawn, count);
+    sheet_->AddCaptioned(drawn, CaptionsOf(batch->tensors), count);
+  }
+  std::ranges::move(sheet_->Finish(announce), std::back_inserter(metrics));
+  return absl::OkStatus();
+}
+
+std::vector<std::string> Evaluator::grid_captions() const {
+  return grid_samples_ ? CaptionsOf(*grid_samples_) : std::vector<std::string>();
 }
 
 // From the test split, or from the first other one that has enough.
@@ -142,26 +199,13 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
   }
   Communicator& group = stepper_.data_group();
   const at::Tensor real = ToModelInput(*grid_samples_, at::kCPU).at("image");
-  const int64_t pictures = real.size(0);
   // All ranks draw equally many, so that they stay in step. Those past the end are thrown away.
-  const int64_t share = (pictures + group.size() - 1) / group.size();
   TensorMap own;
-  for (const auto& [name, tensor] : *grid_samples_) {
-    own[name] = tensor.index_select(0, at::arange(group.rank() * share, (group.rank() + 1) * share) % pictures);
-  }
-  const std::vector<Stepper::Part> inputs = stepper_.Parts(own, Rng(0, job_.device).Fork("grid"), group.rank() * share);
-  Tensors parts;
-  RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
-    for (const Stepper::Part& part : inputs)
-      parts.push_back(feed_.decode(task_.draw(part.input, part.rng, infer)).cpu());
-  }));
-  const at::Tensor drawn = at::cat(parts).contiguous();
-  const std::vector<std::string> all = group.AllGather({static_cast<const char*>(drawn.data_ptr()), drawn.nbytes()});
+  for (const auto& [name, tensor] : *grid_samples_) own[name] = ShareOf(group, tensor);
+  ASSIGN_OR_RETURN(const at::Tensor drawn, Draw(own, "grid", group.rank() * own.at("image").size(0)));
+  const at::Tensor joined = GatherBatch(group, {{"drawn", drawn}}).at("drawn");
   if (job_.group->rank() != 0) return absl::OkStatus();
-  const at::Tensor joined = at::empty({group.size() * share, real.size(1), real.size(2), real.size(3)});
-  for (int rank = 0; rank < group.size(); ++rank)
-    std::memcpy(joined[rank * share].data_ptr(), all[rank].data(), drawn.nbytes());
-  const absl::Status written = WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, pictures)));
+  const absl::Status written = WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, real.size(0))));
   LOG_IF(WARNING, !written.ok()) << "the grid is lost: " << written.message();
   return absl::OkStatus();
 }

@@ -1,5 +1,5 @@
-// Held-out losses and sample grids, as things that all ranks do together. They use the same samples and the same noise
-// every time, and leave no trace in training.
+// Held-out losses, scores and sample grids, as things that all ranks do together. They use the same samples and the
+// same noise every time, and leave no trace in training.
 #pragma once
 
 #include <functional>
@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/tracking/metrics_log.h"
+#include "dalle2/training/score_sheet.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/task.h"
 
@@ -28,13 +29,22 @@ class Evaluator {
         stepper_(stepper),
         should_stop_(std::move(should_stop)) {}
 
-  // Adds val_loss, val_loss_ema and the task's scores, or the same as test_. It adds nothing for an empty split.
+  // Adds val_loss, val_loss_ema, both by noise level and the task's scores, or the same as test_. It adds nothing for
+  // an empty split.
   absl::Status AddLosses(Split split, Metrics& metrics);
 
+  // Adds those of the evaluate section, of pictures that the averaged weights draw.
+  absl::Status AddScores(Metrics& metrics);
+
   absl::Status WriteGrid(const Path& path);
+  // Of its pictures, once one has been written. None if the model reads no captions.
+  std::vector<std::string> grid_captions() const;
 
  private:
+  // It lowers `samples` to what the split has.
   absl::StatusOr<Reading> PlanReading(Split split, int64_t& samples);
+  // On the host, for this rank's share of a batch.
+  absl::StatusOr<at::Tensor> Draw(const TensorMap& batch, std::string_view purpose, int64_t first);
   absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
   // A value for each sample of this rank's share. It may add the whole batch's predictions to a list.
   absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::Part>& parts, int64_t number,
@@ -47,7 +57,8 @@ class Evaluator {
   const Dataset& data_;
   Stepper& stepper_;
   std::function<bool()> should_stop_;
-  std::map<Split, Dataset::Count> counts_;
+  std::map<std::pair<Split, int64_t>, Dataset::Count> counts_;  // Up to a limit.
+  std::optional<ScoreSheet> sheet_;
   std::optional<TensorMap> grid_samples_;
 };
 

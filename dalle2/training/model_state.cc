@@ -53,7 +53,7 @@ std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& 
   return {slice(0, store_.Decaying(bucket), true), slice(store_.Decaying(bucket), gradients.numel(), false)};
 }
 
-AdamW::Decision ModelState::Update(int64_t step, const at::Tensor& loss, const at::Tensor& loss_scale) {
+AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
   const at::Device place = store_.masters()[0].device();
   const AdamW::Decision there = decision.To(place);
@@ -63,7 +63,7 @@ AdamW::Decision ModelState::Update(int64_t step, const at::Tensor& loss, const a
   for (size_t i = 0; i < gradients.size(); ++i) {
     const Tensors next = i + 1 < gradients.size() ? BuffersOf(i + 1) : Tensors();
     for (size_t j = 0; j < next.size() && (j < 3 || averages); ++j) memory_.Prefetch(next[j]);
-    optimizer_.Update(SlicesOf(i, gradients[i].to(place)), LearningRate(config_.optimizer(), step), there);
+    optimizer_.Update(SlicesOf(i, gradients[i].to(place)), lr, there);
     if (averages) UpdateEma(config_.ema(), step, there.skipped, store_.masters()[i], averages_[i]);
     for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
   }

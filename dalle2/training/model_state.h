@@ -28,7 +28,7 @@ class ModelState {
   void Settle();
 
   // Updates from the store's gradients, which are `loss_scale` times too large.
-  AdamW::Decision Update(int64_t step, const at::Tensor& loss, const at::Tensor& loss_scale);
+  AdamW::Decision Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale);
 
   // Runs `work` while the network has the average, if there is one.
   void WithAverage(const std::function<void()>& work);

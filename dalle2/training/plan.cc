@@ -20,8 +20,6 @@ absl::Status CheckTrainConfig(const Config& config) {
     return BadInput("the run has no length. Set train.steps or train.epochs.");
   if (config.checkpoint().has_mirror_url() && !config.checkpoint().mirror_url().starts_with("s3://"))
     return BadInput("checkpoint.mirror_url must be s3://BUCKET/FOLDER.");
-  if (config.checkpoint().keep_best() && config.validation().samples() == 0)
-    return BadInput("checkpoint.keep_best needs validation.samples to be above 0.");
   const OptimizerConfig& optimizer = config.optimizer();
   if (optimizer.min_lr() > 0 && ((optimizer.cosine_decay_steps() == 0 && optimizer.half_life_steps() == 0) ||
                                  optimizer.min_lr() > optimizer.lr())) {
@@ -66,6 +64,13 @@ bool Plan::Evaluates(int64_t step, bool has_cadence, int64_t every_steps) const 
 bool Plan::Validates(int64_t step) const {
   const ValidationConfig& validation = config_.validation();
   return validation.samples() > 0 && Evaluates(step, validation.has_every_steps(), validation.every_steps());
+}
+
+bool Plan::Scores(int64_t step) const {
+  const EvaluateConfig& evaluate = config_.evaluate();
+  const ValidationConfig& validation = config_.validation();
+  return evaluate.has_every_steps() ? Evaluates(step, true, evaluate.every_steps())
+                                    : Evaluates(step, validation.has_every_steps(), validation.every_steps());
 }
 
 bool Plan::Draws(int64_t step) const {

@@ -25,6 +25,7 @@ class Plan {
   bool Saves(int64_t step) const;
   bool Validates(int64_t step) const;
   bool Draws(int64_t step) const;
+  bool Scores(int64_t step) const;
 
  private:
   // Whether a multiple of `samples` is reached in this step.

@@ -35,6 +35,14 @@ absl::StatusOr<Manifest> Load(const Path& folder, const Pieces& state) {
   return reader.manifest();
 }
 
+double CostOf(const Manifest& manifest, const std::string& metric) {
+  const MonitorState& monitor = manifest.monitor();
+  if (monitor.metric() == metric && monitor.has_last() && monitor.last_step() == manifest.step()) return monitor.last();
+  return manifest.has_val_loss() && metric == (manifest.config().ema().enabled() ? "val_loss_ema" : "val_loss")
+             ? manifest.val_loss()
+             : INFINITY;
+}
+
 absl::Status Verify(const Path& folder) {
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
   return reader.Verify();
@@ -89,7 +97,8 @@ absl::Status Saver::Commit(const std::vector<std::string>& parts) {
   RETURN_IF_ERROR(WriteManifest(history_.Draft(), whole));
   RETURN_IF_ERROR(history_.Commit(whole.step()));
   const CheckpointConfig& config = whole.config().checkpoint();
-  const int64_t best = config.keep_best() ? Best().second : -1;
+  const int64_t best = config.keep_best() ? Best(whole.monitor().metric()).second : -1;
+  history_.MarkBest(best);
   const absl::Status pruned = history_.Prune(config.keep_last(), [&](int64_t step) {
     return step == best || (config.keep_every_steps() > 0 && step % config.keep_every_steps() == 0);
   });
@@ -97,20 +106,13 @@ absl::Status Saver::Commit(const std::vector<std::string>& parts) {
   return absl::OkStatus();
 }
 
-std::pair<double, int64_t> Saver::Best() {
+std::pair<double, int64_t> Saver::Best(const std::string& metric) {
   std::pair<double, int64_t> best = {INFINITY, -1};
   for (const int64_t step : history_.Steps().value_or(std::vector<int64_t>())) {
-    if (!val_losses_.contains(step)) {
-      const absl::StatusOr<Manifest> manifest = ReadManifest(history_.Folder(step));
-      val_losses_[step] = manifest.ok() && manifest->has_val_loss() ? manifest->val_loss() : INFINITY;
-    }
-    best = std::min(best, {val_losses_[step], step});
+    if (!costs_.contains(step)) costs_[step] = CostOf(ReadManifest(history_.Folder(step)).value_or(Manifest()), metric);
+    best = std::min(best, {costs_[step], step});
   }
   return best;
-}
-
-double Saver::BestLoss() {
-  return std::stod(group_.AllGather(group_.rank() == 0 ? absl::StrFormat("%a", Best().first) : "")[0]);
 }
 
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,

@@ -27,18 +27,17 @@ class Saver {
   // Rank 0 commits, then prunes. After an error nothing of this checkpoint is left, and the older ones are untouched.
   absl::Status Finish();
 
-  // The lowest val_loss among the run's checkpoints, or infinity.
-  double BestLoss();
+  // On rank 0: the best value of that metric among the run's checkpoints, as a monitor has it, and its step, or -1.
+  std::pair<double, int64_t> Best(const std::string& metric);
 
  private:
   absl::Status Commit(const std::vector<std::string>& parts);
-  std::pair<double, int64_t> Best();
 
   Communicator& group_;
   const CheckpointHistory history_;
   Manifest manifest_;
   std::future<absl::StatusOr<Manifest>> written_;
-  std::map<int64_t, double> val_losses_;  // On rank 0, of the manifests that have been read.
+  std::map<int64_t, double> costs_;  // On rank 0, of the manifests that have been read.
 };
 
 // Fills `state` from the newest checkpoint that is whole, and sets newer, damaged ones aside. Returns nothing if there

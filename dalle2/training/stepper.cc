@@ -8,7 +8,9 @@
 namespace dalle2 {
 
 TensorMap ToModelInput(const TensorMap& batch, at::Device device) {
-  TensorMap input = ToDevice(batch, device);
+  TensorMap input = batch;
+  input.erase("caption");
+  input = ToDevice(input, device);
   for (auto& [name, tensor] : input) {
     if (tensor.scalar_type() == at::kByte) tensor = tensor.permute({0, 3, 1, 2}).to(at::kFloat) / 255;
   }
@@ -126,7 +128,7 @@ InferFn Stepper::InferWith(const Rng& rng) const {
   return [this, rng](const TensorMap& inputs) { return executor_.Infer(inputs, rng.Fork("infer")); };
 }
 
-at::Tensor Stepper::Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const {
+TensorMap Stepper::Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const {
   const Objective& objective = *task_.objective;
   std::vector<TensorMap> results;
   for (const Part& part : parts) {
@@ -134,9 +136,11 @@ at::Tensor Stepper::Losses(const std::vector<Part>& parts, int64_t step, const I
     const TensorMap outputs = infer(example.inputs);
     results.push_back(objective.couples_samples() ? outputs
                                                   : TensorMap{{"loss", objective.Loss(outputs, example.targets)}});
+    if (example.noise_level.defined()) results.back()["noise_level"] = example.noise_level.flatten();
   }
   const TensorMap joined = JoinBatches(results);
-  return objective.couples_samples() ? LossOverWholeBatch(mesh_.data, objective, joined).losses : joined.at("loss");
+  return objective.couples_samples() ? TensorMap{{"loss", LossOverWholeBatch(mesh_.data, objective, joined).losses}}
+                                     : joined;
 }
 
 void Stepper::Run(std::vector<Executor::Work> works) {
@@ -188,7 +192,7 @@ void Stepper::AccumulateCoupled(const std::vector<Part>& parts, int64_t step, co
   Run(std::move(works));
 }
 
-Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch) {
+Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_scale) {
   const int64_t global_batch = task_.config.train().global_batch_size();
   const int64_t share = global_batch / mesh_.data.size();
   const std::vector<Part> parts = Parts(batch, rng_, (step - 1) * global_batch + mesh_.data.rank() * share);
@@ -202,9 +206,10 @@ Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch) {
   const double waited = waiting.Seconds();
 
   const at::Tensor loss = losses.mean();
-  const AdamW::Decision decision = state_.Update(step, loss, scaler_.scale());
+  const double lr = LearningRate(task_.config.optimizer(), step) * lr_scale;
+  const AdamW::Decision decision = state_.Update(step, lr, loss, scaler_.scale());
   scaler_.Update(decision.skipped);
-  return {LearningRate(task_.config.optimizer(), step), loss, decision.grad_norm, scaler_.skipped_in_a_row(), waited};
+  return {lr, loss, decision.grad_norm, scaler_.skipped_in_a_row(), waited};
 }
 
 void Stepper::WithWeights(bool averaged, const std::function<void(const InferFn&)>& work) {

@@ -51,7 +51,7 @@ class Stepper {
   bool on_disk() const { return state_.on_disk(); }
 
   // Takes step number `step`, from 1, on this rank's share of its batch.
-  Outcome Step(int64_t step, const TensorMap& batch);
+  Outcome Step(int64_t step, const TensorMap& batch, double lr_scale);
 
   // Runs `work` with a function that infers with the live weights, or with their average if there is one.
   void WithWeights(bool averaged, const std::function<void(const InferFn&)>& work);
@@ -64,8 +64,8 @@ class Stepper {
   // Cuts a batch from a Source into micro-batches. Its first sample has the ordinal `first` of `rng`.
   std::vector<Part> Parts(const TensorMap& batch, const Rng& rng, int64_t first) const;
 
-  // Of each sample of this rank's share of a batch, without gradients.
-  at::Tensor Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const;
+  // Of each sample of this rank's share of a batch, without gradients: `loss`, and `noise_level` if there is one.
+  TensorMap Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const;
 
  private:
   Stepper(const Task& task, const Job& job, Encoder encode, const MeshShape& shape, const Mesh& mesh,

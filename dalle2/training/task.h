@@ -12,6 +12,7 @@
 #include "dalle2/data/source.h"
 #include "dalle2/distributed/executor.h"
 #include "dalle2/io/file.h"
+#include "dalle2/metrics/judge.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {
@@ -25,6 +26,9 @@ struct Feed {
   Encoder encode = [](TensorMap batch, const Executor::Options&) { return batch; };
   // From what a task draws to pictures in [0, 1].
   std::function<at::Tensor(const at::Tensor&)> decode = std::identity();
+  Judge judge;
+  // The same samples with their captions, if the judge needs those and `data` lacks them.
+  std::unique_ptr<Dataset> captioned;
   std::vector<FrozenModel> frozen;  // That `encode` runs, or that made the stored embeddings.
 };
 
@@ -54,6 +58,8 @@ struct Task {
   // returns named scores, whose means are logged.
   std::function<TensorMap(const TensorMap& batch, const Rng& rng, const InferFn& infer)> predict;
   std::function<TensorMap(const TensorMap& predictions)> score;
+  // Those that a run can be steered by, each with whether higher is better.
+  std::map<std::string, bool> score_names;
 };
 
 }  // namespace dalle2

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
@@ -9,20 +10,17 @@
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/checkpoint/mirror.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/tracking/metrics_log.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/run_folder.h"
+#include "dalle2/training/run_record.h"
 #include "dalle2/training/snapshots.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
 namespace {
-
-// A step's line has this once its evaluation is complete.
-constexpr const char* kEvaluationTime = "evaluation_s";
 
 auto BitwiseSettings(const Config& config) {
   const TrainConfig& train = config.train();
@@ -30,10 +28,24 @@ auto BitwiseSettings(const Config& config) {
                     config.parallel().bucket_mib());
 }
 
+std::optional<double> ValueOf(const Metrics& metrics, std::string_view name) {
+  const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
+  return found == metrics.end() ? std::nullopt : std::optional(std::get<double>(found->second));
+}
+
+std::string Headlines(const Metrics& metrics) {
+  std::string line;
+  for (const auto& [name, value] : metrics) {
+    if (!absl::StrContains(name, "_noise_") && !name.ends_with("_std"))
+      absl::StrAppendFormat(&line, "  %s %.4f", name, std::get<double>(value));
+  }
+  return line;
+}
+
 class Trainer {
  public:
-  Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Stepper& stepper,
-          Mirror* mirror)
+  Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Monitor monitor,
+          Stepper& stepper, Mirror* mirror)
       : task_(task),
         job_(job),
         group_(*job.group),
@@ -42,23 +54,37 @@ class Trainer {
         frozen_(feed.frozen),
 
         plan_(std::move(plan)),
+        monitor_(std::move(monitor)),
+        record_(task.config, job, options.folder),
         checkpoints_(group_, options.folder, mirror),
         stepper_(stepper),
         evaluator_(task, job, feed, stepper_, [this] { return ShouldStop(); }) {}
 
   absl::StatusOr<Ending> Run() {
+    const absl::StatusOr<Ending> ending = TakeSteps();
+    const bool done = ending.ok() && *ending == Ending::kDone;
+    std::string text = done ? "Done." : "Stopped at --max_steps.";
+    if (stopping_) text = "Stopped by a signal.";
+    record_.Close(step_, {ending.ok() ? text : absl::StrCat("Failed: ", ending.status().message()), done,
+                          stopping_ || !ending.ok(), unevaluated_});
+    return ending;
+  }
+
+ private:
+  absl::StatusOr<Ending> TakeSteps() {
     RETURN_IF_ERROR(Start());
     const int64_t stop_at =
         options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
-    if (step_ >= stop_at) LOG(INFO) << "No step is left to take.";
+    if (step_ >= stop_at || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
     Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
-    for (const int64_t first = step_ + 1; step_ < stop_at && (!stopping_ || saved_step_ != step_);) {
+    for (const int64_t first = step_ + 1;
+         step_ < stop_at && (!(stopping_ || monitor_.out_of_patience()) || saved_step_ != step_);) {
       const Stopwatch waiting;
       const absl::StatusOr<Batch> batch = source_->Next();
       if (const absl::Status read = Agree(group_, batch.status()); !read.ok()) return StopForData(read);
       progress.AddDataWait(waiting.Seconds());
       if (++step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch->tensors);
-      const Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors);
+      const Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors, monitor_.state().lr_scale());
       cursor_ = batch->cursor;
       val_loss_.reset();
       gradient_wait_s_ += outcome.gradient_wait_s;
@@ -68,7 +94,7 @@ class Trainer {
       const bool validates =
           plan_.Validates(step_) ||
           (config.validation().samples() > 0 && HasPassed(since_validation_, config.validation().every_seconds()));
-      const bool logs = plan_.Logs(step_) || step_ == stop_at || validates || Draws();
+      const bool logs = plan_.Logs(step_) || step_ == stop_at || validates || Draws() || Scores();
       save_due_ = ShouldStop() || save_due_ || plan_.Saves(step_) || step_ == stop_at ||
                   HasPassed(checkpoints_.since_save(), config.checkpoint().every_seconds());
       if (!logs && !save_due_ && step_ != first) continue;
@@ -78,14 +104,14 @@ class Trainer {
       const Stopwatch pause;
       RETURN_IF_ERROR(Evaluate(validates));
       // A save that falls on a step whose loss is not finite waits for the next sound one.
-      if ((save_due_ || stopping_) && finite) RETURN_IF_ERROR(Save(/*is_last=*/stopping_ || step_ == stop_at));
+      if ((save_due_ || stopping_) && finite)
+        RETURN_IF_ERROR(Save(/*is_last=*/stopping_ || step_ == stop_at || monitor_.out_of_patience()));
       progress.AddPause(pause.Seconds());
     }
     if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
     return Finish();
   }
 
- private:
   bool ShouldStop() { return stopping_ = stopping_ || AnyRank(group_, options_.stop_requested()); }
 
   // The ranks' clocks differ, so one rank's word is enough.
@@ -95,16 +121,12 @@ class Trainer {
 
   bool Draws() const { return task_.draw && plan_.Draws(step_); }
 
+  bool Scores() const { return !ScoresOf(task_.config.evaluate()).empty() && plan_.Scores(step_); }
+
   absl::Status StopForData(const absl::Status& fault) {
     if (step_ > saved_step_) RETURN_IF_ERROR(Save(/*is_last=*/true));
     RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/false));
     return fault;
-  }
-
-  // A full disk must not cost the run.
-  static void WarnIfLost(const absl::Status& status) {
-    if (status.ok()) return;
-    LOG_FIRST_N(WARNING, 3) << "a line of the metrics is lost: " << status.message();
   }
 
   absl::Status Start() {
@@ -116,6 +138,7 @@ class Trainer {
     if (saved) {
       saved_step_ = step_ = saved->step();
       cursor_ = saved->cursor();
+      monitor_.Resume(saved->monitor());
       RETURN_IF_ERROR(
           Agree(group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
       LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
@@ -140,16 +163,11 @@ class Trainer {
                     .cursor = cursor_});
     RETURN_IF_ERROR(Agree(group_, source.status()));
     source_ = *std::move(source);
-    RETURN_IF_ERROR(OnRankZero(group_, [&]() -> absl::Status {
-      // A run that resumes has one already, and its disk may be full for now.
-      if (const absl::Status written = WriteResolvedConfig(options_.folder, task_.config); step_ == 0)
-        RETURN_IF_ERROR(written);
-      ASSIGN_OR_RETURN(log_, MetricsLog::Open(options_.folder / "metrics.jsonl", step_));
-      return absl::OkStatus();
-    }));
+    RETURN_IF_ERROR(record_.Open(step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     // A signal may have cut short the evaluation of the step that was saved.
-    if (step_ > 0 && !AnyRank(group_, log_ && log_->Has(step_, kEvaluationTime)))
+    if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))
       RETURN_IF_ERROR(Evaluate(plan_.Validates(step_)));
+    record_.StartTracker();
     if (saved) checkpoints_.Resumed(step_);
     return absl::OkStatus();
   }
@@ -161,7 +179,7 @@ class Trainer {
     const auto skipped = values[2].item<int64_t>();
     const Progress::Speed speed = progress.Measure(step_);
     progress.Print(loss, speed, always_print);
-    if (logs && log_) {
+    if (logs) {
       Metrics metrics = {{"samples", step_ * task_.config.train().global_batch_size()},
                          {"loss", loss},
                          {"lr", outcome.lr},
@@ -170,7 +188,7 @@ class Trainer {
                          {"data_wait_s", speed.data_wait_s},
                          {"gradient_wait_s", gradient_wait_s_}};
       if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(metrics));
-      WarnIfLost(log_->Append(step_, metrics));
+      record_.AddStep(step_, metrics);
     }
     gradient_wait_s_ = 0;
     if (skipped >= task_.config.train().max_skipped_steps()) {
@@ -192,41 +210,79 @@ class Trainer {
                                  "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
-  absl::Status Evaluate(bool validates) {
-    if (!validates && !Draws()) return absl::OkStatus();
-    const Stopwatch time;
-    const Path grid = options_.folder / "samples" / absl::StrCat("step_", step_, ".png");
-    Metrics metrics;
-    absl::Status status;
-    if (validates) status = evaluator_.AddLosses(Split::kVal, metrics);
-    if (status.ok() && validates && step_ == plan_.last_step()) status = evaluator_.AddLosses(Split::kTest, metrics);
-    if (status.ok() && Draws()) status = evaluator_.WriteGrid(grid);
-    if (absl::IsCancelled(status)) return absl::OkStatus();
-    RETURN_IF_ERROR(status);
+  // The monitor may end the run, whose last step then gets all that it has not had.
+  absl::Status Measure(bool validates, Metrics& metrics) {
+    const Config& config = task_.config;
+    if (validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
+    if (Scores()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
+    RETURN_IF_ERROR(Observe(metrics));
+    const bool last = step_ == plan_.last_step() || monitor_.out_of_patience();
+    if (last && !Scores() && !ScoresOf(config.evaluate()).empty()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
+    if (last && !validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
+    if (last) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kTest, metrics));
+    const bool draws = Draws() || (last && task_.draw && config.grid().pictures() > 0);
+    if (draws) RETURN_IF_ERROR(evaluator_.WriteGrid(GridFile(options_.folder, step_)));
+    record_.AddCaptions(step_, evaluator_.grid_captions());
+    LOG(INFO) << "step " << step_ << Headlines(metrics)
+              << (draws ? "  " + GridFile(options_.folder, step_).string() : "");
+    return absl::OkStatus();
+  }
 
-    std::string line = absl::StrCat("step ", step_);
-    for (const auto& [name, value] : metrics) absl::StrAppendFormat(&line, "  %s %.4f", name, std::get<double>(value));
-    LOG(INFO) << line << (Draws() ? "  " + grid.string() : "");
-    if (validates) since_validation_ = Stopwatch();
-    for (const auto& [name, value] : metrics) {
-      if (name == (stepper_.has_average() ? "val_loss_ema" : "val_loss")) val_loss_ = std::get<double>(value);
+  absl::Status Observe(const Metrics& metrics) {
+    const MonitorState& state = monitor_.state();
+    // Only rank 0 has the scores.
+    ASSIGN_OR_RETURN(const std::string text, FromRankZero(
+                                                 group_,
+                                                 [&] {
+                                                   const std::optional<double> value = ValueOf(metrics, state.metric());
+                                                   return value ? absl::StrFormat("%a", *value) : "";
+                                                 }));
+    if (text.empty()) return absl::OkStatus();
+    if (monitor_.Observe(step_, std::strtod(text.c_str(), nullptr))) {
+      record_.AddRemark(
+          step_, absl::StrFormat("%s has not improved since step %d, so the learning rate is now %g of its schedule's.",
+                                 state.metric(), state.gain_step(), state.lr_scale()));
     }
-    metrics.emplace_back(kEvaluationTime, time.Seconds());
-    if (log_) WarnIfLost(log_->Amend(step_, metrics));
-    if (!task_.config.checkpoint().keep_best() || !val_loss_ || step_ == saved_step_) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const bool best, checkpoints_.IsBest(*val_loss_));
+    if (monitor_.out_of_patience()) {
+      record_.AddRemark(
+          step_,
+          absl::StrFormat(
+              "%s has not improved since step %d, so the run ends early. A higher stopping.patience lets it go on.",
+              state.metric(), state.gain_step()));
+      save_due_ = true;
+    }
+    if (!task_.config.checkpoint().keep_best() || step_ == saved_step_) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const bool best, checkpoints_.IsBest(state));
     save_due_ = save_due_ || best;
+    return absl::OkStatus();
+  }
+
+  absl::Status Evaluate(bool validates) {
+    if (!validates && !Draws() && !Scores()) return absl::OkStatus();
+    const Stopwatch time;
+    Metrics metrics;
+    const absl::Status status = Measure(validates, metrics);
+    unevaluated_ = absl::IsCancelled(status);
+    if (unevaluated_) return absl::OkStatus();
+    RETURN_IF_ERROR(status);
+    if (validates) since_validation_ = Stopwatch();
+    val_loss_ = ValueOf(metrics, stepper_.has_average() ? "val_loss_ema" : "val_loss");
+    metrics.emplace_back(kEvaluationTime, time.Seconds());
+    record_.AddEvaluation(step_, metrics);
     return absl::OkStatus();
   }
 
   // Nothing changes the state after the last save, so that needs no copy. State on disk may be too large for one.
   absl::Status Save(bool is_last) {
-    if (log_) WarnIfLost(log_->Sync());
+    record_.Sync(step_, data_.SkippedSummary());
     Manifest manifest;
     manifest.mutable_frozen()->Assign(frozen_.begin(), frozen_.end());
     manifest.set_build(options_.build);
     manifest.set_step(step_);
     if (val_loss_ && std::isfinite(*val_loss_)) manifest.set_val_loss(*val_loss_);
+    manifest.set_run_id(record_.run_id());
+    if (unevaluated_) manifest.set_unevaluated(true);
+    *manifest.mutable_monitor() = monitor_.state();
     *manifest.mutable_config() = task_.config;
     *manifest.mutable_cursor() = cursor_;
     saved_step_ = step_;
@@ -239,7 +295,8 @@ class Trainer {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
     RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/!stopping_));
-    if (!stopping_) return step_ < plan_.last_step() ? Ending::kAtMaxSteps : Ending::kDone;
+    if (!stopping_)
+      return step_ < plan_.last_step() && !monitor_.out_of_patience() ? Ending::kAtMaxSteps : Ending::kDone;
     LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";
     return Ending::kInterrupted;
   }
@@ -252,11 +309,12 @@ class Trainer {
   std::vector<FrozenModel> frozen_;
 
   const Plan plan_;
+  Monitor monitor_;
+  RunRecord record_;
   Checkpointer checkpoints_;
   Stepper& stepper_;
   Evaluator evaluator_;
   std::unique_ptr<Source> source_;
-  std::optional<MetricsLog> log_;  // On rank 0.
 
   int64_t step_ = 0;
   int64_t saved_step_ = 0;          // Or being saved.
@@ -265,6 +323,7 @@ class Trainer {
   DataCursor cursor_;
   bool save_due_ = false;
   bool stopping_ = false;
+  bool unevaluated_ = false;
 
   Stopwatch since_validation_;
 };
@@ -326,7 +385,9 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
             << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
             << " samples, in " << options.folder.string() << ".";
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper, Stepper::Create(task, job, feed->encode, options.folder));
-  return Trainer(task, job, options, *feed, std::move(plan), *stepper, mirror ? &*mirror : nullptr).Run();
+  ASSIGN_OR_RETURN(Monitor monitor, Monitor::Create(task));
+  return Trainer(task, job, options, *feed, std::move(plan), std::move(monitor), *stepper, mirror ? &*mirror : nullptr)
+      .Run();
 }
 
 }  // namespace dalle2

@@ -6,6 +6,7 @@ A sample's class is that of the nearest class mean.
 
 import argparse
 import gzip
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -48,7 +49,12 @@ def main() -> None:
 
     commands = ROOT / "bazel-bin/dalle2"
     train = [f"{commands}/train", f"--config={ROOT}/configs/fashion_mnist.textproto", f"--output_dir={out}"]
-    subprocess.run([*train, "--nproc=2", f"data.url={out}/data"], check=True)
+    subprocess.run([*train, "--nproc=2", f"data.url={out}/data", f"evaluate.cache_dir={out}/features"], check=True)
+    lines = map(json.loads, (out / "metrics.jsonl").read_text().splitlines())
+    distances = {line["step"]: round(line["fd_dinov2"]) for line in lines if "fd_dinov2" in line}
+    print(f"fd_dinov2 by step: {distances}")
+    if list(distances.values()) != sorted(distances.values(), reverse=True):
+        sys.exit("It does not fall.")
     sample = [f"{commands}/sample", f"--checkpoint={out}", f"--image_embeds={out}/classes.npy"]
     subprocess.run([*sample, f"--count={SAMPLES_OF_A_CLASS}", f"--out={out}/samples.npy"], check=True)
     subprocess.run([*sample, "--count=8", f"--out={out}/classes.png"], check=True)

@@ -20,6 +20,8 @@ absl::StatusOr<std::unique_ptr<Imagen>> Imagen::Create(ImagenConfig config, int6
   }
   if (config.elucidated().sigma_min() >= config.elucidated().sigma_max())
     return BadInput("imagen.elucidated.sigma_min must be below its sigma_max.");
+  if (config.upsampler().sample_noise_level() > config.upsampler().max_noise_level())
+    return BadInput("imagen.upsampler.sample_noise_level must be at most its max_noise_level.");
   return std::unique_ptr<Imagen>(new Imagen(std::move(config), image_size));
 }
 
@@ -51,7 +53,7 @@ Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64
                       .noise = rng.Fork("noise").Normal(shape),
                       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.cond_drop_prob()),
                       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
-                      .lowres_time = rng.Fork("lowres_time").Uniform(),
+                      .lowres_time = rng.Fork("lowres_time").Uniform() * config_.upsampler().max_noise_level(),
                       .lowres_noise = config_.has_upsampler() ? rng.Fork("lowres_noise").Normal(shape) : at::Tensor(),
                       .crop_top = rng.Fork("crop_top").Integers(image_size_ - side + 1),
                       .crop_left = rng.Fork("crop_left").Integers(image_size_ - side + 1)},

@@ -155,6 +155,7 @@ TEST(UnetTest, TheRecordingsSwitchEveryOption) {
   }
   LoadRecording(RecordingPath("upsampler"), *config.mutable_unet());
   note(config.unet());
+  used.emplace("solver");  // The original has no other.
   for (const auto* type : {UnetConfig::descriptor(), DiffusionConfig::descriptor(), SamplerConfig::descriptor()}) {
     for (int i = 0; i < type->field_count(); ++i)
       EXPECT_TRUE(used.contains(type->field(i)->name())) << type->field(i)->name();

@@ -1,0 +1,151 @@
+#include <cmath>
+#include <iostream>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
+#include "dalle2/base/exit_status.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/recipe_folder.h"
+#include "dalle2/cli/command.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/metrics/judge.h"
+#include "dalle2/tasks/scoring.h"
+#include "gflags/gflags.h"
+#include "nlohmann/json.hpp"
+
+DEFINE_string(checkpoint, "", "A run or one of its checkpoints. A recipe's folder, or A,B,..., draws with all stages.");
+DEFINE_string(real, "", "A folder or shards of real pictures, as data.url.");
+DEFINE_string(generated, "", "The same of pictures to score.");
+DEFINE_string(metrics, "",
+              "Of fid, kid, inception_score, lpips, clip_score and fd_dinov2, or none. Default: the config's, or fid.");
+DEFINE_bool(json, false, "Print the results as JSON.");
+DEFINE_bool(no_ema, false, "Use the live weights instead of their moving average.");
+DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+
+namespace dalle2 {
+namespace {
+
+using Strings = std::vector<std::string>;
+
+constexpr std::string_view kHelp = R"(Scores a checkpoint on its validation split, or pictures against real ones.
+
+Usage:    dalle2 evaluate --checkpoint=DIR [--metrics=fid,kid,...] [--json] [key=value ...]
+          dalle2 evaluate --real=URL --generated=URL [--metrics=fid,kid,...] [--json] [key=value ...]
+Example:  dalle2 evaluate --checkpoint=runs/a --metrics=fid,fd_dinov2 evaluate.samples=10000
+
+key=value sets evaluate.*, or the data, the encoders, the sampler and the device. See docs/watching.md.
+)";
+
+absl::Status ChooseScores(EvaluateConfig& evaluate, bool draws) {
+  const Strings known = {"fid", "kid", "inception_score", "lpips", "clip_score", "fd_dinov2"};
+  if (FLAGS_metrics.empty()) {
+    if (draws && ScoresOf(evaluate).empty()) evaluate.mutable_fid();
+    return absl::OkStatus();
+  }
+  Strings wanted =
+      absl::StrSplit(absl::AsciiStrToLower(FLAGS_metrics == "none" ? "" : FLAGS_metrics), ',', absl::SkipEmpty());
+  std::ranges::replace(wanted, "is", "inception_score");
+  for (const std::string& name : wanted) {
+    if (std::ranges::count(known, name) == 0)
+      return BadInput("--metrics has '", name, "', which is no metric.", DidYouMean(name, known), " See --help.");
+  }
+  for (const std::string& name : known) {
+    const bool on = std::ranges::count(wanted, name) > 0;
+    if (on != ScoresOf(evaluate).contains(name)) RETURN_IF_ERROR(SetField(name, on ? "{}" : "", evaluate));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Override(const Strings& overrides, bool draws, Config& config) {
+  // Those of the machine that trained it.
+  config.clear_parallel();
+  config.mutable_train()->clear_device();
+  config.mutable_train()->clear_threads();
+  config.mutable_train()->clear_bitwise();
+  for (const std::string& text : overrides) {
+    const auto begins = [&](const char* start) { return text.starts_with(start); };
+    const bool any = std::ranges::any_of(
+        std::array{"evaluate", "data.", "encoder.", "train.device=", "train.precision=", "train.threads="}, begins);
+    const bool own = std::ranges::any_of(std::array{"validation.samples=", "parallel.",
+                                                    "train.global_batch_size=", "train.micro_batch_size="},
+                                         begins) ||
+                     text.find(".sampler") < text.find('=');
+    if (!any && (!own || FLAGS_checkpoint.empty())) return BadInput("'", text, "' has no meaning here. See --help.");
+  }
+  RETURN_IF_ERROR(ApplyOverrides(overrides, config));
+  RETURN_IF_ERROR(CheckBounds(config));
+  return ChooseScores(*config.mutable_evaluate(), draws);
+}
+
+absl::Status CheckFlags(const EvaluateConfig& evaluate) {
+  if (FLAGS_nproc < 1) return BadInput("--nproc must be at least 1.");
+  if (FLAGS_checkpoint.empty() == FLAGS_generated.empty() || (!FLAGS_checkpoint.empty() && !FLAGS_real.empty()))
+    return BadInput("evaluate needs either --checkpoint, or --real and --generated. See --help.");
+  if (FLAGS_generated.empty()) return absl::OkStatus();
+  if (FLAGS_no_ema) return BadInput("--no_ema goes with --checkpoint.");
+  if (FLAGS_real.empty() &&
+      (evaluate.has_fid() || evaluate.has_kid() || evaluate.has_lpips() || evaluate.has_fd_dinov2()))
+    return BadInput("only inception_score and clip_score do without real pictures. Give --real.");
+  return absl::OkStatus();
+}
+
+absl::Status Print(const Metrics& metrics) {
+  nlohmann::ordered_json all;
+  Strings missing;
+  for (const auto& [name, value] : metrics) {
+    std::visit([&](auto number) { all[name] = number; }, value);
+    if (!FLAGS_json) std::visit([&](auto number) { std::cout << name << ": " << number << "\n"; }, value);
+    if (!std::isfinite(all[name].get<double>())) missing.push_back(name);
+  }
+  if (FLAGS_json) std::cout << all.dump(1) << "\n";
+  if (missing.empty()) return absl::OkStatus();
+  return BadInput(missing[0],
+                  " has no value. A distance needs two pictures on each side, clip_score needs captions, and lpips "
+                  "needs pictures of the same names.");
+}
+
+absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
+  Config config;
+  std::vector<Path> checkpoints;
+  std::optional<Chain> chain;
+  if (!FLAGS_checkpoint.empty()) {
+    ASSIGN_OR_RETURN(checkpoints, FindCheckpoints(FLAGS_checkpoint));
+    ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(checkpoints[0]));
+    config = manifest.config();
+  }
+  if (checkpoints.size() > 1) {
+    ASSIGN_OR_RETURN(chain, Chain::Open(FLAGS_checkpoint));
+    if (chain->decoders.empty()) return BadInput("none of these stages draws pictures. Give --checkpoint one of them.");
+    config = chain->decoders.back().config;
+    config.clear_encoder();
+  }
+  RETURN_IF_ERROR(Override(overrides, !config.has_prior() && !config.has_clip(), config));
+  RETURN_IF_ERROR(CheckFlags(config.evaluate()));
+  ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
+  if (chain && world.size * FLAGS_nproc > 1)
+    return BadInput("several stages draw together on one rank only. Start one.");
+  if (chain) chain->decoders.back().config = config;
+  static const std::atomic<bool> kNeverStopped = false;  // NOLINT(readability-identifier-naming)
+  if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, kNeverStopped);
+
+  ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
+  const auto score = [&] {
+    if (chain) return ScoreChain(*chain, config, !FLAGS_no_ema, job);
+    return checkpoints.empty() ? ScorePictures(FLAGS_real, FLAGS_generated, config, job)
+                               : ScoreCheckpoint(checkpoints[0], config, !FLAGS_no_ema, job);
+  };
+  ASSIGN_OR_RETURN(const Metrics metrics, score());
+  job.group->Close();
+  if (world.rank == 0) RETURN_IF_ERROR(Print(metrics));
+  return kExitDone;
+}
+
+}  // namespace
+}  // namespace dalle2
+
+int main(int argc, char** argv) {
+  const auto run = [argv](const std::vector<std::string>& overrides) { return dalle2::RunEvaluate(overrides, argv); };
+  dalle2::RunCommand({"evaluate", dalle2::kHelp, __FILE__, run}, argc, argv);
+}

@@ -1,0 +1,23 @@
+// DIR/report.html: one page that needs no server and no network. It is made of the run folder's files alone.
+#pragma once
+
+#include "absl/status/statusor.h"
+#include "dalle2/tracking/curves.h"
+#include "dalle2/tracking/grid_slider.h"
+
+namespace dalle2 {
+
+class Report {
+ public:
+  explicit Report(const Path& run_folder) : folder_(run_folder), grids_(run_folder) {}
+
+  void Add(const LoggedStep& logged) { curves_.Add(logged); }
+  absl::Status Write();
+
+ private:
+  Path folder_;
+  Curves curves_;
+  GridSlider grids_;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,101 @@
+#include "dalle2/training/run_record.h"
+
+#include <random>
+
+#include "absl/strings/str_format.h"
+#include "dalle2/base/status.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/io/url.h"
+#include "dalle2/tracking/run_events.h"
+#include "dalle2/training/run_folder.h"
+#include "google/protobuf/json/json.h"
+
+namespace dalle2 {
+namespace {
+
+void WarnIfLost(const absl::Status& status) {
+  if (status.ok()) return;
+  LOG_FIRST_N(WARNING, 3) << "a line of the metrics is lost: " << status.message();
+}
+
+nlohmann::json AsJson(const google::protobuf::Message& message) {
+  google::protobuf::json::PrintOptions options;
+  options.preserve_proto_field_names = options.unquote_int64_if_possible = true;
+  std::string text;
+  return google::protobuf::json::MessageToJsonString(message, &text, options).ok()
+             ? nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false)
+             : nlohmann::json::object();
+}
+
+}  // namespace
+
+absl::Status RunRecord::Open(int64_t step, int64_t last_step, const std::string& build, const std::string& run_id,
+                             const Monitor& monitor) {
+  return OnRankZero(*job_.group, [&]() -> absl::Status {
+    // A run that resumes has one already, and its disk may be full for now.
+    if (const absl::Status written = WriteResolvedConfig(folder_, config_); step == 0) RETURN_IF_ERROR(written);
+    const bool has_logged = step == 0 && MetricsReader(folder_).Read(/*to_the_end=*/true, [](const LoggedStep&) {});
+    ASSIGN_OR_RETURN(log_, MetricsLog::Open(folder_ / "metrics.jsonl", step));
+    run_id_ = run_id.empty() && has_logged ? TextOf(RunEvents(folder_).Last("start"), "run_id") : run_id;
+    if (run_id_.empty()) run_id_ = absl::StrFormat("%08x%08x", std::random_device()(), std::random_device()());
+    Config shown = config_;
+    RewriteUrls(shown, WithoutCredentials);
+    nlohmann::json start = {{"run_id", run_id_},
+                            {"last_step", last_step},
+                            {"build", build},
+                            {"ranks", job_.group->size()},
+                            {"device", job_.device.is_cpu() ? "CPU" : "GPU"},
+                            {"config", AsJson(shown)},
+                            {"wandb", AsJson(config_.tracker().wandb())}};
+    if (config_.stopping().has_metric())
+      start.update({{"metric", monitor.state().metric()}, {"higher_is_better", monitor.higher_is_better()}});
+    AddEvent(folder_, "start", step, start);
+    return absl::OkStatus();
+  });
+}
+
+bool RunRecord::HasEvaluation(int64_t step) const {
+  return AnyRank(*job_.group, log_ && log_->Has(step, kEvaluationTime));
+}
+
+void RunRecord::StartTracker() {
+  if (log_) tracker_.emplace(folder_, config_.tracker());
+}
+
+void RunRecord::AddStep(int64_t step, Metrics metrics) {
+  metrics.emplace_back("time", SecondsSince1970());
+  if (log_) WarnIfLost(log_->Append(step, metrics));
+}
+
+void RunRecord::AddEvaluation(int64_t step, const Metrics& metrics) {
+  if (log_) WarnIfLost(log_->Amend(step, metrics));
+}
+
+void RunRecord::AddCaptions(int64_t step, const std::vector<std::string>& captions) {
+  if (log_ && std::exchange(captions_, captions) != captions)
+    AddEvent(folder_, "captions", step, {{"captions", captions}});
+}
+
+void RunRecord::AddRemark(int64_t step, const std::string& text) {
+  LOG(INFO) << text;
+  if (log_) AddEvent(folder_, "remark", step, {{"text", text}});
+}
+
+void RunRecord::Sync(int64_t step, const std::string& skipped) {
+  const std::vector<std::string> all = job_.group->AllGather(skipped);
+  if (!log_) return;
+  WarnIfLost(log_->Sync());
+  std::vector<std::string> reasons;
+  for (size_t rank = 0; rank < all.size() && reasons.size() < 16; ++rank) {
+    if (!all[rank].empty())
+      reasons.push_back(absl::StrCat(all.size() > 1 ? absl::StrCat("rank ", rank, ": ") : "", all[rank]));
+  }
+  if (std::exchange(skipped_, reasons) != reasons) AddEvent(folder_, "skipped", step, {{"reasons", reasons}});
+}
+
+void RunRecord::Close(int64_t step, const End& end) {
+  if (log_) AddEvent(folder_, "end", step, {{"text", end.text}, {"done", end.done}, {"unevaluated", end.unevaluated}});
+  if (tracker_) tracker_->Close(!end.hurried);
+}
+
+}  // namespace dalle2

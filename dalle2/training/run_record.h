@@ -1,0 +1,59 @@
+// What a run leaves for people to read: its metrics, its events, and the tracker that follows them. All ranks call each
+// method, and rank 0 writes. A full disk must not cost the run, so once it is open its faults are warnings.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/distributed/job.h"
+#include "dalle2/tracking/metrics_log.h"
+#include "dalle2/tracking/tracker.h"
+#include "dalle2/training/monitor.h"
+
+namespace dalle2 {
+
+class RunRecord {
+ public:
+  RunRecord(const Config& config, const Job& job, Path folder)
+      : config_(config), job_(job), folder_(std::move(folder)) {}
+
+  // The run goes on after `step`. `run_id` is that of its checkpoint, if it has one.
+  absl::Status Open(int64_t step, int64_t last_step, const std::string& build, const std::string& run_id,
+                    const Monitor& monitor);
+  bool HasEvaluation(int64_t step) const;
+  // Until then, the line of that step may be written anew.
+  void StartTracker();
+
+  void AddStep(int64_t step, Metrics metrics);
+  void AddEvaluation(int64_t step, const Metrics& metrics);
+  void AddCaptions(int64_t step, const std::vector<std::string>& captions);
+  // Also logs it.
+  void AddRemark(int64_t step, const std::string& text);
+  // Before a checkpoint. `skipped` is this rank's summary.
+  void Sync(int64_t step, const std::string& skipped);
+
+  struct End {
+    std::string text;
+    bool done = false;
+    bool hurried = false;
+    bool unevaluated = false;  // A signal has cut the last step's evaluation short.
+  };
+  // It needs no other rank.
+  void Close(int64_t step, const End& end);
+
+  const std::string& run_id() const { return run_id_; }
+
+ private:
+  const Config& config_;
+  const Job& job_;
+  Path folder_;
+  std::string run_id_;
+  std::optional<MetricsLog> log_;
+  std::optional<Tracker> tracker_;
+  std::vector<std::string> captions_;
+  std::vector<std::string> skipped_;
+};
+
+}  // namespace dalle2
