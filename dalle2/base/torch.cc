@@ -2,12 +2,31 @@
 
 #include <omp.h>
 
+#include "c10/core/Event.h"
+#include "c10/core/StreamGuard.h"
+
 namespace dalle2 {
 
 at::Tensor ToDevice(const at::Tensor& tensor, at::Device device) {
   if (tensor.device() == device) return tensor;
-  // Only a copy from pinned memory is asynchronous.
-  return (device.is_cuda() ? tensor.pin_memory() : tensor).to(device, /*non_blocking=*/true);
+  if (!device.is_cuda() || !tensor.is_cpu()) return tensor.to(device, /*non_blocking=*/true);
+  // Only a copy from pinned memory is asynchronous. On a stream of its own it also overlaps the kernels that are
+  // queued.
+  const at::Tensor pinned = tensor.pin_memory();
+  if (tensor.nbytes() < (1 << 16)) return pinned.to(device, /*non_blocking=*/true);
+  const c10::impl::VirtualGuardImpl backend(device.type());
+  const c10::Stream compute = backend.getStream(device);
+  static const c10::Stream copies = backend.getNewStream(compute.device());  // A process has one GPU.
+  at::Tensor moved;
+  c10::Event arrival(device.type());
+  {
+    const c10::StreamGuard guard(copies);
+    moved = pinned.to(device, /*non_blocking=*/true);
+    arrival.record(copies);
+  }
+  arrival.block(compute);
+  moved.record_stream(compute);
+  return moved;
 }
 
 TensorMap ToDevice(const TensorMap& tensors, at::Device device) {

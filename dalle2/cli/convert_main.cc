@@ -1,4 +1,5 @@
 #include <iostream>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "dalle2/base/exit_status.h"
@@ -40,7 +41,7 @@ Usage:    dalle2 convert import --from=FILE [--config=FILE] --out=DIR [key=value
           dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip]
           dalle2 convert config --config=FILE.json [key=value ...]
           dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
-          dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME]
+          dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME] [evaluate.fid={} ...]
 Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=runs/a
 )";
 
@@ -114,20 +115,29 @@ absl::Status Shards(const Strings& overrides) {
 
 absl::Status Fetch(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("fetch", {}, {"config", "stage"}));
-  ASSIGN_OR_RETURN(Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
-  EncoderConfig& encoder = *config.mutable_encoder();
-  encoder.clear_offline();  // That is for the compute nodes.
-  std::vector<absl::StatusOr<Path>> folders;
-  if (!encoder.clip().empty()) folders.push_back(FrozenClip::Fetch(encoder, ""));
-  if (!encoder.t5().empty()) folders.push_back(FrozenT5::Fetch(encoder));
-  ASSIGN_OR_RETURN(const std::vector<Path> judges, FetchJudges(config, ""));
-  folders.insert(folders.end(), judges.begin(), judges.end());
-  if (folders.empty())
-    return BadInput("there is nothing to fetch. Name a CLIP, a T5 or a score, as in encoder.clip=ViT-L/14.");
-  for (const absl::StatusOr<Path>& folder : folders) {
-    RETURN_IF_ERROR(folder.status());
-    std::cout << folder->string() << "\n";
+  std::vector<Recipe::Stage> stages(1);
+  if (FLAGS_config.empty()) {
+    ASSIGN_OR_RETURN(*stages[0].mutable_config(), LoadOneConfig("", FLAGS_stage, overrides));
+  } else {
+    ASSIGN_OR_RETURN(const Recipe recipe, UsersRecipe(overrides));
+    ASSIGN_OR_RETURN(stages, StagesToRun(recipe, FLAGS_stage));
   }
+  std::set<Path> places;
+  for (Recipe::Stage& stage : stages) {
+    EncoderConfig& encoder = *stage.mutable_config()->mutable_encoder();
+    encoder.clear_offline();  // That is for the compute nodes.
+    ASSIGN_OR_RETURN(std::vector<Path> found, FetchJudges(stage.config(), ""));
+    if (!encoder.clip().empty()) {
+      ASSIGN_OR_RETURN(found.emplace_back(), FrozenClip::Fetch(encoder, ""));
+    }
+    if (!encoder.t5().empty()) {
+      ASSIGN_OR_RETURN(found.emplace_back(), FrozenT5::Fetch(encoder));
+    }
+    std::ranges::copy_if(found, std::inserter(places, places.end()), Exists);  // Not a stage that is yet to run.
+  }
+  if (places.empty())
+    return BadInput("there is nothing to fetch. Name a CLIP, a T5 or a score, as in encoder.clip=ViT-L/14.");
+  for (const Path& place : places) std::cout << place.string() << "\n";
   return absl::OkStatus();
 }
 

@@ -19,8 +19,10 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/io/hub.h"
 #include "dalle2/tasks/feed.h"
+#include "dalle2/tasks/judges.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/training/run_folder.h"
+#include "dalle2/training/score_sheet.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(config, "", "The training config. Default: the demo.");
@@ -106,6 +108,15 @@ absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
   if (const Path data = Absolute(config.data().url() + "/."); data.filename() == "img_emb")
     names.push_back(data.parent_path());
   Strings caches = {config.data().index_dir()};
+  if (!ScoresOf(config.evaluate()).empty()) {
+    // This also downloads them while there is a network.
+    ASSIGN_OR_RETURN(const std::vector<Path> judges, FetchJudges(config, ""));
+    for (const Path& judge : judges) {
+      if (Exists(judge)) names.push_back(IsFolder(judge) ? judge : Absolute(judge).parent_path());
+    }
+    caches.push_back(FeatureCacheFolder(config.evaluate()));
+    uses_hub = true;
+  }
   if (uses_hub)
     caches.push_back(config.encoder().has_cache_dir() ? config.encoder().cache_dir()
                                                       : Hub::FromEnvironment(CurrentEnvironment()).cache.string());

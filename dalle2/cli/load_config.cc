@@ -81,6 +81,7 @@ absl::Status Override(const std::vector<std::string>& overrides, Config& config)
 
 bool Fits(std::string_view text, const Config& config) {
   const auto* field = Config::descriptor()->FindFieldByName(text.substr(0, text.find_first_of(".=")));
+  if (field != nullptr && field->name() == "evaluate") return !config.has_prior() && !config.has_clip();
   if (field == nullptr || field->containing_oneof() == nullptr || config.model_case() == Config::MODEL_NOT_SET)
     return true;
   return field->number() == config.model_case();

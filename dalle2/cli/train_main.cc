@@ -19,6 +19,8 @@ DEFINE_string(output_dir, "", "Where checkpoints, metrics and grids go. Default:
 DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
 DEFINE_int64(max_steps, 0, "Save and stop at this step, without changing the schedule.");
+DEFINE_bool(flops_profiler, false, "Save and stop after 200 steps, and print where their time and memory went.");
+DEFINE_string(trace, "", "--flops_profiler: also write a Chrome trace to this file.");
 DEFINE_bool(dry_run, false, "Check the config, and predict each rank's memory and traffic. It reads no data.");
 DEFINE_int32(ranks, 0, "--dry_run: predict for this many ranks.");
 DEFINE_double(device_gib, 0, "--dry_run: also suggest the lightest layout that fits a device of this size.");
@@ -50,6 +52,10 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   if (FlagIsSet("max_steps") && FLAGS_max_steps < 1) return BadInput("--max_steps must be at least 1.");
   if ((FlagIsSet("ranks") || FlagIsSet("device_gib")) && (!FLAGS_dry_run || FLAGS_ranks < 0 || FLAGS_device_gib < 0))
     return BadInput("--ranks and --device_gib go with --dry_run, and must be above 0.");
+  if (FLAGS_flops_profiler ? FLAGS_dry_run : !FLAGS_trace.empty())
+    return BadInput("--trace needs --flops_profiler, which takes steps, so it does not go with --dry_run.");
+  if (!FLAGS_trace.empty() && !IsFolder(std::filesystem::absolute(FLAGS_trace).parent_path()))
+    return BadInput("--trace is in a folder that does not exist. Make it first.");
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(const Path file, ConfigFile());
   std::vector<std::string> notes;
@@ -70,6 +76,8 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   const RunOptions options = {.folder = FLAGS_output_dir.empty() ? DefaultRunFolder(file) : Path(FLAGS_output_dir),
                               .max_steps = FLAGS_max_steps,
                               .build = BuildIdentity(),
+                              .profile = FLAGS_flops_profiler,
+                              .trace = FLAGS_trace,
                               .stop_requested = [] { return StopRequested().load(); }};
   ASSIGN_OR_RETURN(const Ending ending, TrainStages(recipe, stages, job, options));
   job.group->Close();

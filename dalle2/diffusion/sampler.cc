@@ -46,6 +46,15 @@ at::Tensor Ddim(const DiffusionProcess& process, const Sampler& sampler, const S
   return sigma > 0 && step.next > 0 ? mean + sigma * step.noise() : mean;
 }
 
+// Lu et al. (2022), algorithm 2: how far beyond its estimate the step from `now` to `next` aims, as a share of that
+// estimate's change since `before`.
+double Overshoot(const DiffusionProcess& process, int64_t before, int64_t now, int64_t next) {
+  const auto log_snr = [&](int64_t t) {
+    return std::log(std::max(process.alpha_bar(t), 1e-30) / (1 - process.alpha_bar(t)));
+  };
+  return (log_snr(next) - log_snr(now)) / (2 * (log_snr(now) - log_snr(before)));
+}
+
 // Back from step `from` to the noisier `to`. The noise has DALLE2-pytorch's weight, which is below the process's own.
 at::Tensor Renoise(const DiffusionProcess& process, const at::Tensor& x, int64_t from, int64_t to,
                    const at::Tensor& noise) {
@@ -80,7 +89,11 @@ Sampler PictureSampler(const SamplerConfig& config, int64_t timesteps) {
   if (config.dynamic_thresholding()) percentile = config.dynamic_thresholding_percentile();
   Sampler sampler = {.ddim_eta = config.ddim_eta(),
                      .bound = [percentile](const at::Tensor& x0) { return Threshold(x0, percentile); }};
-  if (config.has_steps() && config.steps() < timesteps)
+  if (config.solver() == SamplerConfig::dpm_solver) {
+    sampler.second_order = true;
+    const int64_t steps = std::min<int64_t>(config.has_steps() ? config.steps() : 20, timesteps);
+    for (int64_t i = steps; i >= 0; --i) sampler.ddim_times.push_back(timesteps * i / steps - 1);
+  } else if (config.has_steps() && config.steps() < timesteps)
     sampler.ddim_times = DdimTimes(0, timesteps, config.steps() + 1);
   return sampler;
 }
@@ -103,12 +116,16 @@ at::Tensor Denoise(const DiffusionProcess& process, const Sampler& sampler, cons
   at::Tensor x0 = at::zeros_like(x);
   for (size_t i = 0; i + 1 < times.size(); ++i) {
     const at::Tensor t = Times(times[i], x);
+    const at::Tensor earlier = x0;
     for (int repeat = 0; repeat < known.repeats; ++repeat) {
       const int64_t index = times[i] + repeat * timesteps;
       if (known.mask.defined()) x = at::where(known.mask, process.AddNoise(known.values, t, noise("known", index)), x);
       const at::Tensor output = denoiser(x, t, x0);
       x0 = sampler.bound(process.EstimateStart(output, x, t));
-      const Step step = {times[i], times[i + 1], x, output, x0, [&] { return noise("step", index); }};
+      const bool extrapolates = sampler.second_order && i > 0 && i + 2 < times.size();
+      const at::Tensor aim =
+          extrapolates ? x0 + (x0 - earlier) * Overshoot(process, times[i - 1], times[i], times[i + 1]) : x0;
+      const Step step = {times[i], times[i + 1], x, output, aim, [&] { return noise("step", index); }};
       x = sampler.ddim_times.empty() ? Ddpm(process, step) : Ddim(process, sampler, step);
       if (repeat + 1 < known.repeats && i + 2 < times.size())
         x = Renoise(process, x, step.next, step.t, noise("back", index));

@@ -1,4 +1,4 @@
-// DDPM and DDIM, as free functions of a denoiser.
+// DDPM, DDIM and DPM-Solver++, as free functions of a denoiser.
 #pragma once
 
 #include <functional>
@@ -22,6 +22,8 @@ struct Sampler {
   // DDIM's timesteps, from high to low, where -1 is the data itself. With none it is DDPM, over all timesteps.
   std::vector<int64_t> ddim_times;
   double ddim_eta = 0;
+  // DPM-Solver++(2M): DDIM, with each estimate of x_0 extrapolated from the one before.
+  bool second_order = false;
   // DDIM takes a step's noise level from this many timesteps earlier.
   int64_t level_lag = 0;
   // Keeps an estimate of x_0 within what the data can be.

@@ -1,5 +1,7 @@
 #include "dalle2/distributed/executor.h"
 
+#include "dalle2/base/timeline.h"
+
 namespace dalle2 {
 namespace {
 
@@ -68,7 +70,9 @@ TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng,
 // With the stage at that distance, if there is one.
 void Executor::Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const {
   const int peer = pipeline_.rank() + offset;
-  if (peer >= 0 && peer < pipeline_.size()) ExchangeValues(pipeline_, peer, names, options_.device, out, in);
+  if (peer < 0 || peer >= pipeline_.size()) return;
+  const TimeSpan span("communication", "pipeline");
+  ExchangeValues(pipeline_, peer, names, options_.device, out, in);
 }
 
 TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
@@ -91,6 +95,7 @@ TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
 Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const {
   const AutocastScope autocast(options_);
   const Block& block = network_.blocks()[index];
+  const TimeSpan span("forward", block.name);
   return block.forward(inputs, rng.Fork(block.name));
 }
 
@@ -150,6 +155,7 @@ void Executor::Backward(const Work& work, Flight& flight, MicroBatch micro_batch
 // It also trades the gradients of the block's outputs for those of its inputs.
 Tensors Executor::ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const {
   const Block& block = network_.blocks()[index];
+  const TimeSpan span("backward", block.name);
   Tensors outputs;
   Tensors output_gradients;
   for (size_t j = 0; j < block.writes.size(); ++j) {

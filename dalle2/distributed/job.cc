@@ -1,6 +1,5 @@
 #include "dalle2/distributed/job.h"
 
-#include <malloc.h>
 #include <omp.h>
 
 #include "absl/strings/numbers.h"
@@ -10,6 +9,7 @@
 #include "dalle2/distributed/cores.h"
 #include "dalle2/distributed/driver.h"
 #include "dalle2/distributed/efa.h"
+#include "dalle2/distributed/host_memory.h"
 #include "dalle2/distributed/sockets.h"
 
 namespace dalle2 {
@@ -71,18 +71,6 @@ absl::Status PrepareFabric(const Host& host, const World& world, const DeviceCho
   return absl::OkStatus();
 }
 
-// Each step frees and allocates the same activations. Returning them to the kernel makes each step fault them in again.
-// But the buffers that come and go for each bucket of a sharded or offloaded model would fragment the heap until it
-// took as much as the whole model, so there the large ones are returned.
-void KeepFreedMemory(const ParallelConfig& parallel) {
-  if (parallel.zero_stage() > 0 || parallel.offload() != ParallelConfig::none || parallel.pipeline_stages() > 1) {
-    mallopt(M_MMAP_THRESHOLD, 4 << 20);
-  } else {
-    mallopt(M_MMAP_MAX, 0);
-  }
-  mallopt(M_TRIM_THRESHOLD, -1);
-}
-
 }  // namespace
 
 absl::StatusOr<DeviceChoice> ChooseDevice(TrainConfig::Device wanted, int local_rank, const Host& host) {
@@ -122,7 +110,7 @@ absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice)
 
 absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   SetLoggingRank(world.rank, world.size);
-  KeepFreedMemory(config.parallel());
+  SetUpHostMemory(config.parallel());
   const Host host = Host::Real();
   Job job;
   ASSIGN_OR_RETURN(job.group, Connect(world, std::chrono::seconds(config.parallel().timeout_s())));

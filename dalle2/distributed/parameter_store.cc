@@ -1,5 +1,7 @@
 #include "dalle2/distributed/parameter_store.h"
 
+#include "dalle2/base/timeline.h"
+
 namespace dalle2 {
 namespace {
 
@@ -135,7 +137,9 @@ void ParameterStore::Acquire(size_t block, Direction direction) {
   if (const size_t next = direction == Direction::kForward ? index + 1 : index - 1;
       next < buckets_.size() && !buckets_[next].present)
     Fetch(next);
-  if (buckets_[index].arrival) std::exchange(buckets_[index].arrival, nullptr)();
+  if (!buckets_[index].arrival) return;
+  const TimeSpan span("communication", "weights");
+  std::exchange(buckets_[index].arrival, nullptr)();
 }
 
 void ParameterStore::Release(size_t block, Direction direction) {
@@ -161,6 +165,7 @@ void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroB
 }
 
 void ParameterStore::Advance() {
+  const TimeSpan span("communication", "gradients");
   const GradientSum::Rest rest = sums_.front().step();
   sums_.pop_front();
   if (rest.step) later_sums_.push_back(rest);

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "dalle2/kernels/dispatch.h"
+
 namespace dalle2 {
 
 AttentionCore::AttentionCore(const AttentionOptions& options) : options_(options) {
@@ -54,9 +56,27 @@ at::Tensor SelfAttention::Forward(const at::Tensor& x, const at::Tensor& context
   return out_norm_->Forward(to_out_->Forward(Attend(q, kv[0], kv[1]).reshape({x.size(0), x.size(1), -1})));
 }
 
+// (x Wq) k = x (Wq k), and likewise for the output. With few keys, it is they that are projected, and not the queries.
+at::Tensor CrossAttention::AttendToFew(const at::Tensor& normed, const at::Tensor& k, const at::Tensor& v) const {
+  const auto projected = [&](const at::Tensor& few, const at::Tensor& weight) {  // To [batch, heads * keys, dim].
+    return at::bmm(few.transpose(0, 1).flatten(1, 2), weight)
+        .unflatten(1, {few.size(0), -1})
+        .transpose(0, 1)
+        .flatten(1, 2);
+  };
+  const at::Tensor keys = projected(k * options_.scale, to_q_->weight().unflatten(0, {options_.heads, -1}));
+  const at::Tensor values = projected(v, to_out_->weight().t().unflatten(0, {options_.heads, -1}));
+  const at::Tensor weights = at::bmm(keys, normed.mT()).unflatten(1, {options_.heads, -1}).softmax(2);
+  return at::bmm(weights.flatten(1, 2).mT(), values);
+}
+
 at::Tensor CrossAttention::Forward(const at::Tensor& x, const at::Tensor& context) const {
-  const at::Tensor q = SplitHeads(to_q_->Forward(norm_->Forward(x)), options_.heads);
+  const at::Tensor normed = norm_->Forward(x);
   const Tensors kv = WithNull(to_kv_->Forward(context), options_.heads);
+  if (!options_.cosine && !WantsPlainForms() &&
+      2 * kv[0].size(2) * (x.size(1) + options_.head_dim) < x.size(1) * options_.head_dim)
+    return out_norm_->Forward(AttendToFew(normed, kv[0], kv[1]));
+  const at::Tensor q = SplitHeads(to_q_->Forward(normed), options_.heads);
   return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))));
 }
 

@@ -66,6 +66,9 @@ class CrossAttention : public NullKeyAttention {
   at::Tensor Forward(const at::Tensor& x, const at::Tensor& context) const;
   // As softmax(Q) (softmax(K)^T V), times the options' scale.
   at::Tensor ForwardLinear(const at::Tensor& x, const at::Tensor& context) const;
+
+ private:
+  at::Tensor AttendToFew(const at::Tensor& normed, const at::Tensor& k, const at::Tensor& v) const;
 };
 
 // softmax(Q) (softmax(K)^T V), linear in the number of tokens (Shen et al., 2018).

@@ -2,6 +2,9 @@
 
 #include <cmath>
 
+#include "dalle2/kernels/convolution.h"
+#include "dalle2/kernels/group_norm.h"
+
 namespace dalle2 {
 namespace {
 
@@ -34,8 +37,8 @@ Conv2d::Conv2d(int64_t in, int64_t out, const ConvOptions& options) : options_(o
 at::Tensor Conv2d::Forward(const at::Tensor& x) const {
   at::Tensor weight = *weight_;
   if (options_.standardize) weight = at::layer_norm(weight, weight.sizes().slice(1), {}, {}, kEpsilon);
-  return at::conv2d(x, weight, IfAny(bias_), options_.stride, (options_.kernel - options_.stride) / 2, 1,
-                    options_.groups);
+  return Convolve(x, weight, bias_ == nullptr ? at::Tensor() : *bias_, options_.stride,
+                  (options_.kernel - options_.stride) / 2, options_.groups);
 }
 
 at::Tensor Conv2d::ForwardTokens(const at::Tensor& x) const { return at::linear(x, weight_->flatten(1), IfAny(bias_)); }
@@ -50,20 +53,23 @@ at::Tensor GroupNorm::Forward(const at::Tensor& x) const {
   return at::group_norm(x, groups_, *weight_, *bias_, epsilon_);
 }
 
+at::Tensor GroupNorm::ForwardSilu(const at::Tensor& x, const at::Tensor& scale_shift) const {
+  if (!scale_shift.defined()) return GroupNormSilu(x, groups_, epsilon_, *weight_, *bias_);
+  const Tensors parts = scale_shift.chunk(2, 1);
+  const at::Tensor scale = parts[0] + 1;
+  return GroupNormSilu(x, groups_, epsilon_, *weight_ * scale, *bias_ * scale + parts[1]);
+}
+
 LayerNorm::LayerNorm(int64_t dim, double epsilon)
     : epsilon_(epsilon),
       weight_(AddParameter("weight", {dim}, Init::Constant(1))),
       bias_(AddParameter("bias", {dim}, Init::Constant(0))) {}
 
-at::Tensor LayerNorm::Forward(const at::Tensor& x) const {
-  return at::layer_norm(x, x.size(-1), *weight_, *bias_, epsilon_);
-}
+at::Tensor LayerNorm::Forward(const at::Tensor& x) const { return LayerNormalize(x, *weight_, *bias_, epsilon_); }
 
 GainNorm::GainNorm(std::vector<int64_t> shape) : gain_(AddParameter("g", std::move(shape), Init::Constant(1))) {}
 
-at::Tensor GainNorm::Forward(const at::Tensor& x) const {
-  return at::layer_norm(x, x.size(-1), gain_->flatten(), {}, kEpsilon);
-}
+at::Tensor GainNorm::Forward(const at::Tensor& x) const { return LayerNormalize(x, gain_->flatten(), {}, kEpsilon); }
 
 at::Tensor ToTokens(const at::Tensor& map) { return map.permute({0, 2, 3, 1}).flatten(1, 2); }
 
@@ -96,11 +102,5 @@ at::Tensor AsRgb(const at::Tensor& pictures) {
 }
 
 at::Tensor Cosine(const at::Tensor& a, const at::Tensor& b) { return (L2Normalize(a) * L2Normalize(b)).sum(-1); }
-
-at::Tensor L2Normalize(const at::Tensor& x) {
-  // In fp32, where the floor is not zero.
-  const at::Tensor wide = x.to(at::kFloat);
-  return (wide / at::linalg_vector_norm(wide, 2, -1, /*keepdim=*/true).clamp_min(1e-12)).to(x.scalar_type());
-}
 
 }  // namespace dalle2

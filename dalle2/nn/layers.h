@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "dalle2/base/torch.h"
+#include "dalle2/kernels/rowwise.h"
 #include "dalle2/nn/module.h"
 
 namespace dalle2 {
@@ -18,6 +19,7 @@ class Linear : public Module {
   // The bias starts at 0.
   Linear(int64_t in, int64_t out, Init weight);
   at::Tensor Forward(const at::Tensor& x) const;
+  const at::Tensor& weight() const { return *weight_; }
 
  private:
   const at::Tensor* weight_;
@@ -51,6 +53,8 @@ class GroupNorm : public Module {
  public:
   GroupNorm(int64_t groups, int64_t channels, double epsilon = 1e-5);
   at::Tensor Forward(const at::Tensor& x) const;
+  // And then SiLU. Between them is (1 + scale) h + shift, if `scale_shift` is given as [batch, 2 * channels].
+  at::Tensor ForwardSilu(const at::Tensor& x, const at::Tensor& scale_shift = {}) const;
 
  private:
   int64_t groups_;
@@ -99,9 +103,6 @@ at::Tensor Sinusoid(const at::Tensor& position, int64_t dim);
 
 // Turns each pair of neighbours among the first dimensions of `x` by an angle. `cos` and `sin` have one for each pair.
 at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
-
-// Scales the last dimension to unit length.
-at::Tensor L2Normalize(const at::Tensor& x);
 
 // Pictures in [0, 1] with three channels. Transparency is laid on white.
 at::Tensor AsRgb(const at::Tensor& pictures);

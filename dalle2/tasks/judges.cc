@@ -4,6 +4,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_format.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/compat/lpips_files.h"
@@ -35,7 +36,8 @@ absl::StatusOr<Path> Download(std::string_view address, bool offline) {
   const Environment environment = CurrentEnvironment();
   const std::string home = Lookup(environment, "TORCH_HOME");
   const Path folder = Path(home.empty() ? CacheHome(environment) + "/torch" : home) / "hub/checkpoints";
-  Path file = folder / url.name();
+  const bool usual = address == kUsualInception || std::ranges::count(kUsualLpips, address) > 0;
+  Path file = folder / (usual ? url.name() : absl::StrFormat("%016x-%s", Hash(0, url.Shown()), url.name()));
   if (Exists(file)) return file;
   const absl::Status status = [&]() -> absl::Status {
     if (offline || Hub::FromEnvironment(environment).offline) return BadInput("this run is offline.");
@@ -43,7 +45,7 @@ absl::StatusOr<Path> Download(std::string_view address, bool offline) {
     ASSIGN_OR_RETURN(const File lock, WaitForLock(file.string() + ".lock"));
     if (Exists(file)) return absl::OkStatus();
     LOG(INFO) << "Downloading " << url.Shown() << ".";
-    const Path draft = folder / ("partial." + url.name());
+    const Path draft = folder / ("partial." + file.filename().string());
     RETURN_IF_ERROR(Storage({.request = {.timeout_s = 20}, .retries = 2}).Download(url, draft));
     RETURN_IF_ERROR(ReadWeightsFile(draft).status());
     return RenameDurably(draft, file);

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "absl/strings/str_split.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/metrics/dinov2.h"
 #include "dalle2/metrics/inception.h"
@@ -143,11 +144,13 @@ TEST_F(WatchingTest, AMissingNetworkIsNamedBeforeTheFirstStepAndCanBeFetched) {
   const Arguments train = TrainCommand("run", lpips + Arguments{"data.image_size=18", "train.steps=1"});
   EXPECT_THAT(Process(train, home).Wait(),
               AllOf(Ends(2, "login node, run `dalle2 convert fetch`"), Not(Ends(2, "step 1"))));
-  ASSERT_THAT(Execute("convert", Arguments{"fetch"} + lpips, home), Ends(0, "hub/checkpoints/model.safetensors"));
+  ASSERT_THAT(Execute("convert", Arguments{"fetch"} + lpips, home), Ends(0, "torch/hub/checkpoints/"));
   EXPECT_THAT(Process(train, home).Wait(), Ends(0, "lpips 0."));
   EXPECT_THAT(Train("refused", lpips), Ends(2, "at least 17 pixels"));
   EXPECT_THAT(Train("refused", {"evaluate.fid.feature=100"}), Ends(2, "Give 64, 192"));
-  EXPECT_THAT(Execute("train", {"--dry_run", "evaluate.fid={}"}), Ends(2, "draws no pictures"));
+  EXPECT_THAT(Execute("train", {"--dry_run", "evaluate.fid={}"}), Ends(0, ""))
+      << "in a recipe it goes to the stages that draw";
+  EXPECT_THAT(Execute("train", {"--dry_run", "prior:evaluate.fid={}"}), Ends(2, "another kind of model"));
   EXPECT_THAT(Train("refused", {"stopping.metric=fid"}), Ends(2, "Give one of val_loss, val_loss_ema"));
 }
 
@@ -197,6 +200,34 @@ TEST_F(WatchingTest, TheBestByAScoreIsKept) {
   ASSERT_GT(value, 0);
   ASSERT_LT(best, 12);
   EXPECT_EQ(Evaluate({"--checkpoint", root / "run/best"}).at("step"), best);
+}
+
+TEST_F(WatchingTest, TheProfilerStopsAt200StepsAndChangesNothing) {
+  const Arguments options = {"train.steps=900", "validation.every_steps=0", "log.every_steps=50",
+                             "decoder.unet.dim_mults=1", "--nproc=2"};
+  EXPECT_THAT(Train("profiled", options + Arguments{"--flops_profiler", "--trace", root / "trace.json"}),
+              AllOf(Ends(0, "over 195 steps of 3 samples"), Ends(0, "utilisation")));
+  ASSERT_THAT(Train("plain", options + Arguments{"--max_steps=200"}), Ends(0, ""));
+  EXPECT_TRUE(SameBits(SavedState(root / "profiled"), SavedState(root / "plain")));
+  std::map<std::string, int> spans;
+  const auto trace = nlohmann::json::parse(Contents(root / "trace.json"));
+  for (const auto& event : trace.at("traceEvents"))
+    ++spans[absl::StrCat(event["cat"].get<std::string>(), " ", event["name"].get<std::string>())];
+  for (const char* name : {"step step", "data data", "backward mid_attn", "optimizer optimizer"})
+    EXPECT_EQ(spans[name], 200) << name;
+  EXPECT_THAT(Train("refused", {"--trace=x"}), Ends(2, "needs --flops_profiler"));
+}
+
+TEST_F(WatchingTest, TheProfilerCountsAsPyTorchDoes) {
+  const Finished done = Execute("train", {"--config=configs/decoder_small.textproto", "--output_dir", root / "run",
+                                          "--flops_profiler", "--max_steps=1", "data.url=" + data.data().string(),
+                                          "data.image_embeddings_url=" + data.embeddings().string(),
+                                          absl::StrCat("decoder.unet.image_embed_dim=", ShardSet::kEmbedDim)});
+  ASSERT_THAT(done, Ends(0, "\ntotal "));
+  const std::vector<std::string> words =
+      absl::StrSplit(done.output.substr(done.output.find("\ntotal ")), ' ', absl::SkipEmpty());
+  // What FlopCounterMode finds in a step of dalle2-pytorch, as tools/benchmark prints it.
+  EXPECT_NEAR(std::stod(words[2]), 158.4, 0.02 * 158.4);
 }
 
 TEST_F(WatchingTest, NoTrackerCanStopTraining) {

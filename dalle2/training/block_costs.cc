@@ -8,6 +8,7 @@
 #include "ATen/record_function.h"
 #include "absl/cleanup/cleanup.h"
 #include "c10/util/ThreadLocalDebugInfo.h"
+#include "dalle2/kernels/dispatch.h"
 
 namespace dalle2 {
 namespace {
@@ -30,7 +31,8 @@ std::unique_ptr<at::ObserverContext> CountFlops(const at::RecordFunction& call) 
   const auto input = [&](size_t index) { return call.inputs()[index].toTensor(); };
   const auto product = [](int64_t a, int64_t b) { return 2 * static_cast<double>(a) * static_cast<double>(b); };
   if (name == "aten::mm" || name == "aten::bmm") counted_flops += product(input(0).numel(), input(1).size(-1));
-  if (name == "aten::addmm") counted_flops += product(input(1).numel(), input(2).size(-1));
+  if (name == "aten::addmm" || name == "aten::baddbmm" || name == "aten::baddbmm_")
+    counted_flops += product(input(1).numel(), input(2).size(-1));
   if (name == "aten::_scaled_dot_product_flash_attention_for_cpu")
     counted_flops += 2 * product(input(0).numel(), input(1).size(-2));
   if (name == "aten::convolution") {
@@ -86,8 +88,15 @@ std::vector<BlockCost> MeasureBlocks(const Task& task) {
   };
   for (const NamedParameter& named : parameters)
     named.parameter->value = at::from_blob(zeros, named.parameter->shape).requires_grad_();
-  const std::vector<std::array<double, 3>> one = Probe(task, 1);
-  const std::vector<std::array<double, 3>> two = Probe(task, 2);
+  const auto probe = [&](int64_t samples) {
+    std::vector<std::array<double, 3>> results = Probe(task, samples);
+    const IsaLimit plain(simd::Isa::kNone);
+    for (auto result = results.begin(); const std::array<double, 3>& counted : Probe(task, samples))
+      (*result++)[0] = counted[0];
+    return results;
+  };
+  const std::vector<std::array<double, 3>> one = probe(1);
+  const std::vector<std::array<double, 3>> two = probe(2);
   std::vector<BlockCost> costs;
   for (size_t i = 0; i < one.size(); ++i) {
     const auto growth = [&](size_t kind) {

@@ -18,7 +18,7 @@ struct Growth {
 };
 
 struct BlockCost {
-  Growth flops;       // Of its convolutions and matrix products.
+  Growth flops;       // Of its convolutions and matrix products, in their plain forms.
   Growth kept_bytes;  // In fp32, until its backward: its outputs, and what autograd saves.
   Growth output_bytes;
 };

@@ -7,14 +7,11 @@
 #include "dalle2/training/whole_batch.h"
 
 namespace dalle2 {
-namespace {
 
-Path CacheFolder(const EvaluateConfig& config) {
+Path FeatureCacheFolder(const EvaluateConfig& config) {
   if (config.has_cache_dir()) return config.cache_dir();
   return CacheHome(CurrentEnvironment()) / Path("dalle2/features");
 }
-
-}  // namespace
 
 at::Tensor ShareOf(const Communicator& group, const at::Tensor& rows) {
   const int64_t share = (rows.size(0) + group.size() - 1) / group.size();
@@ -27,7 +24,7 @@ ScoreSheet::ScoreSheet(EvaluateConfig config, const Judge& judge, Communicator& 
       judge_(judge),
       group_(group),
       device_(device),
-      cache_(CacheFolder(config_) / absl::StrFormat("1_%016x.safetensors", Hash(judge.fingerprint, source))) {}
+      cache_(FeatureCacheFolder(config_) / absl::StrFormat("1_%016x.safetensors", Hash(judge.fingerprint, source))) {}
 
 TensorMap ScoreSheet::InParts(int64_t rows, const std::function<TensorMap(int64_t, int64_t)>& find) const {
   const at::NoGradGuard no_grad;

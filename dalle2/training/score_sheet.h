@@ -18,6 +18,8 @@ namespace dalle2 {
 // This rank's part of some rows. All get equally many, so the last ranks may get the first rows again.
 at::Tensor ShareOf(const Communicator& group, const at::Tensor& rows);
 
+Path FeatureCacheFolder(const EvaluateConfig& config);
+
 class ScoreSheet {
  public:
   // `source` names the real pictures, so that those of other sources do not push them out of the cache.

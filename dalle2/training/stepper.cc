@@ -1,6 +1,7 @@
 #include "dalle2/training/stepper.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/base/timeline.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"
 #include "dalle2/training/whole_batch.h"
@@ -195,19 +196,20 @@ void Stepper::AccumulateCoupled(const std::vector<Part>& parts, int64_t step, co
 Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_scale) {
   const int64_t global_batch = task_.config.train().global_batch_size();
   const int64_t share = global_batch / mesh_.data.size();
-  const std::vector<Part> parts = Parts(batch, rng_, (step - 1) * global_batch + mesh_.data.rank() * share);
+  const std::vector<Part> parts =
+      Timed("encoders", [&] { return Parts(batch, rng_, (step - 1) * global_batch + mesh_.data.rank() * share); });
   // The ranks add only zeros to one another's losses, so the mean has the same bits on any number of them.
   const at::Tensor losses = at::zeros({global_batch}, job_.device);
   (this->*(task_.objective->couples_samples() ? &Stepper::AccumulateCoupled : &Stepper::Accumulate))(
       parts, step, losses.narrow(0, mesh_.data.rank() * share, share));
   const Stopwatch waiting;
   state_.store().WaitForGradients();
-  job_.group->AllReduce(losses)();
+  Timed("communication", [&] { job_.group->AllReduce(losses)(); });
   const double waited = waiting.Seconds();
 
   const at::Tensor loss = losses.mean();
   const double lr = LearningRate(task_.config.optimizer(), step) * lr_scale;
-  const AdamW::Decision decision = state_.Update(step, lr, loss, scaler_.scale());
+  const AdamW::Decision decision = Timed("optimizer", [&] { return state_.Update(step, lr, loss, scaler_.scale()); });
   scaler_.Update(decision.skipped);
   return {lr, loss, decision.grad_norm, scaler_.skipped_in_a_row(), waited};
 }

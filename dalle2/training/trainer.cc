@@ -1,6 +1,7 @@
 #include "dalle2/training/trainer.h"
 
 #include <cmath>
+#include <iostream>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
@@ -14,6 +15,7 @@
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/plan.h"
+#include "dalle2/training/profile.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/run_record.h"
 #include "dalle2/training/snapshots.h"
@@ -73,21 +75,18 @@ class Trainer {
  private:
   absl::StatusOr<Ending> TakeSteps() {
     RETURN_IF_ERROR(Start());
-    const int64_t stop_at =
-        options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
+    int64_t stop_at = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
+    if (options_.profile) stop_at = std::min(stop_at, step_ + kProfiledSteps);
+    if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
     if (step_ >= stop_at || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
     Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
     for (const int64_t first = step_ + 1;
          step_ < stop_at && (!(stopping_ || monitor_.out_of_patience()) || saved_step_ != step_);) {
-      const Stopwatch waiting;
-      const absl::StatusOr<Batch> batch = source_->Next();
-      if (const absl::Status read = Agree(group_, batch.status()); !read.ok()) return StopForData(read);
-      progress.AddDataWait(waiting.Seconds());
-      if (++step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch->tensors);
-      const Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors, monitor_.state().lr_scale());
-      cursor_ = batch->cursor;
-      val_loss_.reset();
-      gradient_wait_s_ += outcome.gradient_wait_s;
+      if (timeline_) timeline_->Switch(true);
+      const absl::StatusOr<Stepper::Outcome> taken = Timed("step", [&] { return TakeStep(progress); });
+      if (timeline_) timeline_->Switch(false);
+      if (!taken.ok()) return StopForData(taken.status());
+      const Stepper::Outcome& outcome = *taken;
       RETURN_IF_ERROR(checkpoints_.Poll());
 
       const Config& config = task_.config;
@@ -110,6 +109,25 @@ class Trainer {
     }
     if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
     return Finish();
+  }
+
+  // It fails only for want of data.
+  absl::StatusOr<Stepper::Outcome> TakeStep(Progress& progress) {
+    const Stopwatch waiting;
+    const absl::StatusOr<Batch> batch = Timed("data", [&] { return source_->Next(); });
+    RETURN_IF_ERROR(Timed("communication", [&] { return Agree(group_, batch.status()); }));
+    progress.AddDataWait(waiting.Seconds());
+    if (++step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch->tensors);
+    Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors, monitor_.state().lr_scale());
+    cursor_ = batch->cursor;
+    val_loss_.reset();
+    gradient_wait_s_ += outcome.gradient_wait_s;
+    return outcome;
+  }
+
+  absl::Status PrintProfile() {
+    std::cout << DescribeProfile(task_, job_, *timeline_) << std::flush;
+    return options_.trace.empty() ? absl::OkStatus() : At("--trace", WriteTrace(options_.trace, *timeline_));
   }
 
   bool ShouldStop() { return stopping_ = stopping_ || AnyRank(group_, options_.stop_requested()); }
@@ -295,6 +313,7 @@ class Trainer {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
     RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/!stopping_));
+    if (options_.profile) RETURN_IF_ERROR(OnRankZero(group_, [this] { return PrintProfile(); }));
     if (!stopping_)
       return step_ < plan_.last_step() && !monitor_.out_of_patience() ? Ending::kAtMaxSteps : Ending::kDone;
     LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";
@@ -315,6 +334,7 @@ class Trainer {
   Stepper& stepper_;
   Evaluator evaluator_;
   std::unique_ptr<Source> source_;
+  std::optional<Timeline> timeline_;
 
   int64_t step_ = 0;
   int64_t saved_step_ = 0;          // Or being saved.

@@ -15,6 +15,9 @@ struct RunOptions {
   Path folder;
   int64_t max_steps = 0;  // Stop and save at this step. 0: at the run's end.
   std::string build;      // For the manifests.
+  // Stop after kProfiledSteps, and print where they went. It also writes `trace`, if that is set.
+  bool profile = false;
+  Path trace;
   // Whether this process was asked to stop. One rank's word is enough.
   std::function<bool()> stop_requested = [] { return false; };
 };

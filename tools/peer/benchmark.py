@@ -1,14 +1,10 @@
-"""Times whole training steps of configs/decoder_small.textproto against dalle2-pytorch, interleaved.
-
-Run it as tools/benchmark. Both sides run on the same LibTorch with the same threads and allocator settings, and both
-clip, step AdamW and update the EMA. Ours also reads and decodes its batches from shards, while the original gets one
-batch that is already in memory. Each round starts both afresh; the first steps of each are not timed.
-"""
+"""Times us against dalle2-pytorch and dalle-pytorch, interleaved. Run it as tools/benchmark. See docs/speed.md."""
 
 import argparse
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -18,81 +14,124 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.parquet
+from benchmark_cases import CASES, GUIDANCE, IMAGE_TOKENS, SAMPLING_STEPS, Case
 from PIL import Image
 from shards import write_shards
 
 ROOT = Path(__file__).resolve().parent.parent.parent
-WARM_UP_STEPS = 2
-BATCH = 8
+COMMANDS = ROOT / "bazel-bin/dalle2"
+ROWS = 256
 # Freed memory is kept. It spares the original a page fault for each page of each step. We set the same ourselves.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(64 << 30)}
+# Starts a command from a small process, since a child's peak begins at its parent's size.
+PEAK_OF = """
+import os, subprocess, sys
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:]).pid, 0)
+print("\\npeak", usage.ru_maxrss / 1024)
+sys.exit(status != 0)
+"""
 
 
-class Measurement(NamedTuple):
-    step_seconds: float
-    peak_mib: float
+class Finished(NamedTuple):
+    lines: list[tuple[float, str]]  # Each with its seconds since the start.
+    peak_mib: float  # Resident on the host.
+
+    def time_of(self, text: str) -> float:
+        return next(seconds for seconds, line in self.lines if text in line)
+
+    def numbers(self, pattern: str) -> list[float]:
+        return [float(found[1]) for _, line in self.lines if (found := re.search(pattern, line))]
 
 
-def run_original(steps: int) -> None:
-    """Prints each step's seconds."""
-    import torch
-    from dalle2_pytorch import Decoder, DecoderTrainer, Unet
-
-    unet = Unet(
-        dim=64,
-        cond_dim=128,
-        image_embed_dim=512,
-        dim_mults=(1, 2, 4),
-        num_resnet_blocks=2,
-        attn_heads=4,
-        attn_dim_head=32,
-        sparse_attn=True,
-        memory_efficient=True,
-        self_attn=(False, True, True),
-    )
-    trainer = DecoderTrainer(Decoder(unet, image_size=64))
-    images, embeds = torch.rand(BATCH, 3, 64, 64), torch.randn(BATCH, 512)
-    for _ in range(steps):
-        start = time.perf_counter()
-        trainer(images, image_embed=embeds)
-        trainer.update()
-        print(time.perf_counter() - start)
+def run_lines(command: list[str], threads: int) -> Finished:
+    variables = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": str(threads)}
+    start = time.perf_counter()
+    wrapped = [sys.executable, "-S", "-c", PEAK_OF, *command]
+    with subprocess.Popen(wrapped, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
+        lines = [(time.perf_counter() - start, line) for line in child.stdout or ()]
+    if child.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{''.join(line for _, line in lines)}")
+    return Finished(lines[:-1], float(lines[-1][1].split()[1]))
 
 
-def run(command: list[str], threads: int) -> tuple[str, float]:
-    """The command's output, and its peak resident memory in MiB."""
-    variables = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
-    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        process = subprocess.Popen(command, env=variables, stdout=output, stderr=errors)
-        _, status, usage = os.wait4(process.pid, 0)
-        output.seek(0)
-        errors.seek(0)
-        if status != 0:
-            sys.exit(f"{command[0]} failed:\n{errors.read()}")
-        return output.read(), usage.ru_maxrss / 1024
+def write_clip(folder: Path, dim: int) -> None:
+    """The least that gives a prior its text encodings, which the original gets for nothing."""
+    import open_clip
+    from safetensors.torch import save_file
+
+    tower = {"layers": 1, "mlp_ratio": 8 / dim}
+    vision = {"image_size": 8, "patch_size": 8, "width": 64, "layers": 1}
+    config = {"embed_dim": dim, "vision_cfg": vision, "text_cfg": tower | {"width": dim, "vocab_size": 515}}
+    folder.mkdir()
+    save_file(open_clip.CLIP(**config).state_dict(), folder / "open_clip_model.safetensors")
+    (folder / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    (folder / "merges.txt").write_text("#version: 0.2\na b\n")
 
 
-def measure_original(steps: int, threads: int) -> Measurement:
-    output, peak = run([sys.executable, "-B", __file__, "--original", f"--steps={steps}"], threads)
-    return Measurement(statistics.median(map(float, output.split()[WARM_UP_STEPS:])), peak)
+class Ours:
+    def __init__(self, case: Case, work: Path, threads: int) -> None:
+        from recording import textproto
+
+        self.case, self.work, self.threads = case, work, threads
+        random = np.random.default_rng(0)
+        network, data = textproto(case.network), work / "data"
+        config = f"train {{ global_batch_size: {case.batch} steps: 1000 }} log {{ every_steps: 1 }} "
+        config += f"data {{ url: '{data}' {'' if 'prior' in case.kind else f'image_size: {case.size}'} }} "
+        if "prior" in case.kind:
+            for name in "img_emb", "text_emb", "metadata":
+                (data / name).mkdir(parents=True)
+            for name in "img_emb", "text_emb":
+                np.save(data / f"{name}/{name}_0.npy", random.normal(size=(ROWS, case.network["dim"])))
+            captions = pyarrow.table({"caption": ["a long caption " * 9] * ROWS})
+            pyarrow.parquet.write_table(captions, data / "metadata/metadata_0.parquet")
+            config += f"prior {{ net {{ {network} }} condition_on_text_encodings: {case.kind == 'prior'} }} "
+        else:
+            noise = random.integers(0, 256, (ROWS, 32, 32, 3), np.uint8)
+            pictures = (Image.fromarray(one).resize((256, 256)) for one in noise)
+            write_shards(data, pictures, random.normal(size=(ROWS, 512)), shard_rows=32, caption="a picture")
+        if case.kind == "prior":
+            write_clip(work / "clip", case.network["dim"])
+            config += f"encoder {{ clip: '{work}/clip' }}"
+        elif case.kind == "dalle":
+            vae = f"vae {{ discrete {{ num_tokens: {IMAGE_TOKENS} codebook_dim: 8 num_layers: 1 hidden_dim: 8 }} }}"
+            (work / "config").write_text(config + vae)
+            self.train("--max_steps=1", run=work / "vae")
+            config += f"dalle {{ {network} image_fmap_size: {case.size // 2} }} ema {{ enabled: false }} "
+            config += f"encoder {{ vae: '{work}/vae' }}"
+        elif "prior" not in case.kind:
+            config += f"decoder {{ unet {{ {network} }} }}"
+        (work / "config").write_text(config)
+        if case.kind == "sampling":
+            self.train("--max_steps=1", run=work / "trained")
+            np.save(work / "embeds.npy", random.normal(size=(case.batch, 512)))
+
+    def train(self, *more: str, run: Path) -> Finished:
+        command = [f"{COMMANDS}/train", f"--config={self.work}/config", f"--output_dir={run}", *more]
+        return run_lines(command, self.threads)
+
+    def profile(self) -> Finished:
+        with tempfile.TemporaryDirectory() as run:
+            return self.train("--flops_profiler", "--max_steps=3", run=Path(run))
+
+    def measure(self) -> tuple[float, float]:
+        """Seconds and MiB."""
+        case, work = self.case, self.work
+        if case.kind == "sampling":
+            command = [f"{COMMANDS}/sample", f"--checkpoint={work}/trained", f"--image_embeds={work}/embeds.npy"]
+            command += [f"--steps={SAMPLING_STEPS}", f"--cond_scale={GUIDANCE}", f"--out={work}/out.npy"]
+            done = run_lines(command, self.threads)
+            return done.time_of("Wrote") - done.time_of("Running the"), done.peak_mib
+        with tempfile.TemporaryDirectory() as run:
+            done = self.train(f"--max_steps={case.steps}", run=Path(run))
+            lines = (Path(run) / "metrics.jsonl").read_text().splitlines()[case.warm_up :]
+        if case.kind == "start":
+            return done.time_of("step 1/"), done.peak_mib
+        return statistics.median(case.batch / json.loads(line)["samples_per_s"] for line in lines), done.peak_mib
 
 
-def measure_ours(train: Path, data: Path, steps: int, threads: int) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [str(train), f"--config={ROOT}/configs/decoder_small.textproto", f"--output_dir={folder}"]
-        _, peak = run([*command, f"--max_steps={steps}", f"data.url={data}", "log.every_steps=1"], threads)
-        lines = (Path(folder) / "metrics.jsonl").read_text().splitlines()[WARM_UP_STEPS:]
-    return Measurement(statistics.median(BATCH / json.loads(line)["samples_per_s"] for line in lines), peak)
-
-
-def write_data(folder: Path) -> None:
-    random = np.random.default_rng(0)
-    pictures = (Image.fromarray(random.integers(0, 256, (32, 32, 3), np.uint8)).resize((256, 256)) for _ in range(256))
-    write_shards(folder, pictures, random.normal(size=(256, 512)), shard_rows=64)
-
-
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+def spread(values: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def processor() -> str:
@@ -100,33 +139,51 @@ def processor() -> str:
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
+def compare(name: str, ours: Ours, options: argparse.Namespace) -> str:
+    case = CASES[name]
+    original = [sys.executable, "-B", str(Path(__file__).with_name("benchmark_cases.py")), name, options.device]
+    rounds = []
+    for _ in range(options.rounds):
+        done = run_lines(original, options.threads)
+        seconds = statistics.median(done.numbers(r"^seconds (.*)")[case.warm_up :])
+        rounds.append((*ours.measure(), done.time_of("seconds ") if case.kind == "start" else seconds, done.peak_mib))
+        print(name, "ours: {:.3f} s, {:.0f} MiB; theirs: {:.3f} s, {:.0f} MiB".format(*rounds[-1]), file=sys.stderr)
+    our_s, our_mib, their_s, their_mib = map(statistics.median, zip(*rounds, strict=True))
+    shares = ""
+    if case.kind not in ("sampling", "start"):
+        profile = ours.profile()
+        (gflop,), (peak,) = profile.numbers(r"^total +\S+ +(\S+)"), profile.numbers(r"of the (\S+) that")
+        shares = f"{gflop / our_s / peak:.0%} and {gflop / their_s / peak:.0%} of {peak:.0f}"
+    if case.kind == "decoder":
+        (counted,) = run_lines([*original, "count"], options.threads).numbers(r"^flops (.*)")
+        print(f"{name}: we count {gflop} GFLOP a step, and PyTorch {counted / 1e9:.1f}", file=sys.stderr)
+    speed, memory = spread([r[2] / r[0] for r in rounds]), spread([r[1] / r[3] for r in rounds])
+    times, peaks = f"{our_s:.2f} and {their_s:.2f}", f"{our_mib:,.0f} and {their_mib:,.0f}"
+    return f"| {name} | {times} | {speed} | {peaks} | {memory} | {shares} |"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", type=Path, default=ROOT / "bazel-bin/dalle2/train")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--steps", type=int, default=8, help=f"in each round, of which {WARM_UP_STEPS} are not timed")
+    parser.add_argument("cases", nargs="*", choices=list(CASES), help="default: all")
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    parser.add_argument("--original", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--profile", action="store_true", help="only print our profile of each case")
+    parser.add_argument("--device", default="cpu", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.steps <= WARM_UP_STEPS or options.rounds < 1:
-        parser.error(f"--steps must be above {WARM_UP_STEPS}, and --rounds at least 1")
-    if options.original:
-        run_original(options.steps)
-        return
-
-    print(f"decoder-small, fp32, batch {BATCH}, {options.threads} threads on {processor()}")
-    speed, memory = [], []
-    with tempfile.TemporaryDirectory() as data:
-        write_data(Path(data))
-        for number in range(options.rounds):
-            theirs = measure_original(options.steps, options.threads)
-            ours = measure_ours(options.train, Path(data), options.steps, options.threads)
-            speed.append(theirs.step_seconds / ours.step_seconds)
-            memory.append(ours.peak_mib / theirs.peak_mib)
-            for name, result in (("dalle2-pytorch", theirs), ("dalle2", ours)):
-                print(f"round {number + 1}  {name:15} {result.step_seconds:.3f} s a step  {result.peak_mib:5.0f} MiB")
-    print(f"speed, ours over theirs:        {spread(speed)}")
-    print(f"peak memory, ours over theirs:  {spread(memory)}")
+    if options.rounds < 1 or options.threads < 1:
+        parser.error("--rounds and --threads must be at least 1")
+    print(
+        f"fp32 on the {options.device} device, {options.threads} threads of {processor()}. Pairs are ours and theirs.\n"
+    )
+    print("| Case | Seconds | Times as fast | Host's peak MiB | Share of their memory | Of the peak GFLOP/s |")
+    print("|---|---|---|---|---|---|")
+    for name in options.cases or CASES:
+        with tempfile.TemporaryDirectory() as work:
+            ours = Ours(CASES[name], Path(work), options.threads)
+            if options.profile:
+                print("".join(line for _, line in ours.profile().lines))
+            else:
+                print(compare(name, ours, options), flush=True)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import io
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -17,12 +18,25 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from benchmark import ROOT, processor, run, spread
+from benchmark import ALLOCATOR, ROOT, processor, spread
 from PIL import Image
 from shards import write_shards
 
 BATCH = 64
 CROP = "data.random_crop={min_scale: 0.75 min_ratio: 1 max_ratio: 1}"
+
+
+def run(command: list[str], threads: int) -> tuple[str, float]:
+    """The command's output, and its peak resident memory in MiB."""
+    variables = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        process = subprocess.Popen(command, env=variables, stdout=output, stderr=errors)
+        _, status, usage = os.wait4(process.pid, 0)
+        output.seek(0)
+        errors.seek(0)
+        if status != 0:
+            sys.exit(f"{command[0]} failed:\n{errors.read()}")
+        return output.read(), usage.ru_maxrss / 1024
 
 
 def picture(random: np.random.Generator) -> bytes:

@@ -47,7 +47,7 @@ def write_pictures(folder: Path, seed: int) -> torch.Tensor:
         pictures.append(Image.fromarray(random.integers(0, 256, (grain, grain, 3), np.uint8)).resize((SIDE, SIDE)))
         pictures[-1].save(folder / f"{i}.png")
         (folder / f"{i}.txt").write_text(f"a blur of {i} colours")
-    return torch.from_numpy(np.stack(pictures)).permute(0, 3, 1, 2)
+    return torch.from_numpy(np.array(pictures)).permute(0, 3, 1, 2)
 
 
 def clip_score(folder: Path, pictures: torch.Tensor) -> float:
@@ -67,7 +67,8 @@ def clip_score(folder: Path, pictures: torch.Tensor) -> float:
 
     # torchmetrics expects the tensors that transformers 4 returned.
     for name in "get_image_features", "get_text_features":
-        setattr(model, name, lambda *inputs, method=getattr(model, name): method(*inputs).pooler_output)
+        usual = getattr(model, name)
+        setattr(model, name, lambda *inputs, method=usual: method(*inputs).pooler_output)
     metric = CLIPScore(lambda: (model, process))
     metric.update(pictures, [f"a blur of {i} colours" for i in range(COUNT)])
     return float(metric.compute())

@@ -10,12 +10,14 @@ from PIL import Image
 
 
 def write_shards(
-    folder: Path, pictures: Iterable[Image.Image | bytes], embeddings: np.ndarray, shard_rows: int
+    folder: Path, pictures: Iterable[Image.Image | bytes], embeddings: np.ndarray, shard_rows: int, caption: str = ""
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for shard, batch in enumerate(itertools.batched(pictures, shard_rows)):
         with (folder / f"{shard:05d}.tar").open("wb") as file, webdataset.TarWriter(file) as writer:
             for row, picture in enumerate(batch):
-                writer.write({"__key__": f"{shard:05d}{row:04d}", "jpg": picture})
+                writer.write(
+                    {"__key__": f"{shard:05d}{row:04d}", "jpg": picture} | ({"txt": caption} if caption else {})
+                )
         rows = embeddings[shard * shard_rows : shard * shard_rows + len(batch)]
         np.save(folder / f"img_emb_{shard:05d}.npy", rows.astype(np.float16))

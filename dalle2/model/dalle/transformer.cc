@@ -123,8 +123,8 @@ class Residual : public Module {
 
  private:
   at::Tensor FeedForward(const at::Tensor& x, const Tensors& w, const Rng& rng) const {
-    const Tensors halves = at::linear(x, w[0], w[1]).chunk(2, 2);
-    return at::linear(rng.Dropout(halves[0] * at::gelu(halves[1]), config_.ff_dropout()), w[2], w[3]);
+    const at::Tensor gated = Gated(at::linear(x, w[0], w[1]), Activation::kGelu);
+    return at::linear(rng.Dropout(gated, config_.ff_dropout()), w[2], w[3]);
   }
 
   at::Tensor Attend(const at::Tensor& x, const Pass& pass, const Rng& rng) const {

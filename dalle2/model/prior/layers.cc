@@ -84,8 +84,7 @@ GatedFeedForward::GatedFeedForward(const PriorNetworkConfig& config)
       out_(Add<Linear>("5", int64_t{config.ff_mult()} * config.dim(), config.dim(), Bias::kNo)) {}
 
 at::Tensor GatedFeedForward::Forward(const at::Tensor& x, const Rng& rng) const {
-  const Tensors halves = in_->Forward(norm_->Forward(x)).chunk(2, 2);
-  const at::Tensor gated = halves[0] * at::silu(halves[1]);
+  const at::Tensor gated = Gated(in_->Forward(norm_->Forward(x)), Activation::kSilu);
   return out_->Forward(rng.Dropout(gate_norm_ == nullptr ? gated : gate_norm_->Forward(gated), dropout_));
 }
 

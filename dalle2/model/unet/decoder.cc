@@ -78,6 +78,8 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, i
     if (!made.ok()) return Under("decoder.upsampler.", made.status());
     lowres = *std::move(made);
   }
+  if (config.sampler().solver() == SamplerConfig::dpm_solver && config.sampler().ddim_eta() != 0)
+    return BadInput("decoder.sampler.ddim_eta is for DDIM. Leave it out with dpm_solver.");
   return std::unique_ptr<Decoder>(new Decoder(std::move(config), image_size, *std::move(process), std::move(lowres)));
 }
 

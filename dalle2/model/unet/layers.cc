@@ -12,12 +12,7 @@ ConvNormAct::ConvNormAct(int64_t in, int64_t out, int64_t groups, bool standardi
       norm_(Add<GroupNorm>("norm", groups, out)) {}
 
 at::Tensor ConvNormAct::Forward(const at::Tensor& x, const at::Tensor& scale_shift) const {
-  at::Tensor h = norm_->Forward(project_->Forward(x));
-  if (scale_shift.defined()) {
-    const Tensors parts = scale_shift.view({x.size(0), -1, 1, 1}).chunk(2, 1);
-    h = (h * (parts[0] + 1)).add_(parts[1]);
-  }
-  return at::silu(h);
+  return norm_->ForwardSilu(project_->Forward(x), scale_shift);
 }
 
 ResnetBlock::ResnetBlock(const ResnetOptions& options)

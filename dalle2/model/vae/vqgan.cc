@@ -20,8 +20,8 @@ class Resnet : public Module {
         shortcut_(in == out ? nullptr : Add<Conv2d>("nin_shortcut", in, out)) {}
 
   at::Tensor Forward(const at::Tensor& x) const {
-    const at::Tensor h = conv1_->Forward(at::silu(norm1_->Forward(x)));
-    return conv2_->Forward(at::silu(norm2_->Forward(h))) + (shortcut_ == nullptr ? x : shortcut_->Forward(x));
+    const at::Tensor h = conv1_->Forward(norm1_->ForwardSilu(x));
+    return conv2_->Forward(norm2_->ForwardSilu(h)) + (shortcut_ == nullptr ? x : shortcut_->Forward(x));
   }
 
  private:

@@ -1,0 +1,152 @@
+// Each kernel against its plain form in double precision, with gradients, on each instruction set and on threads.
+
+#include <array>
+
+#include "dalle2/kernels/convolution.h"
+#include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/group_norm.h"
+#include "dalle2/kernels/matmul.h"
+#include "dalle2/kernels/rowwise.h"
+#include "dalle2/nn/attention.h"
+#include "dalle2/testing/recording.h"
+
+namespace dalle2 {
+namespace {
+
+using Function = std::function<at::Tensor(const Tensors&)>;
+
+class KernelTest : public testing::TestWithParam<std::tuple<simd::Isa, int>> {
+ protected:
+  void SetUp() override {
+    if (std::get<0>(GetParam()) > simd::BestIsa()) GTEST_SKIP() << "this processor lacks that instruction set";
+    at::set_num_threads(std::get<1>(GetParam()));
+  }
+
+  // The output, and the gradients of the inputs from `first` on.
+  static Tensors Results(const Function& function, Tensors inputs, at::ScalarType type, size_t first) {
+    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = inputs[i].to(type).detach().requires_grad_(i >= first);
+    const at::Tensor output = function(inputs);
+    Tensors results = torch::autograd::grad({output}, {inputs.begin() + first, inputs.end()},
+                                            {Pattern("dy", output.sizes()).to(type)});
+    results.push_back(output.detach());
+    for (at::Tensor& result : results) result = result.to(at::kFloat);
+    return results;
+  }
+
+  static void ExpectSame(const Function& ours, const Function& plain, const Tensors& inputs, size_t first = 0) {
+    const Tensors actual = Results(ours, inputs, at::kFloat, first);
+    const Tensors expected = Results(plain, inputs, at::kDouble, first);
+    for (size_t i = 0; i < actual.size(); ++i)
+      EXPECT_TRUE(Close(actual[i], expected[i], 1e-5))
+          << "result " << i << " for " << inputs[0].sizes() << inputs.back().sizes();
+  }
+
+  const IsaLimit limit{std::get<0>(GetParam())};
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, KernelTest,
+                         testing::Combine(testing::Values(simd::Isa::kAvx2, simd::Isa::kAvx512),
+                                          testing::Values(1, 4)));
+
+TEST_P(KernelTest, ProductsOfAnyShapeAndStride) {
+  const std::vector<std::array<int64_t, 4>> shapes = {{1, 1, 1, 1},      {1, 7, 19, 5},    {1, 101, 300, 530},
+                                                      {1, 20, 33, 3000}, {1, 5, 700, 260}, {6, 98, 65, 70},
+                                                      {1, 300, 270, 40}};
+  for (const auto& [count, m, n, k] : shapes) {
+    const auto stored = [&](const char* name, int64_t rows, int64_t columns, int how) {
+      if (how == 1) return Pattern(name, {count, columns, rows + 3}).narrow(2, 2, rows).mT();
+      return how == 0 ? Pattern(name, {count, rows, columns})
+                      : Pattern(name, {1, rows, columns, 2}).select(3, 1).expand({count, -1, -1});
+    };
+    for (int how = 0; how < 9; ++how) {
+      const at::Tensor a = stored("a", m, k, how / 3);
+      const at::Tensor b = stored("b", k, n, how % 3);
+      const at::Tensor room = at::ones({count, m + 1, n + 1});
+      const at::Tensor expected = room.clone();
+      const at::Tensor product = at::bmm(a.to(at::kDouble), b.to(at::kDouble)).to(at::kFloat);
+      expected.slice(1, 0, m).slice(2, 0, n).copy_(product + how % 2);
+      MultiplyInto(room.slice(1, 0, m).slice(2, 0, n), a, b, how % 2 == 1);
+      EXPECT_TRUE(Close(room, expected, 1e-5)) << m << " " << n << " " << k << " " << how;
+      EXPECT_TRUE(Close(at::addmm(b[0][0], a[0], b[0]), product[0] + b[0][0], 1e-5));
+    }
+  }
+}
+
+TEST_P(KernelTest, Convolutions) {
+  const std::vector<std::array<int64_t, 6>> shapes = {
+      {2, 16, 16, 12, 12, 3}, {3, 48, 80, 9, 14, 3}, {1, 272, 144, 16, 16, 3}, {5, 16, 32, 32, 30, 3},
+      {2, 3, 8, 15, 17, 7},   {3, 6, 20, 7, 6, 3},   {2, 5, 7, 6, 5, 1}};
+  for (const auto& [samples, in, out, height, width, kernel] : shapes) {
+    const Tensors inputs = {Pattern("x", {samples, in, height, width}), Pattern("b", {out}),
+                            Pattern("w", {out, in, kernel, kernel})};
+    ExpectSame([&](const Tensors& x) { return Convolve(x[0], x[2], x[1], 1, kernel / 2, 1); },
+               [&](const Tensors& x) { return at::conv2d(x[0], x[2], x[1], 1, kernel / 2); }, inputs,
+               in < 16 && kernel > 1 ? 1 : 0);
+  }
+}
+
+TEST_P(KernelTest, GroupNormWithALargeMeanToo) {
+  for (const auto& [channels, groups, side, mean] :
+       {std::tuple{6, 2, 3, 0}, {40, 8, 23, 0}, {64, 8, 32, 20}, {4, 1, 1, 0}}) {
+    const Tensors inputs = {Pattern("x", {3, channels, side, side}) + mean, Pattern("gain", {3, channels}) * 3,
+                            Pattern("bias", {3, channels})};
+    const auto plain = [&](const Tensors& x) {
+      return at::silu(at::group_norm(x[0], groups) * x[1].view({3, -1, 1, 1}) + x[2].view({3, -1, 1, 1}));
+    };
+    ExpectSame([&](const Tensors& x) { return GroupNormSilu(x[0], groups, 1e-5, x[1], x[2]); }, plain, inputs);
+  }
+}
+
+TEST_P(KernelTest, LayerNorm) {
+  for (const int width : {5, 38, 512}) {
+    const Tensors inputs = {Pattern("x", {3, 100, width}) + 3, Pattern("gain", {width}), Pattern("bias", {width})};
+    const auto bias = [](const Tensors& x) { return x.size() == 3 ? x[2] : at::Tensor(); };
+    for (const Tensors& given : {inputs, {inputs[0], inputs[1]}})
+      ExpectSame([&](const Tensors& x) { return LayerNormalize(x[0], x[1], bias(x), 1e-5); },
+                 [&](const Tensors& x) { return at::layer_norm(x[0], width, x[1], bias(x)); }, given);
+  }
+}
+
+TEST_P(KernelTest, GatesAndUnitLengths) {
+  for (const auto& [width, scale] : {std::pair{2, 1}, {38, 4}, {256, 200}}) {
+    const Tensors inputs = {Pattern("x", {3, 100, width}) * scale};
+    ExpectSame([](const Tensors& x) { return Gated(x[0], Activation::kSilu); },
+               [](const Tensors& x) { return x[0].chunk(2, 2)[0] * at::silu(x[0].chunk(2, 2)[1]); }, inputs);
+    ExpectSame([](const Tensors& x) { return Gated(x[0], Activation::kGelu); },
+               [](const Tensors& x) { return x[0].chunk(2, 2)[0] * at::gelu(x[0].chunk(2, 2)[1]); }, inputs);
+    ExpectSame([](const Tensors& x) { return L2Normalize(x[0]); },
+               [](const Tensors& x) { return x[0] / x[0].norm(2, -1, true); }, inputs);
+  }
+  EXPECT_TRUE(at::equal(L2Normalize(at::zeros({2, 5})), at::zeros({2, 5})));
+}
+
+// A step is skipped only if its NaN reaches the loss or the gradients.
+TEST_P(KernelTest, NanIsPassedOn) {
+  const at::Tensor x = at::ones({1, 16, 16, 16});
+  x[0][3][4][12] = NAN;
+  for (const at::Tensor& y :
+       {Gated(x, Activation::kSilu), Gated(x, Activation::kGelu), L2Normalize(x),
+        GroupNormSilu(x, 2, 1e-5, at::ones({16}), at::ones({16})), Convolve(x, at::ones({16, 16, 3, 3}), {}, 1, 1, 1)})
+    EXPECT_TRUE(y.isnan().any().item<bool>());
+}
+
+TEST_P(KernelTest, CrossAttentionToFewKeys) {
+  CrossAttention attention(12, 10, {.heads = 3, .head_dim = 32, .cosine = false, .scale = 0.2});
+  const std::vector<NamedParameter> parameters = attention.Parameters();
+  Tensors inputs = {Pattern("x", {2, 50, 12}), Pattern("context", {2, 4, 10})};
+  for (const auto& [name, parameter] : parameters) inputs.push_back(PatternWeight(name, parameter->shape));
+  const auto run = [&](const Tensors& x) {
+    for (size_t i = 0; i < parameters.size(); ++i) parameters[i].parameter->value = x[i + 2];
+    return attention.Forward(x[0], x[1]);
+  };
+  ExpectSame(
+      run,
+      [&](const Tensors& x) {
+        const IsaLimit plain(simd::Isa::kNone);
+        return run(x);
+      },
+      inputs);
+}
+
+}  // namespace
+}  // namespace dalle2

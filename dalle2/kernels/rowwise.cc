@@ -1,0 +1,118 @@
+#include "dalle2/kernels/rowwise.h"
+
+#include "ATen/record_function.h"
+#include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/simd/threads.h"
+#include "torch/csrc/autograd/custom_function.h"
+
+namespace dalle2 {
+namespace {
+
+using torch::autograd::AutogradContext;
+
+// Visits runs of the rows of `like`, with the first row of each.
+void ForRows(const at::Tensor& like, const std::function<void(simd::Rows rows, int64_t first)>& visit) {
+  const int64_t width = like.size(-1);
+  InShares(like.numel() / width, 8192 / width, [&](int64_t first, int64_t end) { visit({end - first, width}, first); });
+}
+
+float* Row(const at::Tensor& x, int64_t row) { return x.data_ptr<float>() + row * x.size(-1); }
+
+// NOLINTBEGIN(readability-identifier-naming): LibTorch's names.
+template <bool Gelu>
+struct Gate : torch::autograd::Function<Gate<Gelu>> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x) {
+    RECORD_FUNCTION("dalle2::Gated", std::vector<c10::IValue>());
+    context->save_for_backward({x});
+    at::DimVector shape(x.sizes());
+    shape.back() /= 2;
+    at::Tensor y = at::empty(shape);
+    ForRows(y, [&, gate = CurrentRoutines().pointwise.gate](simd::Rows rows, int64_t first) {
+      gate(rows, Gelu, Row(x, first), Row(y, first));
+    });
+    return y;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const at::Tensor x = context->get_saved_variables()[0];
+    const at::Tensor dy = gradients[0].contiguous();
+    const at::Tensor dx = at::empty(x.sizes());
+    ForRows(dy, [&, back = CurrentRoutines().pointwise.gate_back](simd::Rows rows, int64_t first) {
+      back(rows, Gelu, Row(x, first), Row(dy, first), Row(dx, first));
+    });
+    return {dx};
+  }
+};
+
+// ATen's backward is fast already.
+struct Standardize : torch::autograd::Function<Standardize> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& gain,
+                            const std::optional<at::Tensor>& bias, double epsilon) {
+    RECORD_FUNCTION("dalle2::LayerNormalize", std::vector<c10::IValue>());
+    at::Tensor y = at::empty(x.sizes());
+    const at::Tensor means = at::empty({x.numel() / x.size(-1), 1});
+    const at::Tensor inverses = at::empty_like(means);
+    ForRows(y, [&, standardize = CurrentRoutines().pointwise.standardize](simd::Rows rows, int64_t first) {
+      standardize(rows, Row(x, first), Row(y, first), Row(gain, 0), bias ? Row(*bias, 0) : nullptr, epsilon,
+                  Row(means, first), Row(inverses, first));
+    });
+    context->save_for_backward({x, means, inverses, gain, bias.value_or(at::Tensor())});
+    return y;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const Tensors saved = context->get_saved_variables();
+    const auto [dx, of_gain, of_bias] =
+        at::native_layer_norm_backward(gradients[0].contiguous(), saved[0], saved[0].size(-1), saved[1], saved[2],
+                                       saved[3], saved[4], {true, true, saved[4].defined()});
+    return {dx, of_gain, of_bias, {}};
+  }
+};
+
+struct UnitLength : torch::autograd::Function<UnitLength> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x) {
+    RECORD_FUNCTION("dalle2::L2Normalize", std::vector<c10::IValue>());
+    context->save_for_backward({x});
+    at::Tensor y = at::empty(x.sizes());
+    ForRows(y, [&, normalize = CurrentRoutines().pointwise.normalize](simd::Rows rows, int64_t first) {
+      normalize(rows, Row(x, first), Row(y, first));
+    });
+    return y;
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    const at::Tensor x = context->get_saved_variables()[0];
+    const at::Tensor dy = gradients[0].contiguous();
+    const at::Tensor dx = at::empty(x.sizes());
+    ForRows(dy, [&, back = CurrentRoutines().pointwise.normalize_back](simd::Rows rows, int64_t first) {
+      back(rows, Row(x, first), Row(dy, first), Row(dx, first));
+    });
+    return {dx};
+  }
+};
+// NOLINTEND(readability-identifier-naming)
+
+}  // namespace
+
+at::Tensor Gated(const at::Tensor& x, Activation activation) {
+  const bool gelu = activation == Activation::kGelu;
+  if (RoutinesFor(x) != nullptr) return gelu ? Gate<true>::apply(x.contiguous()) : Gate<false>::apply(x.contiguous());
+  const Tensors halves = x.chunk(2, -1);
+  return halves[0] * (gelu ? at::gelu(halves[1]) : at::silu(halves[1]));
+}
+
+at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& bias, double epsilon) {
+  if (RoutinesFor(x) == nullptr || RoutinesFor(gain) == nullptr || gain.numel() != x.size(-1))
+    return at::layer_norm(x, x.size(-1), gain, bias, epsilon);
+  return Standardize::apply(x.contiguous(), gain.contiguous(),
+                            bias.defined() ? std::optional(bias.contiguous()) : std::nullopt, epsilon);
+}
+
+at::Tensor L2Normalize(const at::Tensor& x) {
+  if (RoutinesFor(x) != nullptr) return UnitLength::apply(x.contiguous());
+  // In fp32, where the floor is not zero.
+  const at::Tensor wide = x.to(at::kFloat);
+  return (wide / at::linalg_vector_norm(wide, 2, -1, /*keepdim=*/true).clamp_min(1e-12)).to(x.scalar_type());
+}
+
+}  // namespace dalle2

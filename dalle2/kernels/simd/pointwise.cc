@@ -1,0 +1,184 @@
+// Norms and activations.
+
+#include "dalle2/kernels/simd/vector.h"
+
+namespace dalle2::simd::DALLE2_ISA {
+namespace {
+
+// Within two units of the last place, from e^-87 to e^88. NaN stays NaN.
+Vector Exp(Vector x) {
+  x = x < -87.0F ? Vector(-87) : x;
+  x = x > 88.0F ? Vector(88) : x;
+  constexpr float kRounder = 0x1.8p23;
+  const Vector shifted = x * 1.44269504F + kRounder;
+  const Vector power = shifted - kRounder;
+  const Vector r = x - power * 0.693359375F + power * 2.12194440e-4F;
+  const Vector series =
+      ((((((r * (1.0F / 5040) + 1.0F / 720) * r + 1.0F / 120) * r + 1.0F / 24) * r + 1.0F / 6) * r + 0.5F) * r + 1) *
+          r +
+      1;
+  return series * __builtin_bit_cast(Vector, (__builtin_bit_cast(Integers, shifted) + 127) << 23);
+}
+
+struct Curve {
+  Vector value;
+  Vector slope;
+};
+
+Curve Silu(Vector x) {
+  // Below that, the results would be denormal.
+  const Vector sigmoid = x < -60.0F ? Vector(0) : 1 / (1 + Exp(-x));
+  return {x * sigmoid, sigmoid * (1 + x * (1 - sigmoid))};
+}
+
+// The normal distribution's tail is Abramowitz and Stegun's 7.1.26, which is within 1e-7.
+Curve Gelu(Vector x) {
+  const Vector t = 1 / (1 + 0.23164189F * __builtin_elementwise_abs(x));
+  const Vector bell = x * x > 120.0F ? Vector(0) : Exp(-0.5F * x * x);
+  const Vector tail =
+      ((((0.5307027145F * t - 0.7265760135F) * t + 0.7107068705F) * t - 0.142248368F) * t + 0.127414796F) * t * bell;
+  const Vector below = x < 0.0F ? tail : 1 - tail;
+  return {x * below, below + x * bell * 0.39894228F};
+}
+
+float Sum(Vector x) {
+  float sum = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+#pragma clang fp reassociate(on)
+    sum += x[lane];
+  }
+  return sum;
+}
+
+// Calls `visit` with the place of each vector in the rows, its column, and the columns from there on.
+template <typename Visitor>
+void ForEach(Rows rows, const Visitor& visit) {
+  for (int64_t row = 0; row < rows.count; ++row) {
+    for (int64_t c = 0; c < rows.width; c += kLanes) visit(row * rows.width + c, c, rows.width - c);
+  }
+}
+
+struct Pair {
+  Vector first;
+  Vector second;
+};
+
+// The same, where `visit` returns two terms. Writes the columns' sums of the first, and then those of the second.
+template <typename Visitor>
+void SumEach(Rows rows, float* sums, const Visitor& visit) {
+  constexpr int64_t kAtOnce = 8;
+  for (int64_t c = 0; c < 2 * rows.width; ++c) sums[c] = 0;
+  for (int64_t start = 0; start < rows.count; start += kAtOnce) {
+    for (int64_t c = 0; c < rows.width; c += kLanes) {
+      const int64_t n = rows.width - c;
+      Pair total = {0, 0};
+      for (int64_t row = start; row < Min(start + kAtOnce, rows.count); ++row) {
+        const Pair terms = visit(row * rows.width + c, c, n);
+        total = {total.first + terms.first, total.second + terms.second};
+      }
+      Store(sums + c, Load(sums + c, n) + total.first, n);
+      Store(sums + rows.width + c, Load(sums + rows.width + c, n) + total.second, n);
+    }
+  }
+}
+
+void Moments(Rows rows, const float* x, const float* pivot, float* sums) {
+  SumEach(rows, sums, [=](int64_t i, int64_t c, int64_t n) {
+    const Vector centred = Load(x + i, n) - Load(pivot + c, n);
+    return Pair{centred, centred * centred};
+  });
+}
+
+void Activate(Rows rows, const float* x, float* y, const float* mean, const float* gain, const float* bias) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    Store(y + i, Silu((Load(x + i, n) - Load(mean + c, n)) * Load(gain + c, n) + Load(bias + c, n)).value, n);
+  });
+}
+
+void ActivateBack(Rows rows, const float* x, const float* dy, float* dz, const float* mean, const float* gain,
+                  const float* bias, float* sums) {
+  SumEach(rows, sums, [=](int64_t i, int64_t c, int64_t n) {
+    const Vector centred = Load(x + i, n) - Load(mean + c, n);
+    const Vector gradient = Load(dy + i, n) * Silu(centred * Load(gain + c, n) + Load(bias + c, n)).slope;
+    Store(dz + i, gradient, n);
+    return Pair{gradient, gradient * centred};
+  });
+}
+
+void Combine(Rows rows, const float* x, float* dz, const float* mean, const float* gain, const float* slope,
+             const float* offset) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    Store(dz + i,
+          Load(dz + i, n) * Load(gain + c, n) + (Load(x + i, n) - Load(mean + c, n)) * Load(slope + c, n) +
+              Load(offset + c, n),
+          n);
+  });
+}
+
+void Gate(Rows rows, bool gelu, const float* x, float* y) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    const Vector gate = Load(x + 2 * i - c + rows.width, n);
+    Store(y + i, Load(x + 2 * i - c, n) * (gelu ? Gelu(gate) : Silu(gate)).value, n);
+  });
+}
+
+void GateBack(Rows rows, bool gelu, const float* x, const float* dy, float* dx) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    const int64_t first = 2 * i - c;
+    const Vector gate = Load(x + first + rows.width, n);
+    const Curve curve = gelu ? Gelu(gate) : Silu(gate);
+    Store(dx + first, Load(dy + i, n) * curve.value, n);
+    Store(dx + first + rows.width, Load(dy + i, n) * Load(x + first, n) * curve.slope, n);
+  });
+}
+
+float Dot(const float* a, const float* b, int64_t width) {
+  Vector sum = 0;
+  for (int64_t c = 0; c < width; c += kLanes) sum += Load(a + c, width - c) * Load(b + c, width - c);
+  return Sum(sum);
+}
+
+void Standardize(Rows rows, const float* x, float* y, const float* gain, const float* bias, float epsilon, float* means,
+                 float* inverses) {
+  for (int64_t row = 0; row < rows.count; ++row, x += rows.width, y += rows.width) {
+    const simd::Rows one = {1, rows.width};
+    Vector sum = 0;
+    ForEach(one, [&](int64_t c, int64_t, int64_t n) { sum += Load(x + c, n); });
+    const float mean = means[row] = Sum(sum) / static_cast<float>(rows.width);
+    ForEach(one, [=](int64_t c, int64_t, int64_t n) { Store(y + c, Load(x + c, n) - mean, n); });
+    const float inverse = inverses[row] =
+        1 / __builtin_sqrtf(Dot(y, y, rows.width) / static_cast<float>(rows.width) + epsilon);
+    ForEach(one, [=](int64_t c, int64_t, int64_t n) {
+      Store(y + c, Load(y + c, n) * inverse * Load(gain + c, n) + (bias == nullptr ? Vector(0) : Load(bias + c, n)), n);
+    });
+  }
+}
+
+constexpr float kLeastLength = 1e-12;
+
+void Normalize(Rows rows, const float* x, float* y) {
+  for (int64_t i = 0; i < rows.count * rows.width; i += rows.width) {
+    const float length = __builtin_sqrtf(Dot(x + i, x + i, rows.width));
+    const float scale = 1 / (length < kLeastLength ? kLeastLength : length);
+    ForEach({1, rows.width}, [=](int64_t c, int64_t, int64_t n) { Store(y + i + c, Load(x + i + c, n) * scale, n); });
+  }
+}
+
+void NormalizeBack(Rows rows, const float* x, const float* dy, float* dx) {
+  for (int64_t i = 0; i < rows.count * rows.width; i += rows.width) {
+    const float length = __builtin_sqrtf(Dot(x + i, x + i, rows.width));
+    const float scale = 1 / (length < kLeastLength ? kLeastLength : length);
+    const float along = length < kLeastLength ? 0 : Dot(x + i, dy + i, rows.width) * scale * scale;
+    ForEach({1, rows.width}, [=](int64_t c, int64_t, int64_t n) {
+      Store(dx + i + c, (Load(dy + i + c, n) - Load(x + i + c, n) * along) * scale, n);
+    });
+  }
+}
+
+}  // namespace
+
+Pointwise MakePointwise() {
+  return {Moments, Activate, ActivateBack, Combine, Gate, GateBack, Standardize, Normalize, NormalizeBack};
+}
+
+}  // namespace dalle2::simd::DALLE2_ISA
