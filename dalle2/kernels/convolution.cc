@@ -137,7 +137,7 @@ struct ByRows : torch::autograd::Function<ByRows> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& padded, const at::Tensor& weight) {
     RECORD_FUNCTION("dalle2::ByRows", std::vector<c10::IValue>());
     const int64_t kernel = weight.size(0);
-    context->save_for_backward({padded});
+    context->save_for_backward({padded, weight});
     at::Tensor y = at::zeros({padded.size(0), padded.size(1) - kernel + 1, padded.size(2), weight.size(2)});
     for (int64_t row = 0; row < kernel; ++row)
       MultiplyInto(y.flatten(1, 2), Under(padded, kernel, row), weight[row].expand({y.size(0), -1, -1}), /*adds=*/true);
@@ -145,7 +145,8 @@ struct ByRows : torch::autograd::Function<ByRows> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
-    const at::Tensor padded = context->get_saved_variables()[0];
+    const Tensors saved = context->get_saved_variables();
+    const at::Tensor& padded = saved[0];
     const at::Tensor dy = gradients[0].contiguous().flatten(1, 2);
     const int64_t kernel = padded.size(1) - gradients[0].size(1) + 1;
     const at::Tensor each = at::empty({kernel, dy.size(0), dy.size(2), kernel * padded.size(3)});
@@ -153,7 +154,11 @@ struct ByRows : torch::autograd::Function<ByRows> {
       const at::Tensor under = Under(padded, kernel, row);
       MultiplyInto(each[row], dy.narrow(1, 0, under.size(1)).mT(), under, /*adds=*/false);
     }
-    return {at::Tensor(), each.sum(1).mT()};
+    if (!context->needs_input_grad(0)) return {at::Tensor(), each.sum(1).mT()};
+    const at::Tensor of_padded =
+        at::conv_transpose2d(gradients[0].narrow(2, 0, padded.size(2) - kernel + 1).permute({0, 3, 1, 2}),
+                             saved[1].unflatten(1, {kernel, -1}).permute({3, 2, 0, 1}));
+    return {of_padded.permute({0, 2, 3, 1}), each.sum(1).mT()};
   }
 };
 // NOLINTEND(readability-identifier-naming)
@@ -165,6 +170,7 @@ at::Tensor Convolve(const at::Tensor& x, const at::Tensor& weight, const at::Ten
   const int64_t out = weight.size(0);
   const int64_t in = weight.size(1);
   const int64_t kernel = weight.size(2);
+  // The choice must not depend on what needs a gradient, or a recomputed block would give other bits.
   if (RoutinesFor(x) != nullptr && RoutinesFor(weight) != nullptr && stride == 1 && groups == 1 &&
       kernel == 2 * padding + 1 && weight.size(3) == kernel && x.size(1) == in) {
     const at::Tensor pixels = x.permute({0, 2, 3, 1});
@@ -174,7 +180,7 @@ at::Tensor Convolve(const at::Tensor& x, const at::Tensor& weight, const at::Ten
       return Winograd::apply(pixels.contiguous(), weight.contiguous(),
                              bias.defined() ? bias.contiguous() : at::zeros({out}))
           .permute({0, 3, 1, 2});
-    if (in < 16 && out >= 8 && !x.requires_grad() && x.size(3) >= 2 * kernel) {
+    if (in < 16 && out >= 8 && kernel > 3 && x.size(3) >= 2 * kernel) {
       const at::Tensor padded = at::constant_pad_nd(pixels, {0, 0, padding, padding, padding, padding}).contiguous();
       const at::Tensor y = ByRows::apply(padded, weight.permute({2, 3, 1, 0}).flatten(1, 2)).narrow(2, 0, x.size(3));
       return (bias.defined() ? y + bias : y.contiguous()).permute({0, 3, 1, 2});

@@ -22,20 +22,19 @@ class KernelTest : public testing::TestWithParam<std::tuple<simd::Isa, int>> {
     at::set_num_threads(std::get<1>(GetParam()));
   }
 
-  // The output, and the gradients of the inputs from `first` on.
-  static Tensors Results(const Function& function, Tensors inputs, at::ScalarType type, size_t first) {
-    for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = inputs[i].to(type).detach().requires_grad_(i >= first);
+  // The output, and the gradients of the inputs.
+  static Tensors Results(const Function& function, Tensors inputs, at::ScalarType type) {
+    for (at::Tensor& input : inputs) input = input.to(type).detach().requires_grad_();
     const at::Tensor output = function(inputs);
-    Tensors results = torch::autograd::grad({output}, {inputs.begin() + first, inputs.end()},
-                                            {Pattern("dy", output.sizes()).to(type)});
+    Tensors results = torch::autograd::grad({output}, inputs, {Pattern("dy", output.sizes()).to(type)});
     results.push_back(output.detach());
     for (at::Tensor& result : results) result = result.to(at::kFloat);
     return results;
   }
 
-  static void ExpectSame(const Function& ours, const Function& plain, const Tensors& inputs, size_t first = 0) {
-    const Tensors actual = Results(ours, inputs, at::kFloat, first);
-    const Tensors expected = Results(plain, inputs, at::kDouble, first);
+  static void ExpectSame(const Function& ours, const Function& plain, const Tensors& inputs) {
+    const Tensors actual = Results(ours, inputs, at::kFloat);
+    const Tensors expected = Results(plain, inputs, at::kDouble);
     for (size_t i = 0; i < actual.size(); ++i)
       EXPECT_TRUE(Close(actual[i], expected[i], 1e-5))
           << "result " << i << " for " << inputs[0].sizes() << inputs.back().sizes();
@@ -75,13 +74,12 @@ TEST_P(KernelTest, ProductsOfAnyShapeAndStride) {
 TEST_P(KernelTest, Convolutions) {
   const std::vector<std::array<int64_t, 6>> shapes = {
       {2, 16, 16, 12, 12, 3}, {3, 48, 80, 9, 14, 3}, {1, 272, 144, 16, 16, 3}, {5, 16, 32, 32, 30, 3},
-      {2, 3, 8, 15, 17, 7},   {3, 6, 20, 7, 6, 3},   {2, 5, 7, 6, 5, 1}};
+      {2, 3, 8, 15, 17, 7},   {3, 6, 20, 7, 10, 5},  {2, 5, 7, 6, 5, 1}};
   for (const auto& [samples, in, out, height, width, kernel] : shapes) {
     const Tensors inputs = {Pattern("x", {samples, in, height, width}), Pattern("b", {out}),
                             Pattern("w", {out, in, kernel, kernel})};
     ExpectSame([&](const Tensors& x) { return Convolve(x[0], x[2], x[1], 1, kernel / 2, 1); },
-               [&](const Tensors& x) { return at::conv2d(x[0], x[2], x[1], 1, kernel / 2); }, inputs,
-               in < 16 && kernel > 1 ? 1 : 0);
+               [&](const Tensors& x) { return at::conv2d(x[0], x[2], x[1], 1, kernel / 2); }, inputs);
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "dalle2/config/fields.h"
 #include "dalle2/io/npy.h"
+#include "dalle2/kernels/dispatch.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/mock_accelerator.h"
@@ -74,6 +75,8 @@ TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
 TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
   std::vector<TensorMap> results;
   for (const at::Device device : {at::Device(at::kCPU), MockAccelerator()}) {
+    // The reference is the plain form of each layer.
+    const IsaLimit limit(device.is_cpu() ? simd::Isa::kNone : simd::Isa::kAvx512);
     const Task task = MakeTask(config, device).value();
     for (const auto& [name, parameter] : task.network.Parameters())
       parameter->value = PatternWeight(name, parameter->shape).to(device);
