@@ -48,9 +48,9 @@ INSTANTIATE_TEST_SUITE_P(Each, KernelTest,
                                           testing::Values(1, 4)));
 
 TEST_P(KernelTest, ProductsOfAnyShapeAndStride) {
-  const std::vector<std::array<int64_t, 4>> shapes = {{1, 1, 1, 1},      {1, 7, 19, 5},    {1, 101, 300, 530},
-                                                      {1, 20, 33, 3000}, {1, 5, 700, 260}, {6, 98, 65, 70},
-                                                      {1, 300, 270, 40}};
+  const std::vector<std::array<int64_t, 4>> shapes = {{1, 1, 1, 1},      {1, 7, 19, 5},      {1, 101, 300, 530},
+                                                      {1, 20, 33, 3000}, {1, 5, 700, 260},   {6, 98, 65, 70},
+                                                      {1, 300, 270, 40}, {1, 209, 1100, 259}};
   for (const auto& [count, m, n, k] : shapes) {
     const auto stored = [&](const char* name, int64_t rows, int64_t columns, int how) {
       if (how == 1) return Pattern(name, {count, columns, rows + 3}).narrow(2, 2, rows).mT();

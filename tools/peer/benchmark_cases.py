@@ -43,7 +43,7 @@ CASES = {
     "start": Case("start", 2, {"dim": 16, "image_embed_dim": 512, "dim_mults": (1, 2)}, size=16, steps=1),
     "decoder-other": Case("decoder", 5, OTHER, size=44, steps=4),
     "prior-other": Case("prior", 10, PRIOR | {"dim": 768, "depth": 4, "heads": 12, "max_text_len": ENCODINGS}, steps=4),
-    "dalle-other": Case("dalle", 3, DALLE | {"dim": 384, "depth": 3, "text_seq_len": 80}, size=40, steps=4),
+    "dalle-other": Case("dalle", 5, DALLE | {"dim": 384, "depth": 3, "text_seq_len": 80}, size=32, steps=4),
 }
 
 

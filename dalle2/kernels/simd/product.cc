@@ -7,9 +7,10 @@ namespace dalle2::simd::DALLE2_ISA {
 namespace {
 
 constexpr int64_t kDepth = 256;
-constexpr int64_t kColumns = 256;
+constexpr int64_t kColumns = 512;
 constexpr int64_t kRows = 96;
 constexpr int kStrip = 6;
+constexpr int64_t kStripRoom = kStrip * kDepth + 16;
 
 struct Tile {
   int64_t depth;
@@ -119,16 +120,37 @@ void Pack(Matrix b, int64_t depth, int64_t columns, float* packed) {
   }
 }
 
-// A strip of a transposed matrix would use a sliver of each cache line, and those lines would all be of one set.
-Matrix Gathered(Matrix a, int64_t rows, int64_t depth, float* room) {
-  if (a.row_stride != 1 || a.column_stride <= kRows) return a;
+// A strip of a transposed matrix would use a sliver of each cache line. Each store's tail is overwritten by the next.
+void GatherStrips(Matrix a, int64_t rows, int64_t depth, float* room) {
   for (int64_t k = 0; k < depth; ++k) {
-    for (int64_t row = 0; row < rows; row += kLanes) {
-      __builtin_prefetch(a.data + (k + 8) * a.column_stride + row);
-      Store(room + k * kRows + row, Load(a.data + k * a.column_stride + row, rows - row));
+    const float* from = a.data + k * a.column_stride;
+    for (int64_t row = 0; row < rows + 16; row += 16) __builtin_prefetch(from + 4 * a.column_stride + row);
+    for (int64_t row = 0; row < rows; row += kStrip) {
+      const Vector values = Load(from + row, rows - row);
+      __builtin_memcpy(room + row / kStrip * kStripRoom + k * kStrip, &values, 8 * sizeof(float));
     }
   }
-  return {room, 1, kRows};
+}
+
+// For at most kDepth rows of b, and kColumns of its columns, which are packed.
+void MultiplyBlock(const Product& p, float* room) {
+  const bool gathers = p.a.row_stride == 1 && p.a.column_stride > kRows;
+  for (int64_t row = 0; row < p.m; row += kStrip) {
+    Matrix strip = {p.a.data + row * p.a.row_stride, p.a.row_stride, p.a.column_stride};
+    const float* next = strip.data + kStrip * strip.row_stride;
+    if (gathers) {
+      if (row % kRows == 0) GatherStrips(strip, Min(kRows, p.m - row), p.k, room);
+      strip = {room + row % kRows / kStrip * kStripRoom, 1, kStrip};
+    }
+    for (int64_t column = 0; column < p.n; column += kPanel) {
+      // The next strip is fetched a little with each tile.
+      for (int64_t k = column; p.a.column_stride == 1 && k < Min(column + kPanel, p.k); k += 16) {
+        for (int i = 0; i < kStrip; ++i) __builtin_prefetch(next + i * p.a.row_stride + k, 0, 2);
+      }
+      MultiplyAnyTile(p.m - row, {p.k, Min(kPanel, p.n - column), strip, p.b.data + column * p.k,
+                                  p.c + row * p.c_stride + column, p.c_stride, p.adds});
+    }
+  }
 }
 
 void Multiply(const Product& p, float* scratch) {
@@ -138,20 +160,9 @@ void Multiply(const Product& p, float* scratch) {
       const int64_t depth = Min(kDepth, p.k - k);
       Pack({p.b.data + k * p.b.row_stride + column * p.b.column_stride, p.b.row_stride, p.b.column_stride}, depth,
            columns, scratch);
-      for (int64_t row = 0; row < p.m; row += kRows) {
-        const int64_t rows = Min(kRows, p.m - row);
-        const Matrix a =
-            Gathered({p.a.data + row * p.a.row_stride + k * p.a.column_stride, p.a.row_stride, p.a.column_stride}, rows,
-                     depth, scratch + kDepth * kColumns);
-        MultiplyPanels({rows,
-                        columns,
-                        depth,
-                        a,
-                        {scratch, depth, 0},
-                        p.c + row * p.c_stride + column,
-                        p.c_stride,
-                        p.adds || k > 0});
-      }
+      const Matrix a = {p.a.data + k * p.a.column_stride, p.a.row_stride, p.a.column_stride};
+      MultiplyBlock({p.m, columns, depth, a, {scratch, depth, 0}, p.c + column, p.c_stride, p.adds || k > 0},
+                    scratch + kDepth * kColumns);
     }
   }
 }
@@ -171,7 +182,7 @@ void MultiplyPacked(const Product& p) {
   }
 }
 
-static_assert(kProductScratch == kDepth * (kColumns + kRows));
+static_assert(kProductScratch == kDepth * kColumns + kRows / kStrip * kStripRoom);
 
 }  // namespace
 

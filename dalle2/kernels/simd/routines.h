@@ -23,7 +23,7 @@ struct Product {
   bool adds;
 };
 
-inline constexpr int64_t kProductScratch = int64_t{256} * (256 + 96);
+inline constexpr int64_t kProductScratch = int64_t{256} * (512 + 97);
 
 struct Products {
   // Columns of a panel. A packed matrix is a run of panels, each with all of its rows.
