@@ -24,7 +24,7 @@ void TranslateLog(JsonSection& log, const std::string& type_key, Config& config)
                                   {"wandb_run_name", "name"}}) {
     if (type != "wandb") {
       log.NoEffect(key, absl::StrCat(type_key, " is not wandb."));
-    } else if (log.Take(key) != "") {
+    } else if (log.Take(key) != "") {  // NOLINT(readability-container-size-empty): no JSON string is empty().
       log.Map(key, absl::StrCat("tracker.wandb.", ours));
     }
   }

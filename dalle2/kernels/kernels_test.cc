@@ -118,12 +118,21 @@ TEST_P(KernelTest, GatesAndUnitLengths) {
   EXPECT_TRUE(at::equal(L2Normalize(at::zeros({2, 5})), at::zeros({2, 5})));
 }
 
+TEST_P(KernelTest, SoftmaxOfMaskedLogits) {
+  for (const auto& [width, scale] : {std::pair{1, 1}, {32, 5}, {257, 200}}) {
+    const at::Tensor logits = Pattern("x", {300, width}) * scale + at::full({300, width}, -INFINITY).triu(1);
+    const at::Tensor weights = SoftmaxOver(logits.clone());
+    EXPECT_TRUE(Close(weights, logits.to(at::kDouble).softmax(1).to(at::kFloat), 1e-6));
+    EXPECT_EQ(weights.triu(1).count_nonzero().item<int64_t>(), 0);
+  }
+}
+
 // A step is skipped only if its NaN reaches the loss or the gradients.
 TEST_P(KernelTest, NanIsPassedOn) {
   const at::Tensor x = at::ones({1, 16, 16, 16});
   x[0][3][4][12] = NAN;
   for (const at::Tensor& y :
-       {Gated(x, Activation::kSilu), Gated(x, Activation::kGelu), L2Normalize(x),
+       {Gated(x, Activation::kSilu), Gated(x, Activation::kGelu), L2Normalize(x), SoftmaxOver(x.clone()),
         GroupNormSilu(x, 2, 1e-5, at::ones({16}), at::ones({16})), Convolve(x, at::ones({16, 16, 3, 3}), {}, 1, 1, 1)})
     EXPECT_TRUE(y.isnan().any().item<bool>());
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "dalle2/kernels/rowwise.h"
 #include "torch/csrc/autograd/custom_function.h"
 
 namespace dalle2 {
@@ -40,17 +41,18 @@ struct Blockwise : torch::autograd::Function<Blockwise> {
 
     Part text = {.q = first(q, prefix) * scale, .k = first(k, prefix), .v = first(v, prefix)};
     text.weights =
-        at::baddbmm(at::full({prefix, prefix}, -INFINITY, q.options()).triu_(1), text.q, text.k.mT()).softmax(2);
+        SoftmaxOver(at::baddbmm(at::full({prefix, prefix}, -INFINITY, q.options()).triu_(1), text.q, text.k.mT()));
 
     // One more column stands for all of a query's own block, so that one softmax weighs that against the prefix.
     Part across = {.q = q.index_select(1, tables[0]).mul_(scale), .k = first(k, prefix + 1), .v = first(v, prefix + 1)};
     Part own = {.q = across.q.view({blocks, -1, dim}), .k = gathered(k), .v = gathered(v)};
     const at::Tensor own_logits = at::bmm(own.q, own.k.mT());
     own_logits.unflatten(0, {-1, bias.size(0)}).add_(bias);
-    own.weights = own_logits.softmax(2);
+    const at::Tensor highest = own_logits.amax(2);
+    own.weights = SoftmaxOver(own_logits);
     const at::Tensor logits = at::bmm(across.q, across.k.mT());
-    logits.select(2, prefix).copy_((own_logits.amax(2) - own.weights.amax(2).log_()).view({q.size(0), -1}));
-    across.weights = logits.softmax(2);
+    logits.select(2, prefix).copy_((highest - own.weights.amax(2).log_()).view({q.size(0), -1}));
+    across.weights = SoftmaxOver(logits);
     own.weights.mul_(across.weights.select(2, prefix).reshape({blocks, -1, 1}));
     across.weights.select(2, prefix).zero_();
 

@@ -20,7 +20,7 @@ namespace {
 
 using ::testing::AllOf;
 
-const Path kFiles = "dalle2/tests/testdata/dalle";
+Path Recorded() { return "dalle2/tests/testdata/dalle"; }
 
 class Dalle1Test : public RunTest {
  protected:
@@ -36,10 +36,10 @@ class Dalle1Test : public RunTest {
     return LoadNpy(root / "out.npy");
   }
   Finished Import(const std::string& file, const std::string& run, const Arguments& more = {}) const {
-    return Execute("convert", Arguments{"import", "--from", kFiles / file, "--out", root / run} + more);
+    return Execute("convert", Arguments{"import", "--from", Recorded() / file, "--out", root / run} + more);
   }
   static at::Tensor Expected(const char* name) {
-    return ReadWeightsFile(kFiles / "expected.safetensors").value().at(name);
+    return ReadWeightsFile(Recorded() / "expected.safetensors").value().at(name);
   }
 };
 
@@ -132,7 +132,7 @@ TEST_F(Dalle1Test, AnImportedModelDrawsAsInPythonTrainsOnAndGoesBack) {
 
   ASSERT_THAT(Execute("convert", {"export", "--checkpoint", root / "run", "--out", root / "back.pt"}), Ends(0, ""));
   const TensorMap back = ReadWeightsFile(root / "back.pt").value();
-  TensorMap original = ReadWeightsFile(kFiles / "dalle.pt").value();
+  TensorMap original = ReadWeightsFile(Recorded() / "dalle.pt").value();
   std::erase_if(original, [](const auto& entry) { return !entry.first.starts_with("weights."); });
   EXPECT_TRUE(SameBits(back, original));
   ASSERT_THAT(Import(root / "back.pt", "again", tokenizer), Ends(0, ""));
@@ -149,10 +149,10 @@ TEST_F(Dalle1Test, PretrainedVaesAreReadAsData) {
                                           {"n_embed: 12", "n_embed: 13", "quantize.embedding.weight"},
                                           {"out_ch: 3", "out_ch: 182", "out_ch must be 3"},
                                           {"ddconfig:", "ddconfig: [", "not the config of a VQGAN"}}) {
-    Put(root / "other.yaml", absl::StrReplaceAll(Contents(kFiles / "vqgan.yaml"), {{from, to}}));
+    Put(root / "other.yaml", absl::StrReplaceAll(Contents(Recorded() / "vqgan.yaml"), {{from, to}}));
     EXPECT_THAT(Import("vqgan.ckpt", "vqgan", {"--config", root / "other.yaml"}), Ends(2, message));
   }
-  ASSERT_THAT(Import("vqgan.ckpt", "vqgan", {"--config", kFiles / "vqgan.yaml"}), Ends(0, "encoder.vae"));
+  ASSERT_THAT(Import("vqgan.ckpt", "vqgan", {"--config", Recorded() / "vqgan.yaml"}), Ends(0, "encoder.vae"));
   ASSERT_THAT(Import("", "openai"), Ends(0, "encoder.vae"));
   for (const char* name : {"vqgan", "openai"}) {
     const auto frozen = FrozenVae::Load(root / name, "").value();
@@ -162,13 +162,13 @@ TEST_F(Dalle1Test, PretrainedVaesAreReadAsData) {
   EXPECT_THAT(Train("run", {"--max_steps=1", "encoder.vae=" + (root / "vqgan").string(), "dalle.num_image_tokens=12"}),
               Ends(0, ""));
 
-  const std::string whole = Contents(kFiles / "encoder.pkl");
+  const std::string whole = Contents(Recorded() / "encoder.pkl");
   Put(root / "cut/encoder.pkl", whole.substr(0, whole.size() - 10));
   EXPECT_THAT(Import(root / "cut", "run2"), Ends(2, "cut short"));
 
   ASSERT_THAT(Import("vae.pt", "vae"), Ends(0, ""));
   ASSERT_THAT(Execute("convert", {"export", "--checkpoint", root / "vae", "--out", root / "vae.pt"}), Ends(0, ""));
-  EXPECT_TRUE(SameBits(ReadWeightsFile(root / "vae.pt").value(), ReadWeightsFile(kFiles / "vae.pt").value()));
+  EXPECT_TRUE(SameBits(ReadWeightsFile(root / "vae.pt").value(), ReadWeightsFile(Recorded() / "vae.pt").value()));
   EXPECT_THAT(Execute("train", {"--config", root / "vae/resolved_config.textproto", "--output_dir", root / "vae",
                                 "--max_steps=2", "data.url=" + data.data().string()}),
               Ends(0, "step_2"));

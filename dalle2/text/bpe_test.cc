@@ -11,14 +11,14 @@
 namespace dalle2 {
 namespace {
 
-const Path kFolder = "dalle2/text/testdata";
+Path Testdata() { return "dalle2/text/testdata"; }
 
 TEST(BpeTest, TokensMatchDallePytorchs) {
-  const auto expected = nlohmann::json::parse(Contents(kFolder / "bpe_tokens.json"));
+  const auto expected = nlohmann::json::parse(Contents(Testdata() / "bpe_tokens.json"));
   std::set<uint64_t> fingerprints;
   for (const std::string name : {"clip", "bytes", "words", "bert", "sequences"}) {
     const std::unique_ptr<Tokenizer> own =
-        name == "clip" ? nullptr : MakeBpeTokenizer(Contents(kFolder / (name + ".json"))).value();
+        name == "clip" ? nullptr : MakeBpeTokenizer(Contents(Testdata() / (name + ".json"))).value();
     const Tokenizer& tokenizer = *(own == nullptr ? &ClipTokenizer::Bare() : own.get());
     EXPECT_TRUE(fingerprints.insert(tokenizer.fingerprint()).second);
     for (size_t i = 0; i < expected["captions"].size(); ++i) {
@@ -31,7 +31,7 @@ TEST(BpeTest, TokensMatchDallePytorchs) {
 }
 
 TEST(BpeTest, WhatIsNotSupportedIsRefusedByName) {
-  const std::string text = Contents(kFolder / "words.json");
+  const std::string text = Contents(Testdata() / "words.json");
   for (const auto& [from, to, message] : {std::tuple{"\"BPE\"", "\"Unigram\"", "not a BPE"},
                                           {"\"NFC\"", "\"Precompiled\"", "normalizer Precompiled"},
                                           {"\"Whitespace\"", "\"Metaspace\"", "pre_tokenizer Metaspace"},

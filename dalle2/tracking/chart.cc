@@ -35,7 +35,7 @@ struct Axis {
       for (const double factor : {2.0, 2.5, 2.0}) gap *= high / 5 - low / 5 > gap ? factor : 1;
       for (int i = 0; i < 7; ++i) ticks.push_back((std::ceil(low / gap) + i) * gap + 0.0);
     }
-    std::erase_if(ticks, [&](double tick) { return !(tick >= low && tick <= high); });
+    std::erase_if(ticks, [&](double tick) { return !std::isfinite(tick) || tick < low || tick > high; });
     return ticks;
   }
 

@@ -45,8 +45,8 @@ bool Tracker::Read(bool to_the_end) {
 void Tracker::Follow() {
   if (config_.tensorboard()) {
     absl::StatusOr<TensorboardLog> events = TensorboardLog::Open(folder_);
-    if (events.ok()) events_ = *std::move(events);
     KeepEventsIf(events.status());
+    if (events.ok()) events_ = *std::move(events);
   }
   Stopwatch since_report;
   double pause = 0;
@@ -55,7 +55,8 @@ void Tracker::Follow() {
     last = closing_.WaitForNotificationWithTimeout(absl::Seconds(2));
     news = Read(last) || news;
     if (wandb_) wandb_->Poll();
-    if (!config_.report() || !(last || (news && since_report.Seconds() >= pause))) continue;
+    const bool due = last || (news && since_report.Seconds() >= pause);
+    if (!config_.report() || !due) continue;
     const Stopwatch cost;
     if (const absl::Status written = report_.Write(); !written.ok()) {
       LOG_FIRST_N(WARNING, 1) << "the report is not up to date: " << written.message();

@@ -91,7 +91,7 @@ TEST(ReportTest, StaysSmallAndKeepsTextAsText) {
     absl::StrAppend(&lines, "{\"step\":", step, ",\"loss\":", 1.0 / step, ",\"val_<b>\":1e308,\"lr\":0}\n");
   Put(run / "metrics.jsonl", lines);
   Image noise = {400, 400, 3, std::vector<uint8_t>(size_t{3} * 400 * 400)};
-  std::ranges::generate(noise.pixels, std::minstd_rand());
+  std::ranges::generate(noise.pixels, std::minstd_rand());  // NOLINT(bugprone-random-generator-seed)
   const std::string png = EncodePng(noise);
   for (int64_t i = 1; i <= 78; ++i) Put(GridFile(run, 300 * i), png);
   const std::string hostile = "</script><b>\xff\"";

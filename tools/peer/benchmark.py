@@ -139,7 +139,13 @@ def processor() -> str:
     return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
 
 
-def compare(name: str, ours: Ours, options: argparse.Namespace) -> str:
+class Row(NamedTuple):
+    cells: str
+    rates: tuple[float, ...] = ()  # GFLOP/s, ours and theirs.
+    peak: float = 0  # That of a large matrix product, just after.
+
+
+def compare(name: str, ours: Ours, options: argparse.Namespace) -> Row:
     case = CASES[name]
     original = [sys.executable, "-B", str(Path(__file__).with_name("benchmark_cases.py")), name, options.device]
     rounds = []
@@ -149,17 +155,27 @@ def compare(name: str, ours: Ours, options: argparse.Namespace) -> str:
         rounds.append((*ours.measure(), done.time_of("seconds ") if case.kind == "start" else seconds, done.peak_mib))
         print(name, "ours: {:.3f} s, {:.0f} MiB; theirs: {:.3f} s, {:.0f} MiB".format(*rounds[-1]), file=sys.stderr)
     our_s, our_mib, their_s, their_mib = map(statistics.median, zip(*rounds, strict=True))
-    shares = ""
-    if case.kind not in ("sampling", "start"):
-        profile = ours.profile()
-        (gflop,), (peak,) = profile.numbers(r"^total +\S+ +(\S+)"), profile.numbers(r"of the (\S+) that")
-        shares = f"{gflop / our_s / peak:.0%} and {gflop / their_s / peak:.0%} of {peak:.0f}"
+    speed, memory = spread([r[2] / r[0] for r in rounds]), spread([r[1] / r[3] for r in rounds])
+    cells = f"{name} | {our_s:.2f} and {their_s:.2f} | {speed} | {our_mib:,.0f} and {their_mib:,.0f} | {memory}"
+    if case.kind in ("sampling", "start"):
+        return Row(cells)
+    profile = ours.profile()
+    (gflop,), (peak,) = profile.numbers(r"^total +\S+ +(\S+)"), profile.numbers(r"of the (\S+) that")
     if case.kind == "decoder":
         (counted,) = run_lines([*original, "count"], options.threads).numbers(r"^flops (.*)")
         print(f"{name}: we count {gflop} GFLOP a step, and PyTorch {counted / 1e9:.1f}", file=sys.stderr)
-    speed, memory = spread([r[2] / r[0] for r in rounds]), spread([r[1] / r[3] for r in rounds])
-    times, peaks = f"{our_s:.2f} and {their_s:.2f}", f"{our_mib:,.0f} and {their_mib:,.0f}"
-    return f"| {name} | {times} | {speed} | {peaks} | {memory} | {shares} |"
+    return Row(cells, (gflop / our_s, gflop / their_s), peak)
+
+
+def print_table(rows: list[Row], options: argparse.Namespace) -> None:
+    # The highest, since a shared machine's neighbours can halve any one of them.
+    peak = max(row.peak for row in rows)
+    print(f"fp32 on the {options.device} device, {options.threads} threads of {processor()}.", end=" ")
+    print("Pairs are ours and theirs." + (f" A large matrix product reaches {peak:.0f} GFLOP/s." if peak else ""))
+    print("\n| Case | Seconds | Times as fast | Host's peak MiB | Share of their memory | Of the peak GFLOP/s |")
+    print("|---|---|---|---|---|---|")
+    for row in rows:
+        print(f"| {row.cells} | {' and '.join(f'{rate / peak:.0%}' for rate in row.rates)} |")
 
 
 def main() -> None:
@@ -172,18 +188,16 @@ def main() -> None:
     options = parser.parse_args()
     if options.rounds < 1 or options.threads < 1:
         parser.error("--rounds and --threads must be at least 1")
-    print(
-        f"fp32 on the {options.device} device, {options.threads} threads of {processor()}. Pairs are ours and theirs.\n"
-    )
-    print("| Case | Seconds | Times as fast | Host's peak MiB | Share of their memory | Of the peak GFLOP/s |")
-    print("|---|---|---|---|---|---|")
+    rows = []
     for name in options.cases or CASES:
         with tempfile.TemporaryDirectory() as work:
             ours = Ours(CASES[name], Path(work), options.threads)
             if options.profile:
                 print("".join(line for _, line in ours.profile().lines))
             else:
-                print(compare(name, ours, options), flush=True)
+                rows.append(compare(name, ours, options))
+    if rows:
+        print_table(rows, options)
 
 
 if __name__ == "__main__":

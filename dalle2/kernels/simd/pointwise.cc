@@ -175,10 +175,34 @@ void NormalizeBack(Rows rows, const float* x, const float* dy, float* dx) {
   }
 }
 
+void Softmax(Rows rows, float* x) {
+  const int64_t whole = rows.width / kLanes * kLanes;
+  for (int64_t row = 0; row < rows.count; ++row, x += rows.width) {
+    // Lanes past the end get no weight.
+    Vector tail = -__builtin_inff();
+    for (int64_t c = whole; c < rows.width; ++c) tail[c - whole] = x[c];
+    Vector highest = tail;
+    for (int64_t c = 0; c < whole; c += kLanes) highest = Load(x + c) > highest ? Load(x + c) : highest;
+    const auto weight = [top = __builtin_reduce_max(highest)](Vector logit) {
+      return logit - top < -60.0F ? Vector(0) : Exp(logit - top);
+    };
+    tail = weight(tail);
+    Vector sum = tail;
+    for (int64_t c = 0; c < whole; c += kLanes) {
+      const Vector weights = weight(Load(x + c));
+      Store(x + c, weights);
+      sum += weights;
+    }
+    const float scale = 1 / Sum(sum);
+    for (int64_t c = 0; c < whole; c += kLanes) Store(x + c, Load(x + c) * scale);
+    if (whole < rows.width) Store(x + whole, tail * scale, rows.width - whole);
+  }
+}
+
 }  // namespace
 
 Pointwise MakePointwise() {
-  return {Moments, Activate, ActivateBack, Combine, Gate, GateBack, Standardize, Normalize, NormalizeBack};
+  return {Moments, Activate, ActivateBack, Combine, Gate, GateBack, Standardize, Normalize, NormalizeBack, Softmax};
 }
 
 }  // namespace dalle2::simd::DALLE2_ISA

@@ -95,6 +95,7 @@ struct Pointwise {
   // Rows of unit length.
   void (*normalize)(Rows rows, const float* x, float* y);
   void (*normalize_back)(Rows rows, const float* x, const float* dy, float* dx);
+  void (*softmax)(Rows rows, float* x);
 };
 
 struct Routines {
