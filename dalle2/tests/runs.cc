@@ -36,6 +36,7 @@ std::string TinyConfig(const ShardSet& data) {
                           data.data().string(), data.embeddings().string(), ShardSet::kEmbedDim);
 }
 
+// Heads of cosine attention are 32 wide, since narrow ones magnify a rounding error from step to step.
 Arguments AsFamily(const std::string& family) {
   if (family == "vae")
     return {
@@ -52,7 +53,6 @@ Arguments AsFamily(const std::string& family) {
             "encoder.tokenizer=" + TinyTokenizer().string()};
   }
   if (family == "imagen" || family == "elucidated") {
-    // With smaller heads, cosine attention blows a rounding error up to a tenth within ten steps.
     const std::string imagen =
         "imagen={unet {dim: 8 dim_mults: [1, 2] num_resnet_blocks: 0 attn_heads: 1 attn_dim_head: 32 text_embed_dim: 8 "
         "max_text_len: 12 attn_pool_num_latents: 2 "
@@ -79,7 +79,7 @@ Arguments AsFamily(const std::string& family) {
   }
   if (family == "prior") {
     const std::string prior =
-        "prior={net {dim: 8 depth: 2 heads: 2 dim_head: 4 max_text_len: 6 self_cond: true attn_dropout: 0.1 "
+        "prior={net {dim: 8 depth: 2 heads: 2 dim_head: 32 max_text_len: 6 self_cond: true attn_dropout: 0.1 "
         "ff_dropout: 0.1 normformer: true} diffusion {timesteps: 50} sampler {steps: 3 cond_scale: 1.5} "
         "text_cond_drop_prob: 0.2 image_cond_drop_prob: 0.2}";
     return {prior,
