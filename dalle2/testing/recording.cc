@@ -1,6 +1,7 @@
 #include "dalle2/testing/recording.h"
 
 #include <cmath>
+#include <iostream>
 
 #include "absl/strings/str_split.h"
 #include "dalle2/base/hash.h"
@@ -80,8 +81,11 @@ testing::AssertionResult Close(const at::Tensor& actual, const at::Tensor& expec
   }
   const auto error = (actual.cpu() - expected.cpu()).abs().max().item<double>();
   const double scale = std::max(expected.abs().max().item<double>(), floor);
-  if (error <= tolerance * scale) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "off by " << error << " at a scale of " << scale;
+  const double allowed = tolerance * scale;
+  if (!(error <= allowed)) return testing::AssertionFailure() << "off by " << error << " at a scale of " << scale;
+  // Another processor rounds otherwise, and may fail it.
+  if (error > allowed / 3) std::cout << "Narrow pass: " << error / allowed << " of the tolerance\n";
+  return testing::AssertionSuccess();
 }
 
 void ExpectRecordedGradients(std::vector<NamedParameter> parameters, const Recording& recording, double tolerance) {

@@ -58,12 +58,12 @@ Arguments AsFamily(const std::string& family) {
         "max_text_len: 12 attn_pool_num_latents: 2 "
         "layer_attns: [false, true] use_linear_attn: true self_cond: true init_cross_embed_kernel_sizes: [1, 3]} "
         "diffusion {pred_objective: v} sampler {steps: 3 cond_scale: 2}}";
-    const Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string(),
-                            "optimizer.lr=4e-4"};
-    return family == "imagen"
-               ? base
-               : base + Arguments{"imagen.elucidated={}", "imagen.upsampler={from_size: 8 crop_size: 12}",
-                                  "imagen.unet.use_linear_cross_attn=true", "data.image_size=16"};
+    Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string(), "optimizer.lr=4e-4"};
+    if (family == "imagen") return base;
+    // Heun's method multiplies rounding by half the ratio of a step's two levels: 900, for three steps of the defaults.
+    return base + Arguments{"imagen.elucidated={sigma_min: 0.1 sigma_max: 10}",
+                            "imagen.upsampler={from_size: 8 crop_size: 12}", "imagen.unet.use_linear_cross_attn=true",
+                            "data.image_size=16"};
   }
   if (family == "latent")
     return {"decoder.latent={stride: 2 scale: 2}", "decoder.unet.channels=4", "encoder.vae=" + TinyVae().string()};
