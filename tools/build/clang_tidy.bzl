@@ -21,7 +21,7 @@ def _clang_tidy_impl(target, ctx):
         stamp = ctx.actions.declare_file("%s.%s.tidy" % (ctx.label.name, source.basename))
         ctx.actions.run_shell(
             inputs = depset(
-                [source, ctx.file._config],
+                [source, ctx.file._config, ctx.file._scope],
                 transitive = [context.headers] + [extra.files for extra in extra_inputs],
             ),
             outputs = [stamp],
@@ -30,6 +30,7 @@ def _clang_tidy_impl(target, ctx):
                 COMPILER + "/bin/clang-tidy",
                 "--quiet",
                 "--config-file=" + ctx.file._config.path,
+                "--load=" + ctx.file._scope.path,
                 source.path,
                 "--",
             ] + flags,
@@ -45,6 +46,7 @@ clang_tidy = aspect(
     attrs = {
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
         "_config": attr.label(default = "//:.clang-tidy", allow_single_file = True),
+        "_scope": attr.label(default = "//tools/build/tidy:scope.so", allow_single_file = True),
     },
     fragments = ["cpp"],
     toolchains = use_cpp_toolchain(),
