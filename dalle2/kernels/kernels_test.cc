@@ -1,12 +1,14 @@
 // Each kernel against its plain form in double precision, with gradients, on each instruction set and on threads.
 
 #include <array>
+#include <cmath>
 
 #include "dalle2/kernels/convolution.h"
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/kernels/group_norm.h"
 #include "dalle2/kernels/matmul.h"
 #include "dalle2/kernels/rowwise.h"
+#include "dalle2/kernels/sparse_attention.h"
 #include "dalle2/nn/attention.h"
 #include "dalle2/testing/recording.h"
 
@@ -118,13 +120,37 @@ TEST_P(KernelTest, GatesAndUnitLengths) {
   EXPECT_TRUE(at::equal(L2Normalize(at::zeros({2, 5})), at::zeros({2, 5})));
 }
 
-TEST_P(KernelTest, SoftmaxOfMaskedLogits) {
-  for (const auto& [width, scale] : {std::pair{1, 1}, {32, 5}, {257, 200}}) {
-    const at::Tensor logits = Pattern("x", {300, width}) * scale + at::full({300, width}, -INFINITY).triu(1);
-    const at::Tensor weights = SoftmaxOver(logits.clone());
-    EXPECT_TRUE(Close(weights, logits.to(at::kDouble).softmax(1).to(at::kFloat), 1e-6));
-    EXPECT_EQ(weights.triu(1).count_nonzero().item<int64_t>(), 0);
+// After the prefix, a token sees those whose distance is a multiple of `period`, and the one before it.
+SparseAttention Periodic(int64_t tokens, int64_t prefix, int64_t period) {
+  SparseAttention::Groups groups(period);
+  for (int64_t token = prefix; token < tokens; ++token) groups[token % period].push_back(token);
+  return {tokens, prefix, groups, [period](int64_t q, int64_t k) { return (q - k) % period == 0 || k + 1 == q; }};
+}
+
+TEST_P(KernelTest, SparseAttentionOfAnyShapeAndStride) {
+  const std::vector<std::array<int64_t, 5>> shapes = {
+      {3, 1, 1, 2, 1}, {40, 9, 7, 5, 4}, {420, 140, 9, 64, 4}, {530, 300, 1, 19, 3}, {90, 20, 3, 8, 9}};
+  for (const auto& [tokens, prefix, period, dim, scale] : shapes) {
+    const SparseAttention pattern = Periodic(tokens, prefix, period);
+    // The heads lie as a projection leaves them, and the values' rows are not contiguous.
+    const auto split = [](const Tensors& x) {
+      return Tensors{x[0].select(2, 0).transpose(1, 2), x[0].select(2, 1).transpose(1, 2), x[1].mT()};
+    };
+    ExpectSame([&](const Tensors& x) { return pattern.Attend(split(x)[0], split(x)[1], split(x)[2]); },
+               [&](const Tensors& x) {
+                 const at::Tensor logits = at::matmul(split(x)[0], split(x)[1].mT()) / std::sqrt(dim);
+                 return at::matmul(logits.masked_fill(~pattern.Mask(at::kCPU), -INFINITY).softmax(3), split(x)[2]);
+               },
+               {Pattern("qk", {2, tokens, 2, 3, dim}) * scale, Pattern("v", {2, 3, dim, tokens})});
   }
+}
+
+TEST_P(KernelTest, SparseAttentionGivesMaskedTokensNoWeight) {
+  const SparseAttention pattern = Periodic(50, 7, 4);
+  const at::Tensor x = Pattern("x", {1, 1, 50, 50}) * 20;
+  const at::Tensor weights = pattern.Attend(x, x.flip(2), at::eye(50).view_as(x));
+  EXPECT_EQ(weights.masked_fill(pattern.Mask(at::kCPU), 0).count_nonzero().item<int64_t>(), 0);
+  EXPECT_TRUE(Close(weights.sum(3), at::ones({1, 1, 50}), 1e-6));
 }
 
 // A step is skipped only if its NaN reaches the loss or the gradients.
@@ -132,7 +158,8 @@ TEST_P(KernelTest, NanIsPassedOn) {
   const at::Tensor x = at::ones({1, 16, 16, 16});
   x[0][3][4][12] = NAN;
   for (const at::Tensor& y :
-       {Gated(x, Activation::kSilu), Gated(x, Activation::kGelu), L2Normalize(x), SoftmaxOver(x.clone()),
+       {Gated(x, Activation::kSilu), Gated(x, Activation::kGelu), L2Normalize(x),
+        Periodic(16, 2, 3).Attend(x, at::ones_like(x), at::ones_like(x)),
         GroupNormSilu(x, 2, 1e-5, at::ones({16}), at::ones({16})), Convolve(x, at::ones({16, 16, 3, 3}), {}, 1, 1, 1)})
     EXPECT_TRUE(y.isnan().any().item<bool>());
 }

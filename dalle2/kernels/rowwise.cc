@@ -108,14 +108,6 @@ at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at:
                             bias.defined() ? std::optional(bias.contiguous()) : std::nullopt, epsilon);
 }
 
-at::Tensor SoftmaxOver(const at::Tensor& logits) {
-  if (RoutinesFor(logits) == nullptr || !logits.is_contiguous()) return logits.softmax(-1);
-  ForRows(logits, [&, softmax = CurrentRoutines().pointwise.softmax](simd::Rows rows, int64_t first) {
-    softmax(rows, Row(logits, first));
-  });
-  return logits;
-}
-
 at::Tensor L2Normalize(const at::Tensor& x) {
   if (RoutinesFor(x) != nullptr) return UnitLength::apply(x.contiguous());
   // In fp32, where the floor is not zero.

@@ -16,7 +16,4 @@ at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at:
 // Scales it to unit length.
 at::Tensor L2Normalize(const at::Tensor& x);
 
-// It may overwrite `logits`, and has no gradient.
-at::Tensor SoftmaxOver(const at::Tensor& logits);
-
 }  // namespace dalle2

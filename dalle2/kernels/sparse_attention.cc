@@ -3,7 +3,7 @@
 #include <cmath>
 #include <set>
 
-#include "dalle2/kernels/rowwise.h"
+#include "dalle2/kernels/dispatch.h"
 #include "torch/csrc/autograd/custom_function.h"
 
 namespace dalle2 {
@@ -41,18 +41,17 @@ struct Blockwise : torch::autograd::Function<Blockwise> {
 
     Part text = {.q = first(q, prefix) * scale, .k = first(k, prefix), .v = first(v, prefix)};
     text.weights =
-        SoftmaxOver(at::baddbmm(at::full({prefix, prefix}, -INFINITY, q.options()).triu_(1), text.q, text.k.mT()));
+        at::baddbmm(at::full({prefix, prefix}, -INFINITY, q.options()).triu_(1), text.q, text.k.mT()).softmax(2);
 
     // One more column stands for all of a query's own block, so that one softmax weighs that against the prefix.
     Part across = {.q = q.index_select(1, tables[0]).mul_(scale), .k = first(k, prefix + 1), .v = first(v, prefix + 1)};
     Part own = {.q = across.q.view({blocks, -1, dim}), .k = gathered(k), .v = gathered(v)};
     const at::Tensor own_logits = at::bmm(own.q, own.k.mT());
     own_logits.unflatten(0, {-1, bias.size(0)}).add_(bias);
-    const at::Tensor highest = own_logits.amax(2);
-    own.weights = SoftmaxOver(own_logits);
+    own.weights = own_logits.softmax(2);
     const at::Tensor logits = at::bmm(across.q, across.k.mT());
-    logits.select(2, prefix).copy_((highest - own.weights.amax(2).log_()).view({q.size(0), -1}));
-    across.weights = SoftmaxOver(logits);
+    logits.select(2, prefix).copy_((own_logits.amax(2) - own.weights.amax(2).log_()).view({q.size(0), -1}));
+    across.weights = logits.softmax(2);
     own.weights.mul_(across.weights.select(2, prefix).reshape({blocks, -1, 1}));
     across.weights.select(2, prefix).zero_();
 
@@ -128,6 +127,7 @@ SparseAttention::SparseAttention(int64_t tokens, int64_t prefix, const Groups& g
     for (int64_t i = 0; i < std::ssize(groups[g]); ++i) places[groups[g][i] - prefix] = g * size + i;
     for (int64_t i = std::ssize(groups[g]); i < size; ++i) fillers.push_back(g * size + i);
   }
+  tiles_ = PlanAttentionTiles(mask, prefix, groups, keys);
   mask_ = Constant(mask);
   queries_ = Constant(query_table.flatten());
   keys_ = Constant(key_table.flatten());
@@ -137,6 +137,7 @@ SparseAttention::SparseAttention(int64_t tokens, int64_t prefix, const Groups& g
 }
 
 at::Tensor SparseAttention::Attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
+  if (RoutinesFor(q) != nullptr) return AttendByTiles(q, k, v, tiles_);
   Tensors tables;
   for (const Constant* table : {&queries_, &keys_, &bias_, &places_, &fillers_})
     tables.push_back(table->On(q.device()));

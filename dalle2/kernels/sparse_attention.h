@@ -7,6 +7,7 @@
 
 #include "dalle2/base/constant.h"
 #include "dalle2/base/torch.h"
+#include "dalle2/kernels/tiled_attention.h"
 
 namespace dalle2 {
 
@@ -28,7 +29,8 @@ class SparseAttention {
  private:
   int64_t prefix_;
   Constant mask_;
-  // Groups are filled up to one size.
+  std::shared_ptr<const AttentionTiles> tiles_;
+  // For the plain form, whose groups are filled up to one size.
   Constant queries_;  // [groups * group_queries]
   Constant keys_;     // [groups * group_keys]
   Constant bias_;     // [groups, group_queries, group_keys]: 0 or minus infinity.

@@ -199,10 +199,24 @@ void Softmax(Rows rows, float* x) {
   }
 }
 
+void SoftmaxBack(Rows rows, const float* weights, float* gradient) {
+  for (int64_t row = 0; row < rows.count; ++row, weights += rows.width, gradient += rows.width) {
+    Vector sum = 0;
+    for (int64_t c = 0; c < rows.width; c += kLanes)
+      sum += Load(weights + c, rows.width - c) * Load(gradient + c, rows.width - c);
+    const float mean = Sum(sum);
+    for (int64_t c = 0; c < rows.width; c += kLanes) {
+      const int64_t left = rows.width - c;
+      Store(gradient + c, Load(weights + c, left) * (Load(gradient + c, left) - mean), left);
+    }
+  }
+}
+
 }  // namespace
 
 Pointwise MakePointwise() {
-  return {Moments, Activate, ActivateBack, Combine, Gate, GateBack, Standardize, Normalize, NormalizeBack, Softmax};
+  return {Moments,     Activate,  ActivateBack,  Combine, Gate,       GateBack,
+          Standardize, Normalize, NormalizeBack, Softmax, SoftmaxBack};
 }
 
 }  // namespace dalle2::simd::DALLE2_ISA

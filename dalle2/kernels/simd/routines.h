@@ -96,6 +96,8 @@ struct Pointwise {
   void (*normalize)(Rows rows, const float* x, float* y);
   void (*normalize_back)(Rows rows, const float* x, const float* dy, float* dx);
   void (*softmax)(Rows rows, float* x);
+  // Turns the gradient of its `weights` into that of their logits.
+  void (*softmax_back)(Rows rows, const float* weights, float* gradient);
 };
 
 struct Routines {

@@ -5,6 +5,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/kernels/dispatch.h"
 #include "dalle2/model/dalle/positions.h"
 #include "dalle2/model/dalle/transformer.h"
 #include "dalle2/testing/recording.h"
@@ -119,11 +120,15 @@ TEST(DalleTest, EachPatternIsDenseAttentionUnderItsMask) {
         qkv.push_back((Pattern(name, {2, 3, positions.length(), 6}) * 3).requires_grad_());
       const at::Tensor dense = at::matmul(
           (at::matmul(qkv[0], qkv[1].mT()) / std::sqrt(6.0)).masked_fill(~mask, -INFINITY).softmax(3), qkv[2]);
-      const at::Tensor sparse = pattern.Attend(qkv[0], qkv[1], qkv[2]);
-      EXPECT_TRUE(Close(sparse, dense, 1e-5));
       const Tensors expected = torch::autograd::grad({dense}, qkv, {Pattern("gradient", dense.sizes())});
-      const Tensors actual = torch::autograd::grad({sparse}, qkv, {Pattern("gradient", dense.sizes())});
-      for (int i = 0; i < 3; ++i) EXPECT_TRUE(Close(actual[i], expected[i], 1e-5)) << i;
+      // The form that a GPU runs, and the CPU's kernel.
+      for (const simd::Isa isa : {simd::Isa::kNone, simd::BestIsa()}) {
+        const IsaLimit limit(isa);
+        const at::Tensor sparse = pattern.Attend(qkv[0], qkv[1], qkv[2]);
+        EXPECT_TRUE(Close(sparse, dense, 1e-5));
+        const Tensors actual = torch::autograd::grad({sparse}, qkv, {Pattern("gradient", dense.sizes())});
+        for (int i = 0; i < 3; ++i) EXPECT_TRUE(Close(actual[i], expected[i], 1e-5)) << i;
+      }
     }
   }
 }
