@@ -26,8 +26,13 @@ std::string NcclVersion();
 // The GPUs that this process may use. With no driver there are none. A driver that does not work is an error.
 absl::StatusOr<std::vector<Gpu>> ListGpus();
 
-// Makes this GPU the thread's own, and asks LibTorch for deterministic kernels.
+// Makes this GPU the thread's current device.
 at::Device UseGpu(int index);
+
+// Page-locks a host tensor's memory where it is, so that copies to and from a GPU do not make the host wait.
+// LibTorch's own pinned allocator would round the size up to a power of two. The result is a view of the tensor, and
+// the memory is unlocked when that view is gone.
+at::Tensor PinInPlace(const at::Tensor& tensor);
 
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store, const World& world,
                                                   std::chrono::milliseconds timeout);

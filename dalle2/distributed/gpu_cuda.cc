@@ -45,15 +45,19 @@ absl::StatusOr<std::vector<Gpu>> ListGpus() {
 }
 
 at::Device UseGpu(int index) {
-  // A resumed run should repeat the unbroken one. Benchmarking would pick other kernels from one start to the next.
+  // cuBLAS is deterministic only with a fixed workspace, and reads this when it starts.
   setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8", /*replace=*/0);
-  at::globalContext().setBenchmarkCuDNN(false);
-  at::globalContext().setDeterministicCuDNN(true);
-  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
-  at::globalContext().setDeterministicFillUninitializedMemory(false);
   at::globalContext().lazyInitDevice(at::kCUDA);
   c10::cuda::set_device(static_cast<at::DeviceIndex>(index));
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
+}
+
+at::Tensor PinInPlace(const at::Tensor& tensor) {
+  const cudaError_t error = cudaHostRegister(tensor.data_ptr(), tensor.nbytes(), cudaHostRegisterDefault);
+  TORCH_CHECK(error == cudaSuccess, "cannot pin ", tensor.nbytes(), " bytes of host memory: ", cudaGetErrorString(error),
+              ". Use more nodes, or parallel.offload=disk.");
+  const auto unpin = [tensor](void* data) { cudaHostUnregister(data); };
+  return at::from_blob(tensor.data_ptr(), tensor.sizes(), unpin, tensor.options());
 }
 
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store, const World& world,

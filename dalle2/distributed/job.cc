@@ -24,6 +24,17 @@ absl::StatusOr<at::ScalarType> ChoosePrecision(TrainConfig::Precision wanted, co
   return wanted == TrainConfig::fp16 || lacks_bf16 ? at::kHalf : at::kBFloat16;
 }
 
+void ChooseGpuKernels(const TrainConfig& train) {
+  at::Context& context = at::globalContext();
+  context.setAllowTF32CuBLAS(train.tf32());
+  context.setAllowTF32CuDNN(train.tf32());
+  // Autotuning picks other kernels from one start to the next.
+  context.setBenchmarkCuDNN(!train.deterministic());
+  context.setDeterministicCuDNN(train.deterministic());
+  context.setDeterministicAlgorithms(train.deterministic(), /*warn_only=*/false);
+  context.setDeterministicFillUninitializedMemory(false);
+}
+
 // Ranks that may run on the same CPUs of one node divide them. So a launcher's own binding is kept, and one that does
 // not bind is made up for. Returns the cores that this rank can keep busy.
 int TakeCores(Communicator& group, const Host& host, const DeviceChoice& choice, const World& world, int threads) {
@@ -122,10 +133,7 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   RETURN_IF_ERROR(Agree(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
   const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
 
-  if (choice->gpu) {
-    at::globalContext().setAllowTF32CuBLAS(config.train().tf32());
-    at::globalContext().setAllowTF32CuDNN(config.train().tf32());
-  }
+  if (choice->gpu) ChooseGpuKernels(config.train());
   job.device = choice->device;
   job.precision = *precision;
   job.data_threads = config.data().has_threads() ? config.data().threads() : std::min(cores, 16);

@@ -176,6 +176,7 @@ TEST_F(SwitchTest, WhatCannotWorkIsRefused) {
       {{"train.bitwise=true"}, "train.micro_batch_size"},
       {{"train.bitwise=true", "train.micro_batch_size=2"}, "1, 2, 4, 8"},
       {{"train.bitwise=true", "train.micro_batch_size=3", "parallel.reduce_in_16_bits=true"}, "does not go with"},
+      {{"train.bitwise=true", "train.micro_batch_size=3", "train.deterministic=false"}, "needs deterministic kernels"},
       {{"parallel.offload=disk", "parallel.offload_dir=/proc/none"}, "Set parallel.offload_dir"}};
   for (const auto& [arguments, message] : cases) EXPECT_THAT(Train("run", arguments), Ends(2, message));
 }
