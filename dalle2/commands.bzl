@@ -1,4 +1,4 @@
-"""The commands. Each is //dalle2:NAME in a checkout, and `dalle2 NAME` in the image and the tarball."""
+"""The commands. Each is //dalle2:NAME in a checkout, and `dalle2 NAME` in the image, the tarball and the wheel."""
 
 COMMANDS = [
     "convert",

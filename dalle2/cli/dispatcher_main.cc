@@ -1,4 +1,4 @@
-// bin/dalle2 of the image and the tarball: `dalle2 COMMAND` becomes libexec/COMMAND. It links no LibTorch.
+// bin/dalle2 of the image, the tarball and the wheel: `dalle2 COMMAND` becomes libexec/COMMAND. It links no LibTorch.
 
 #include <unistd.h>
 

@@ -144,6 +144,10 @@ absl::Status ChooseProgram(const std::vector<Recipe::Stage>& stages, SlurmJob& j
     const Path here = fs::read_symlink("/proc/self/exe").parent_path();
     job.program =
         here.filename() == "libexec" ? Strings{here.parent_path() / "bin/dalle2", "train"} : Strings{here / "train"};
+    // The wheel's `dalle2` names itself here, because the job must find PyTorch's libraries through it too.
+    if (const std::string launcher = Lookup(environment, "DALLE2_LAUNCHER"); !launcher.empty()) {
+      job.program = {launcher, "train"};
+    }
     if (Exists(job.program[0])) return absl::OkStatus();
     return BadInput(job.program[0], " is missing. Build //dalle2:train, or give --image.");
   }

@@ -1,0 +1,1 @@
+"""The `dalle2` command. This package has no Python API: it finds PyTorch's libraries and starts a C++ program."""
