@@ -33,11 +33,13 @@ int64_t FreeBytes(const Path& folder) {
 }
 
 Finding CheckDriver(const Host& host) {
-  if (CudaVersion().empty()) return {"driver", kOk, "none is needed: this build has no CUDA"};
-  const absl::StatusOr<Driver> driver = ChooseDriver(host);
+  const CudaBuild build = CudaBuild::Of(CudaVersion());
+  if (build.major == 0) return {"driver", kOk, "none is needed: this build has no CUDA"};
+  const absl::StatusOr<Driver> driver = ChooseDriver(build, host);
   if (!driver.ok()) return Failed("driver", driver.status());
-  return {"driver", driver->kind == Driver::Kind::kAbsent ? kWarning : kOk,
-          driver->Describe() + (driver->kind == Driver::Kind::kAbsent ? ". On a GPU node, ask for 525 or later." : "")};
+  const std::string warning = DriverWarning(build, *driver);
+  if (warning.empty()) return {"driver", kOk, driver->Describe()};
+  return {"driver", kWarning, absl::StrCat(driver->Describe(), ". ", warning)};
 }
 
 // A convolution and a matrix product, so that cuDNN and cuBLAS are loaded and have code for this GPU.

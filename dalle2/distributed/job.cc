@@ -86,22 +86,21 @@ absl::Status PrepareFabric(const Host& host, const World& world, const DeviceCho
 
 absl::StatusOr<DeviceChoice> ChooseDevice(TrainConfig::Device wanted, int local_rank, const Host& host) {
   if (wanted == TrainConfig::cpu) return DeviceChoice{.description = "the CPU"};
-  const bool built_with_cuda = !CudaVersion().empty();
-  if (built_with_cuda) {
-    ASSIGN_OR_RETURN(const Driver driver, ChooseDriver(host));
+  const CudaBuild build = CudaBuild::Of(CudaVersion());
+  if (build.major != 0) {
+    ASSIGN_OR_RETURN(const Driver driver, ChooseDriver(build, host));
     RETURN_IF_ERROR(LoadDriver(driver, host));
     const absl::StatusOr<std::vector<Gpu>> gpus = ListGpus();
-    if (!gpus.ok()) return ExplainDriverError(driver, gpus.status());
+    if (!gpus.ok()) return ExplainDriverError(build, driver, gpus.status());
     if (!gpus->empty()) {
       // With --gpus-per-task each rank sees only its own, as number 0.
       const int index = local_rank % static_cast<int>(gpus->size());
       const Gpu& gpu = (*gpus)[index];
-      if (gpu.capability < 70)
-        return BadInput(gpu.name, " is older than the V100, the oldest GPU that dalle2 supports.");
+      RETURN_IF_ERROR(CheckGpuIsSupported(build, gpu.name, gpu.capability));
       return DeviceChoice{UseGpu(index), gpu, absl::StrCat(gpu.name, " (", driver.Describe(), ")")};
     }
   }
-  ASSIGN_OR_RETURN(const std::string reason, WhyNoGpu(wanted, built_with_cuda, host));
+  ASSIGN_OR_RETURN(const std::string reason, WhyNoGpu(wanted, build, host));
   return DeviceChoice{.description = "the CPU, as " + reason};
 }
 

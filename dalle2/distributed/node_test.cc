@@ -81,6 +81,9 @@ TEST(WorldTest, ExpandsNodeListsAsScontrolDoes) {
     EXPECT_THAT(ExpandNodeList(bad), IsBadInput("Set MASTER_ADDR")) << bad;
 }
 
+CudaBuild Image() { return CudaBuild::Of("12.9"); }
+CudaBuild Wheel() { return CudaBuild::Of("13.0"); }
+
 Files GpuNode(const std::string& driver, const std::string& model, bool compat) {
   Files files = {{"/proc/driver/nvidia/version", "NVRM version: NVIDIA UNIX Open Kernel Module for x86_64  " + driver +
                                                      "  Release Build\nGCC version:  gcc version 11.4.0\n"},
@@ -109,11 +112,54 @@ TEST(DriverTest, ChoosesTheHostsCompatOrARefusal) {
       {{}, "DALLE2_DRIVER=new", "refused: DALLE2_DRIVER is 'new'"},
   };
   for (const auto& [files, variables, expected] : table) {
-    EXPECT_THAT(Outcome(ChooseDriver(FakeHost(files, variables)), [](const Driver& d) { return d.Describe() + "."; }),
-                HasSubstr(expected));
+    EXPECT_THAT(
+        Outcome(ChooseDriver(Image(), FakeHost(files, variables)), [](const Driver& d) { return d.Describe() + "."; }),
+        HasSubstr(expected));
   }
-  EXPECT_THAT(ExplainDriverError({Driver::Kind::kCompat, "510.47"}, BadInput("error 803.")),
+  EXPECT_THAT(ExplainDriverError(Image(), {Driver::Kind::kCompat, "510.47"}, BadInput("error 803.")),
               IsBadInput("driver 510.47, which cuda-compat does not support. Ask for driver 525"));
+}
+
+TEST(DriverTest, TheWheelNeedsDriver580AndHasNoCompat) {
+  const Files old_node = GpuNode("535.183.01", "NVIDIA A100", true);
+  const Driver driver = ChooseDriver(Wheel(), FakeHost(old_node)).value();
+  EXPECT_EQ(driver.Describe(), "driver 535.183.01") << "the site may have a cuda-compat of its own";
+  EXPECT_THAT(ExplainDriverError(Wheel(), driver, BadInput("error 35.")),
+              IsBadInput("CUDA 13 needs 580 or later. Ask for a newer driver, or use dalle2's CUDA image or tarball"));
+  EXPECT_THAT(ExplainDriverError(Wheel(), {Driver::Kind::kHost, "580.65.06"}, BadInput("error 999.")),
+              IsBadInput("Check that nvidia-smi works"));
+  EXPECT_THAT(ChooseDriver(Wheel(), FakeHost(old_node, "DALLE2_DRIVER=compat")),
+              IsBadInput("cuda-compat comes with the CUDA image and tarball only"));
+  const Files bare_card = {{"/sys/bus/pci/devices/0:1/vendor", "0x10de"}, {"/sys/bus/pci/devices/0:1/class", "0x0302"}};
+  EXPECT_THAT(WhyNoGpu(TrainConfig::auto_, Wheel(), FakeHost(bare_card)).value(), HasSubstr("CUDA 13 needs 580"));
+}
+
+TEST(DriverTest, WarnsOfDriversThatNvidiaDoesNotSupport) {
+  using enum Driver::Kind;
+  const std::vector<std::tuple<CudaBuild, Driver, std::string>> table = {
+      {Image(), {kAbsent, ""}, "ask for 525 or later"},
+      {Wheel(), {kAbsent, ""}, "ask for 580 or later"},
+      {Image(), {kHost, "525.60.13"}, ""},
+      {Wheel(), {kHost, "580.65.06"}, ""},
+      {Wheel(), {kHost, "575.57.08"}, "CUDA 13 needs 580 or later, unless the site supplies a cuda-compat"},
+      {Image(), {kCompat, "535.183.01"}, ""},
+      {Image(), {kCompat, "470.57.02"}, "for drivers 535, 550, 560, 565, 570 only. Ask for driver 525 or later."},
+      {Image(), {kCompat, "545.23.08"}, "only. Unset DALLE2_DRIVER."},
+  };
+  for (const auto& [build, driver, expected] : table) {
+    const std::string warning = DriverWarning(build, driver);
+    EXPECT_EQ(warning.empty(), expected.empty()) << driver.Describe();
+    EXPECT_THAT(warning, HasSubstr(expected));
+  }
+}
+
+TEST(DriverTest, OnlyTheImageHasCodeForTheV100) {
+  EXPECT_TRUE(CheckGpuIsSupported(Image(), "Tesla V100", 70).ok());
+  EXPECT_TRUE(CheckGpuIsSupported(Wheel(), "Tesla T4", 75).ok());
+  EXPECT_THAT(CheckGpuIsSupported(Wheel(), "Tesla V100", 70), IsBadInput("Use dalle2's CUDA image or tarball"));
+  for (const CudaBuild& build : {Image(), Wheel()}) {
+    EXPECT_THAT(CheckGpuIsSupported(build, "Tesla P100", 60), IsBadInput("the oldest GPU that dalle2 supports"));
+  }
 }
 
 TEST(DriverTest, TheCpuIsNeverASilentStandIn) {
@@ -133,7 +179,7 @@ TEST(DriverTest, TheCpuIsNeverASilentStandIn) {
       {TrainConfig::cuda, true, {}, "", "refused: train.device is cuda, but no GPU was found"},
   };
   for (const auto& [wanted, cuda, files, variables, expected] : table) {
-    EXPECT_THAT(Outcome(WhyNoGpu(wanted, cuda, FakeHost(files, variables)),
+    EXPECT_THAT(Outcome(WhyNoGpu(wanted, cuda ? Image() : CudaBuild::Of(""), FakeHost(files, variables)),
                         [](const std::string& why) { return "cpu: " + why; }),
                 HasSubstr(expected));
   }
