@@ -116,6 +116,9 @@ TEST(ChecksTest, AFaultFailsOnlyTheJobsThatItWouldHurt) {
   EXPECT_EQ(CheckFabric(host, {}, {.efa = true}).verdict, kFailure);
   EXPECT_EQ(CheckFabric(host, {.devices = 4, .obstacles = {"x"}}, cluster).verdict, kFailure);
   EXPECT_EQ(CheckFabric(host, {.devices = 4, .obstacles = {"x"}}, {.gpus = true}).verdict, kWarning);
+  EXPECT_EQ(CheckFabric(host, {.devices = 4, .topology_fault = "x"}, {.efa = true}).verdict, kFailure);
+  EXPECT_EQ(CheckFabric(host, {.devices = 4, .topology_fault = "x"}, {.gpus = true}).verdict, kWarning);
+  EXPECT_THAT(CheckFabric(host, {.devices = 4, .topology = "/p4d.xml"}, cluster).text, HasSubstr("topology /p4d.xml"));
 
   Put(host.At("/proc/self/limits"), "Max locked memory  65536  65536  bytes\n");
   EXPECT_EQ(CheckLockedMemory(host, cluster).verdict, kOk);

@@ -48,13 +48,11 @@ Finding CheckFabric(const Host& host, const Efa& efa, const Needs& needs) {
             "no EFA device. Turn EFA on for the instances (in ParallelCluster: Efa: Enabled: true)."};
   }
   if (efa.devices == 0) return CheckInfiniband(host, needs);
-  if (!efa.obstacles.empty()) {
-    return {"fabric", NetworkFault(needs),
-            "EFA is here, but NCCL would fall back to TCP: " + absl::StrJoin(efa.obstacles, " Also, ")};
-  }
+  if (!efa.Fault().empty()) return {"fabric", NetworkFault(needs), "EFA is here, but " + efa.Fault()};
   const std::vector<std::string> outdated = OutdatedSettings(host.environment);
   if (!outdated.empty()) return {"fabric", kWarning, "EFA is ready, but " + absl::StrJoin(outdated, " ")};
-  return {"fabric", kOk, absl::StrCat("EFA, devices: ", efa.devices, ", through ", efa.plugin.string())};
+  const std::string topology = efa.topology.empty() ? "" : ", with the topology " + efa.topology.string();
+  return {"fabric", kOk, absl::StrCat("EFA, devices: ", efa.devices, ", through ", efa.plugin.string(), topology)};
 }
 
 Finding CheckLockedMemory(const Host& host, const Needs& needs) {

@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <map>
 
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 
 namespace dalle2 {
@@ -47,6 +49,54 @@ fs::path FindLibrary(const Host& host, const std::vector<std::string>& names) {
   return {};
 }
 
+// The instance types that have a topology file, as aws-ofi-nccl's src/platform-aws.cpp lists them. Or "".
+std::string TopologyFileName(const Host& host) {
+  const std::map<std::string, std::string> files = {{"g5.48xlarge", "g5.48xl-topo.xml"},
+                                                    {"p4d.24xlarge", "p4d-24xl-topo.xml"},
+                                                    {"p4de.24xlarge", "p4de-24xl-topo.xml"}};
+  std::string type = Lookup(host.environment, "OFI_NCCL_FORCE_PRODUCT_NAME");
+  if (type.empty()) type = host.Read("/sys/devices/virtual/dmi/id/product_name");
+  return files.contains(type) ? files.at(type) : "";
+}
+
+// The prefixes that may hold the plugin's share/ folder: its own first, and then those of other installations.
+std::vector<fs::path> TopologyPrefixes(const Host& host, const fs::path& plugin) {
+  std::error_code error;
+  const fs::path link_target = fs::read_symlink(host.At(plugin), error);
+  std::vector<fs::path> prefixes;
+  for (const fs::path& file : {plugin, error ? plugin : (plugin.parent_path() / link_target).lexically_normal()}) {
+    // The plugin is in PREFIX, PREFIX/lib or PREFIX/lib/x86_64-linux-gnu.
+    const fs::path folder = file.parent_path();
+    prefixes.insert(prefixes.end(), {folder, folder.parent_path(), folder.parent_path().parent_path()});
+  }
+  std::ranges::copy(LibraryFolders(host), std::back_inserter(prefixes));
+  return prefixes;
+}
+
+// The plugin sets NCCL_TOPO_FILE to a path that was compiled into it, which is wrong once it has been moved.
+void FindTopology(const Host& host, Efa& efa) {
+  constexpr std::string_view kCost = "so NCCL may not use GPUDirect RDMA or the adapter nearest to each GPU";
+  if (host.environment.contains("NCCL_TOPO_FILE")) {
+    const std::string named = host.environment.at("NCCL_TOPO_FILE");
+    if (named.empty() || !host.Has(fs::absolute(named))) {
+      efa.topology_fault =
+          absl::StrCat("NCCL_TOPO_FILE is '", named, "', which does not exist, ", kCost, ". Unset it.");
+    }
+    return;
+  }
+  const std::string name = TopologyFileName(host);
+  if (name.empty() || efa.plugin.empty()) return;
+  const fs::path file = fs::path("share/aws-ofi-nccl/xml") / name;
+  for (const fs::path& prefix : TopologyPrefixes(host, efa.plugin)) {
+    if (host.Has(prefix / file)) {
+      efa.topology = prefix / file;
+      return;
+    }
+  }
+  efa.topology_fault = absl::StrCat("the plugin ", efa.plugin.string(), " lacks its topology file ", file.string(),
+                                    ", ", kCost, ". Copy the plugin's share folder with it, or set NCCL_TOPO_FILE.");
+}
+
 void CheckVariables(const Environment& environment, std::vector<std::string>& obstacles) {
   const std::string net = Lookup(environment, "NCCL_NET");
   if (!net.empty() && !absl::StrContainsIgnoreCase(net, "libfabric") && !absl::EqualsIgnoreCase(net, "ofi")) {
@@ -59,6 +109,12 @@ void CheckVariables(const Environment& environment, std::vector<std::string>& ob
 }
 
 }  // namespace
+
+std::string Efa::Fault() const {
+  if (obstacles.empty()) return topology_fault;
+  const std::string text = "NCCL would fall back to TCP: " + absl::StrJoin(obstacles, " Also, ");
+  return topology_fault.empty() ? text : absl::StrCat(text, " Also, ", topology_fault);
+}
 
 int64_t LockedMemoryLimit(const Host& host) {
   for (const std::string_view line : absl::StrSplit(host.Read("/proc/self/limits"), '\n')) {
@@ -102,6 +158,7 @@ Efa FindEfa(const Host& host) {
                                          " KiB. Run ulimit -l unlimited, or give Docker --ulimit memlock=-1."));
   }
   CheckVariables(host.environment, efa.obstacles);
+  FindTopology(host, efa);
   return efa;
 }
 
@@ -132,6 +189,7 @@ void LoadEfa(Efa& efa, const Host& host, bool require) {
         static_cast<const char* const*>(dlsym(plugin, absl::StrCat("ncclNetPlugin_v", interface).c_str()));
     if (name == nullptr) continue;
     setenv("NCCL_NET_PLUGIN", host.At(efa.plugin).c_str(), 1);
+    if (!efa.topology.empty()) setenv("NCCL_TOPO_FILE", host.At(efa.topology).c_str(), 0);
     if (require) setenv("NCCL_NET", *name, 0);
     return;
   }

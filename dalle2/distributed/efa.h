@@ -11,11 +11,19 @@
 namespace dalle2 {
 
 struct Efa {
+  // The obstacles and the topology's fault, to follow "EFA is here, but". It is "" if there are none.
+  std::string Fault() const;
+
   int devices = 0;
   std::filesystem::path plugin;
   std::filesystem::path libfabric;
   // Each says why NCCL would use TCP, and the cure. There are none on a node without EFA.
   std::vector<std::string> obstacles;
+  // Some instance types hide their PCI layout, so the plugin has a file that tells NCCL which adapter is near which
+  // GPU. It is empty if the instance needs none, or if the user has set NCCL_TOPO_FILE.
+  std::filesystem::path topology;
+  // Not empty if that file is missing: what that costs, and the cure. NCCL would still use EFA.
+  std::string topology_fault;
 };
 
 // From files and variables alone.

@@ -71,12 +71,11 @@ absl::Status PrepareFabric(const Host& host, const World& world, const DeviceCho
   if (world.rank == 0) {
     for (const std::string& line : OutdatedSettings(host.environment)) LOG(WARNING) << line;
   }
-  if (efa.obstacles.empty()) {
+  if (efa.Fault().empty()) {
     LOG(INFO) << "NCCL is set to use EFA, through " << efa.plugin.string() << ".";
     return absl::OkStatus();
   }
-  const std::string text =
-      absl::StrCat(HostName(), " has EFA, but NCCL would fall back to TCP: ", absl::StrJoin(efa.obstacles, " Also, "));
+  const std::string text = absl::StrCat(HostName(), " has EFA, but ", efa.Fault());
   if (require_efa) return BadInput(text);
   if (world.local_rank == 0) LOG(WARNING) << text << " parallel.require_efa=true makes this an error.";
   return absl::OkStatus();

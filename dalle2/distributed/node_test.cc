@@ -247,6 +247,56 @@ TEST(EfaTest, LoadsThePluginAndTakesItsName) {
   EXPECT_EQ(Lookup(CurrentEnvironment(), "NCCL_NET"), "Fake Libfabric");
 }
 
+constexpr const char* kInstanceType = "/sys/devices/virtual/dmi/id/product_name";
+
+TEST(EfaTest, AMovedPluginKeepsItsTopologyFile) {
+  const std::string library = Contents("dalle2/distributed/libfake_efa.so");
+  const std::string topology = "/opt/dalle2/efa/ofi-nccl/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml";
+  const Host host = FakeHost(P4d({{kInstanceType, "p4d.24xlarge\n"},
+                                  {kPlugin, ""},
+                                  {kLibfabric, library},
+                                  {"/opt/dalle2/efa/ofi-nccl/lib/x86_64-linux-gnu/libnccl-net-ofi.so", library},
+                                  {topology, "<system/>"}}));
+  setenv("FAKE_LIBFABRIC_MINOR", "22", 1);
+  unsetenv("NCCL_TOPO_FILE");
+  Efa efa = FindEfa(host);
+  LoadEfa(efa, host, /*require=*/true);
+  EXPECT_THAT(efa.obstacles, IsEmpty());
+  EXPECT_EQ(Lookup(CurrentEnvironment(), "NCCL_TOPO_FILE"), host.At(topology));
+}
+
+TEST(EfaTest, FindsEachInstancesTopologyFileOrSaysThatItIsMissing) {
+  const std::string xml = "/opt/amazon/ofi-nccl/share/aws-ofi-nccl/xml/";
+  const std::string p4d = xml + "p4d-24xl-topo.xml";
+  const auto instance = [&](const std::string& type, Files files) {
+    files[kInstanceType] = type + "\n";
+    return P4d(files);
+  };
+  // The last two are the file that is found and the fault.
+  const std::vector<std::tuple<Files, std::string, std::string, std::string>> table = {
+      {instance("p4d.24xlarge", {{p4d, "x"}}), "", p4d, ""},
+      {instance("p4de.24xlarge", {{xml + "p4de-24xl-topo.xml", "x"}}), "", xml + "p4de-24xl-topo.xml", ""},
+      {instance("g5.48xlarge", {{xml + "g5.48xl-topo.xml", "x"}}), "", xml + "g5.48xl-topo.xml", ""},
+      {instance("p5.48xlarge", {}), "", "", ""},
+      {instance("other", {{p4d, "x"}}), "OFI_NCCL_FORCE_PRODUCT_NAME=p4d.24xlarge", p4d, ""},
+      {instance("p4d.24xlarge", {{"/apps/libnccl-net.so", "x"}, {p4d, "x"}}), "DALLE2_EFA_DIR=/apps", p4d, ""},
+      {instance("p4d.24xlarge", {{"/own.xml", "x"}, {p4d, "x"}}), "NCCL_TOPO_FILE=/own.xml", "", ""},
+      {instance("p4d.24xlarge", {{p4d, "x"}}), "NCCL_TOPO_FILE=/own.xml", "", "'/own.xml', which does not exist"},
+      {instance("p4de.24xlarge", {{p4d, "x"}}), "", "", "lacks its topology file share/aws-ofi-nccl/xml/p4de-24xl"},
+  };
+  for (const auto& [files, variables, topology, fault] : table) {
+    const Efa efa = FindEfa(FakeHost(files, variables));
+    EXPECT_EQ(efa.topology, topology) << variables;
+    EXPECT_EQ(efa.Fault().empty(), fault.empty()) << efa.Fault();
+    EXPECT_THAT(efa.Fault(), HasSubstr(fault));
+  }
+
+  const std::string linked = "/apps/ofi/share/aws-ofi-nccl/xml/p4d-24xl-topo.xml";
+  const Host host = FakeHost(instance("p4d.24xlarge", {{kPlugin, ""}, {"/apps/ofi/lib/net.so", "x"}, {linked, "x"}}));
+  std::filesystem::create_symlink("../../apps/ofi/lib/net.so", host.At("/opt/amazon/libnccl-net.so"));
+  EXPECT_EQ(FindEfa(host).topology, linked);
+}
+
 TEST(EfaTest, WarnsOfOldSettings) {
   EXPECT_THAT(OutdatedSettings(Variables("NCCL_PROTO=simple NCCL_TREE_THRESHOLD=0 FI_EFA_FORK_SAFE=1 NCCL_DEBUG=INFO")),
               ElementsAre(HasSubstr("NCCL_PROTO=simple turns off"), HasSubstr("NCCL_TREE_THRESHOLD=0"),
