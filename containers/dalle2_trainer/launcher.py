@@ -24,7 +24,8 @@ def main() -> int:
         return EXIT_BAD_INPUT
 
     # The programs' run path covers a PyTorch in our own site-packages. Child processes then see no change.
-    if not all(folder.is_relative_to(installation.parent) for folder in folders):
+    covered = {installation.parent / "torch", installation.parent / "nvidia"}
+    if any(covered.isdisjoint(folder.resolve().parents) for folder in folders):
         ours = [str(folder) for folder in folders]
         theirs = [entry for entry in os.environ.get("LD_LIBRARY_PATH", "").split(":") if entry and entry not in ours]
         os.environ["LD_LIBRARY_PATH"] = ":".join(ours + theirs)
