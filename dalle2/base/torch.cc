@@ -9,6 +9,7 @@ namespace dalle2 {
 
 at::Tensor ToDevice(const at::Tensor& tensor, at::Device device) {
   if (tensor.device() == device) return tensor;
+  if (device.is_cpu()) return tensor.cpu();  // The caller may read it at once.
   if (!device.is_cuda() || !tensor.is_cpu()) return tensor.to(device, /*non_blocking=*/true);
   // Only a copy from pinned memory is asynchronous. On a stream of its own it also overlaps the kernels that are
   // queued.

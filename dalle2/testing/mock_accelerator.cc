@@ -19,6 +19,14 @@ constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 std::atomic<int64_t> stalls = 0;
 thread_local int kernel_depth = 0;  // Copies inside a kernel are the mock's own.
 
+// Asynchronous copies to the host, as destinations and values. They arrive only when the host waits for the device.
+std::vector<std::pair<at::Tensor, at::Tensor>> downloads;
+
+void Stall() {
+  ++stalls;
+  for (const auto& [to, values] : std::exchange(downloads, {})) to.copy_(values);
+}
+
 struct MockAllocator : at::Allocator {
   at::DataPtr allocate(size_t bytes) override {
     void* data = c10::alloc_cpu(bytes);
@@ -42,6 +50,7 @@ struct MockGuard : c10::impl::NoOpDeviceGuardImpl<kType> {
   c10::Stream exchangeStream(c10::Stream stream) const noexcept override { return stream; }
   void record(void** /*event*/, const c10::Stream&, at::DeviceIndex, c10::EventFlag) const override {}
   void block(void* /*event*/, const c10::Stream&) const override {}
+  void synchronizeEvent(void* /*event*/) const override { Stall(); }
 };
 
 // The same memory, seen from the host.
@@ -73,7 +82,11 @@ const at::Tensor& Resize(const at::Tensor& x, at::IntArrayRef size, std::optiona
 // NOLINTEND(bugprone-return-const-ref-from-parameter)
 
 at::Tensor CopyFrom(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
-  if (kernel_depth == 0 && (to.is_cpu() || (from.is_cpu() && !non_blocking))) ++stalls;
+  if (kernel_depth == 0 && non_blocking && to.is_cpu()) {
+    downloads.emplace_back(to, Alias(from).clone());
+    return to.zero_();
+  }
+  if (kernel_depth == 0 && !non_blocking && (to.is_cpu() || from.is_cpu())) Stall();
   Alias(to).copy_(Alias(from));
   return to;
 }
@@ -83,7 +96,7 @@ at::Tensor CopyFromAndResize(const at::Tensor& from, const at::Tensor& to) {
 }
 
 at::Scalar Item(const at::Tensor& x) {
-  ++stalls;
+  Stall();
   return Alias(x).item();
 }
 
