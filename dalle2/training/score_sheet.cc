@@ -1,5 +1,6 @@
 #include "dalle2/training/score_sheet.h"
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "dalle2/base/environment.h"
 #include "dalle2/base/hash.h"
@@ -28,7 +29,12 @@ ScoreSheet::ScoreSheet(EvaluateConfig config, const Judge& judge, Communicator& 
 
 TensorMap ScoreSheet::InParts(int64_t rows, const std::function<TensorMap(int64_t, int64_t)>& find) const {
   const at::NoGradGuard no_grad;
-  const at::NoTF32Guard exact;
+  // TF32 would make a score depend on the GPU. LibTorch's guard covers cuBLAS, and not cuDNN's convolutions.
+  const at::NoTF32Guard exact_products;
+  const absl::Cleanup restore = [allowed = at::globalContext().allowTF32CuDNN()] {
+    at::globalContext().setAllowTF32CuDNN(allowed);
+  };
+  at::globalContext().setAllowTF32CuDNN(false);
   std::vector<TensorMap> parts;
   for (int64_t begin = 0; begin < rows; begin += config_.batch_size()) {
     for (auto& [name, values] : parts.emplace_back(find(begin, std::min(begin + config_.batch_size(), rows))))
