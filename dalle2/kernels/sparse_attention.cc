@@ -30,7 +30,7 @@ struct Part {
 struct Blockwise : torch::autograd::Function<Blockwise> {
   // NOLINTNEXTLINE(readability-identifier-naming): LibTorch's name.
   static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
-                            int64_t prefix, const Tensors& tables) {
+                            int64_t prefix, const Tensors& tables, const c10::intrusive_ptr<IndexSum>& key_sum) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const at::Tensor& bias = tables[2];
     const int64_t blocks = q.size(0) * bias.size(0);
@@ -58,9 +58,10 @@ struct Blockwise : torch::autograd::Function<Blockwise> {
     const at::Tensor rest = at::bmm(across.weights, across.v);
     rest.view({blocks, -1, dim}).baddbmm_(own.weights, own.v);
     at::Tensor out = at::cat({at::bmm(text.weights, text.v), rest.index_select(1, tables[3])}, 1);
-    Tensors saved = {out, tables[0], tables[1], tables[4]};
+    Tensors saved = {out, tables[0], tables[3], tables[4]};
     for (const Part& part : {text, across, own}) saved.insert(saved.end(), {part.weights, part.q, part.k, part.v});
     context->save_for_backward(saved);
+    context->saved_data["key_sum"] = c10::IValue::make_capsule(key_sum);
     return out;
   }
 
@@ -77,13 +78,12 @@ struct Blockwise : torch::autograd::Function<Blockwise> {
     const Tensors across = part(2).Backward(of_rest, rest_pull);
     Tensors own = part(3).Backward(of_rest, rest_pull);
 
-    Tensors result(5);
-    for (int i = 0; i < 3; ++i) {
-      own[i] = own[i].view({gradient.size(0), -1, gradient.size(2)});
-      if (i == 0) own[i].add_(across[i]);
-      result[i] = at::zeros_like(gradient).index_add_(1, saved[i == 0 ? 1 : 2], own[i]);
-      result[i].narrow(1, 0, prefix).copy_(i == 0 ? text[i] : text[i] + across[i].narrow(1, 0, prefix));
-    }
+    for (at::Tensor& blocks : own) blocks = blocks.view({gradient.size(0), -1, gradient.size(2)});
+    const auto key_sum = c10::static_intrusive_pointer_cast<IndexSum>(context->saved_data["key_sum"].toCapsule());
+    Tensors result(6);
+    result[0] = at::cat({text[0], own[0].add_(across[0]).index_select(1, saved[2])}, 1);
+    for (const int i : {1, 2})
+      result[i] = at::cat({text[i] + across[i].narrow(1, 0, prefix), key_sum->Apply(own[i])}, 1);
     result[0].mul_(1 / std::sqrt(static_cast<double>(gradient.size(2))));
     return result;
   }
@@ -122,10 +122,13 @@ SparseAttention::SparseAttention(int64_t tokens, int64_t prefix, const Groups& g
   const at::Tensor hidden = ~mask.index({query_table.unsqueeze(2), key_table.unsqueeze(1)});
   std::vector<int64_t> places(tokens - prefix);
   std::vector<int64_t> fillers;
+  Groups key_places(tokens - prefix);
   for (int64_t g = 0, size = query_table.size(1); g < std::ssize(groups); ++g) {
     hidden[g].slice(1, std::ssize(keys[g])).fill_(true);
     for (int64_t i = 0; i < std::ssize(groups[g]); ++i) places[groups[g][i] - prefix] = g * size + i;
     for (int64_t i = std::ssize(groups[g]); i < size; ++i) fillers.push_back(g * size + i);
+    for (int64_t i = 0; i < std::ssize(keys[g]); ++i)
+      key_places[keys[g][i] - prefix].push_back(g * key_table.size(1) + i);
   }
   tiles_ = PlanAttentionTiles(mask, prefix, groups, keys);
   mask_ = Constant(mask);
@@ -134,6 +137,7 @@ SparseAttention::SparseAttention(int64_t tokens, int64_t prefix, const Groups& g
   bias_ = Constant(at::zeros(hidden.sizes()).masked_fill_(hidden, -INFINITY));
   places_ = Constant(at::tensor(places, at::kLong));
   fillers_ = Constant(at::tensor(fillers, at::kLong));
+  key_sum_ = c10::make_intrusive<IndexSum>(key_places, key_table.numel());
 }
 
 at::Tensor SparseAttention::Attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
@@ -142,7 +146,7 @@ at::Tensor SparseAttention::Attend(const at::Tensor& q, const at::Tensor& k, con
   for (const Constant* table : {&queries_, &keys_, &bias_, &places_, &fillers_})
     tables.push_back(table->On(q.device()));
   const auto flat = [](const at::Tensor& x) { return x.contiguous().flatten(0, 1); };
-  return Blockwise::apply(flat(q), flat(k), flat(v), prefix_, tables).view(q.sizes());
+  return Blockwise::apply(flat(q), flat(k), flat(v), prefix_, tables, key_sum_).view(q.sizes());
 }
 
 }  // namespace dalle2

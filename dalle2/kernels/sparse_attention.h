@@ -7,6 +7,7 @@
 
 #include "dalle2/base/constant.h"
 #include "dalle2/base/torch.h"
+#include "dalle2/kernels/index_sum.h"
 #include "dalle2/kernels/tiled_attention.h"
 
 namespace dalle2 {
@@ -31,11 +32,12 @@ class SparseAttention {
   Constant mask_;
   std::shared_ptr<const AttentionTiles> tiles_;
   // For the plain form, whose groups are filled up to one size.
-  Constant queries_;  // [groups * group_queries]
-  Constant keys_;     // [groups * group_keys]
-  Constant bias_;     // [groups, group_queries, group_keys]: 0 or minus infinity.
-  Constant places_;   // Of each token after the prefix, in `queries_`.
-  Constant fillers_;  // The other places there.
+  Constant queries_;                      // [groups * group_queries]
+  Constant keys_;                         // [groups * group_keys]
+  Constant bias_;                         // [groups, group_queries, group_keys]: 0 or minus infinity.
+  Constant places_;                       // Of each token after the prefix, in `queries_`.
+  Constant fillers_;                      // The other places there.
+  c10::intrusive_ptr<IndexSum> key_sum_;  // From the gradients of `keys_` to those of the tokens after the prefix.
 };
 
 }  // namespace dalle2

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "dalle2/kernels/attention.h"
 #include "dalle2/kernels/dispatch.h"
 
 namespace dalle2 {
@@ -14,11 +15,12 @@ AttentionCore::AttentionCore(const AttentionOptions& options) : options_(options
 
 at::Tensor AttentionCore::Attend(at::Tensor q, at::Tensor k, const at::Tensor& v) const {
   if (options_.cosine) {
-    q = L2Normalize(q);
+    // Token by token, as the projection left them, so that the kernel needs no copy.
+    q = L2Normalize(q.transpose(1, 2)).transpose(1, 2);
     k = L2Normalize(k);
   }
   if (options_.learned_lengths) k = k * (*q_scale_ * *k_scale_).to(k.scalar_type());
-  return at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/false, options_.scale);
+  return Attention(q, k, v, options_.scale);
 }
 
 NullKeyAttention::NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key_heads, const AttentionOptions& options)
@@ -48,12 +50,11 @@ SelfAttention::SelfAttention(int64_t dim, const AttentionOptions& options, int64
 
 at::Tensor SelfAttention::Forward(const at::Tensor& x, const at::Tensor& context) const {
   const at::Tensor normed = norm_->Forward(x);
-  // With one key head, the query heads are simply more queries: nothing is repeated or transposed.
-  const at::Tensor q = to_q_->Forward(normed).view({x.size(0), 1, -1, options_.head_dim});
+  const at::Tensor q = SplitHeads(to_q_->Forward(normed), options_.heads);
   at::Tensor joined = to_kv_->Forward(normed);
   if (to_context_ != nullptr) joined = at::cat({joined, to_context_->Forward(context_norm_->Forward(context))}, 1);
   const Tensors kv = WithNull(joined, 1);
-  return out_norm_->Forward(to_out_->Forward(Attend(q, kv[0], kv[1]).reshape({x.size(0), x.size(1), -1})));
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))));
 }
 
 // (x Wq) k = x (Wq k), and likewise for the output. With few keys, it is they that are projected, and not the queries.
@@ -66,8 +67,7 @@ at::Tensor CrossAttention::AttendToFew(const at::Tensor& normed, const at::Tenso
   };
   const at::Tensor keys = projected(k * options_.scale, to_q_->weight().unflatten(0, {options_.heads, -1}));
   const at::Tensor values = projected(v, to_out_->weight().t().unflatten(0, {options_.heads, -1}));
-  const at::Tensor weights = at::bmm(keys, normed.mT()).unflatten(1, {options_.heads, -1}).softmax(2);
-  return at::bmm(weights.flatten(1, 2).mT(), values);
+  return AttendToProjected(normed, keys, values, options_.heads);
 }
 
 at::Tensor CrossAttention::Forward(const at::Tensor& x, const at::Tensor& context) const {

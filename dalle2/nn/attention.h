@@ -16,7 +16,7 @@ struct AttentionOptions {
   bool learned_lengths = false;  // With `cosine`: each of their dimensions then gets a gain.
 };
 
-// Attention as its options say, on [batch, heads, tokens, head_dim].
+// Attention as its options say, on [batch, heads, tokens, head_dim]. Keys and values may have one head.
 class AttentionCore : public Module {
  public:
   explicit AttentionCore(const AttentionOptions& options);

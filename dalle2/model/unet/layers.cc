@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
+#include "dalle2/kernels/pixel_shuffle.h"
 #include "dalle2/model/unet/options.h"
 
 namespace dalle2 {
@@ -49,7 +50,7 @@ at::Tensor CrossEmbed::Forward(const at::Tensor& x) const {
 
 Downsample::Downsample(int64_t in, int64_t out) : project_(Add<Conv2d>("1", 4 * in, out)) {}
 
-at::Tensor Downsample::Forward(const at::Tensor& x) const { return project_->Forward(at::pixel_unshuffle(x, 2)); }
+at::Tensor Downsample::Forward(const at::Tensor& x) const { return project_->Forward(PixelUnshuffle(x)); }
 
 Upsample::Upsample(int64_t in, int64_t out, bool pixel_shuffle) : pixel_shuffle_(pixel_shuffle) {
   // The four pixels of a square start out equal, so there is no checkerboard (Aitken et al., 2017).
@@ -60,7 +61,7 @@ Upsample::Upsample(int64_t in, int64_t out, bool pixel_shuffle) : pixel_shuffle_
 }
 
 at::Tensor Upsample::Forward(const at::Tensor& x) const {
-  if (pixel_shuffle_) return at::pixel_shuffle(at::silu(project_->Forward(x)), 2);
+  if (pixel_shuffle_) return PixelShuffle(at::silu(project_->Forward(x)));
   return project_->Forward(at::upsample_nearest2d(x, {2 * x.size(2), 2 * x.size(3)}));
 }
 
