@@ -84,7 +84,7 @@ TensorMap Encoders::Encode(const Config& config, TensorMap batch, const Executor
   if (t5 != nullptr) batch = t5->Encode(std::move(batch), options);
   if (vae == nullptr) return batch;
   const at::NoGradGuard no_grad;
-  const Vae& model = vae->On(options.device);
+  const Vae& model = vae->ForEncoding(options.device, options.precision);
   if (config.decoder().has_latent()) {
     AddLatents(config.decoder(), config.data().image_size(), model, batch);
   } else if (batch.contains("image") && !batch.contains("image_tokens")) {

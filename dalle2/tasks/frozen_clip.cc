@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/hash.h"
@@ -56,11 +57,16 @@ uint64_t Fingerprint(const StoredClip& clip, std::vector<NamedParameter> paramet
 }
 
 TensorMap RunTower(const Network& tower, const TensorMap& inputs, const Executor::Options& options) {
-  MoveWeights(tower.Parameters(), options.device);
+  for (const NamedParameter& named : tower.Parameters())
+    MoveWeights({named}, options.device, FrozenClip::TypeOf(named.name, options.precision));
   return Infer(tower, inputs, Rng(0, options.device), options);
 }
 
 }  // namespace
+
+at::ScalarType FrozenClip::TypeOf(std::string_view matrix, at::ScalarType precision) {
+  return absl::StrContains(matrix, "embedding") ? at::kFloat : precision;
+}
 
 absl::StatusOr<Path> FrozenClip::Fetch(const EncoderConfig& encoder, const Path& run_folder) {
   const std::string known = Exists(encoder.clip()) ? "" : HubModelOf(absl::StripPrefix(encoder.clip(), "hf-hub:"));

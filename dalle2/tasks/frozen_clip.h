@@ -20,6 +20,8 @@ class FrozenClip {
   static absl::StatusOr<std::shared_ptr<const FrozenClip>> Load(const EncoderConfig& encoder, const Path& run_folder);
   // Only downloads it, if it is on the hub. Returns where it is.
   static absl::StatusOr<Path> Fetch(const EncoderConfig& encoder, const Path& run_folder);
+  // The type that the matrix of this name is kept in. It is what autocast would cast it to at every call.
+  static at::ScalarType TypeOf(std::string_view matrix, at::ScalarType precision);
 
   const ClipConfig& config() const { return config_; }
   const std::vector<FrozenModel>& identity() const { return identity_; }
@@ -31,7 +33,7 @@ class FrozenClip {
   absl::Status Offer(SampleSpec& spec) const;
 
   // Replaces `clip_image` by `image_embed`, and `tokens` by `text_embed` and `text_encodings`. A tower moves to the
-  // device when it is first used.
+  // device and takes its precision when it is first used, so all calls must have the same options.
   TensorMap Encode(TensorMap batch, const Executor::Options& options) const;
 
   // The cosine of each square picture, in [0, 1], and its caption.

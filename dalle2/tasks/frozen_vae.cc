@@ -32,8 +32,13 @@ TensorMap FrozenVae::weights() const {
 }
 
 const Vae& FrozenVae::On(at::Device device) const {
-  MoveWeights(vae_->Parameters(), device);
+  for (const auto& [name, parameter] : vae_->Parameters()) parameter->value = ToDevice(parameter->value, device);
   return *vae_;
+}
+
+const Vae& FrozenVae::ForEncoding(at::Device device, at::ScalarType precision) const {
+  if (!device.is_cpu() && precision == at::kBFloat16) vae_->SetEncoderPrecision(precision);
+  return On(device);
 }
 
 absl::Status FrozenVae::CheckFits(const Config& config) const {

@@ -1,5 +1,4 @@
-// The VAE that encoder.vae names, for inference. It runs in fp32, so that a picture's tokens do not depend on the
-// precision.
+// The VAE that encoder.vae names, for inference.
 #pragma once
 
 #include <memory>
@@ -25,6 +24,9 @@ class FrozenVae {
 
   // It moves to the device when it is first used.
   const Vae& On(at::Device device) const;
+  // The same, for a run in that precision. On a GPU in bf16 the encoder's convolutions are bf16 too. All else is fp32:
+  // fp16 could overflow, and a CPU would gain little.
+  const Vae& ForEncoding(at::Device device, at::ScalarType precision) const;
 
   // Whether the model of this config can use it. An error says what to set.
   absl::Status CheckFits(const Config& config) const;

@@ -2,9 +2,24 @@
 
 #include <cmath>
 
+#include "dalle2/nn/autocast.h"
 #include "dalle2/nn/layers.h"
 
 namespace dalle2 {
+
+void Vae::SetEncoderPrecision(at::ScalarType precision) {
+  if (std::exchange(encoder_precision_, precision) == precision) return;
+  for (const NamedParameter& named : Parameters()) {
+    at::Tensor& value = named.parameter->value;
+    const auto owns = [&](const Step& step) { return named.name.starts_with(step.name + "."); };
+    if (value.dim() == 4 && std::ranges::any_of(encoder_, owns)) value = value.to(precision);
+  }
+}
+
+at::Tensor Vae::Encode(const at::Tensor& pictures) const {
+  const AutocastScope autocast(pictures.device(), encoder_precision_);
+  return Run(encoder_, pictures).to(at::kFloat);
+}
 
 at::Tensor Vae::Run(const Steps& steps, at::Tensor x) {
   for (const Step& step : steps) x = step.run(x);

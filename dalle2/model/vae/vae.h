@@ -27,8 +27,11 @@ class Vae : public Module {
 
   const Shape& shape() const { return shape_; }
 
-  // A feature map, from which the tokens are chosen.
-  at::Tensor Encode(const at::Tensor& pictures) const { return Run(encoder_, pictures); }
+  // From now on the encoder's convolutions run in this precision. Their weights are cast once, here.
+  void SetEncoderPrecision(at::ScalarType precision);
+
+  // A feature map in fp32, from which the tokens are chosen.
+  at::Tensor Encode(const at::Tensor& pictures) const;
   // int64 [batch, places], row by row.
   at::Tensor Tokenize(const at::Tensor& pictures) const { return Scores(Encode(pictures)).argmax(2); }
   at::Tensor Decode(const at::Tensor& tokens) const { return Run(decoder_, Embed(tokens)).clamp(0, 1); }
@@ -67,6 +70,7 @@ class Vae : public Module {
   at::Tensor Embed(const at::Tensor& tokens) const;
 
   Shape shape_;
+  at::ScalarType encoder_precision_ = at::kFloat;
 };
 
 }  // namespace dalle2
