@@ -13,7 +13,8 @@ absl::Status CheckBitwise(const Config& config, const MeshShape& shape) {
         "values give other bits.");
   }
   if (!train.deterministic())
-    return BadInput("train.bitwise needs deterministic kernels. Leave out train.deterministic=false, or train.bitwise.");
+    return BadInput(
+        "train.bitwise needs deterministic kernels. Leave out train.deterministic=false, or train.bitwise.");
   const auto leaves = static_cast<unsigned>(train.global_batch_size() / train.micro_batch_size());
   if (train.global_batch_size() % train.micro_batch_size() != 0 || !std::has_single_bit(leaves) ||
       leaves % shape.data != 0) {
@@ -67,15 +68,20 @@ int64_t MicroBatchSize(const Config& config, const MeshShape& shape) {
   return shape.stages == 1 ? most : std::clamp(share / (4 * shape.stages), 1, most);
 }
 
-Mesh Mesh::Create(Communicator& world, const MeshShape& shape) {
+Mesh Mesh::Create(Communicator& world, const MeshShape& shape, at::Device device) {
   const auto group = [&](int count, int stride) -> Communicator& {
     const int first = world.rank() - world.rank() / stride % count * stride;
     std::vector<int> ranks(count);
     for (int i = 0; i < count; ++i) ranks[i] = first + i * stride;
     return world.Subgroup(ranks);
   };
-  return {group(shape.stages, shape.data), group(shape.data, 1), group(shape.shards, 1),
-          group(shape.data / shape.shards, shape.shards)};
+  const Mesh mesh = {group(shape.stages, shape.data), group(shape.data, 1), group(shape.shards, 1),
+                     group(shape.data / shape.shards, shape.shards)};
+  // NCCL sets up a group at its first call, and all of the group's ranks must come to that. A pipeline's first call is
+  // between two stages, which would wait for the others for ever. NCCL also takes its buffers now, while there is room.
+  for (Communicator* each : {&world, &mesh.pipeline, &mesh.data, &mesh.shards, &mesh.replicas})
+    each->AllReduce(at::zeros({1}, device))();
+  return mesh;
 }
 
 }  // namespace dalle2

@@ -23,7 +23,7 @@ int64_t MicroBatchSize(const Config& config, const MeshShape& shape);
 // The groups of this rank.
 struct Mesh {
   // All ranks call it.
-  static Mesh Create(Communicator& world, const MeshShape& shape);
+  static Mesh Create(Communicator& world, const MeshShape& shape, at::Device device = at::kCPU);
 
   Communicator& pipeline;  // Its rank is the stage.
   Communicator& data;

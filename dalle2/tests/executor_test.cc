@@ -144,6 +144,7 @@ TEST(OverlapTest, GradientsLeaveDuringTheLastBackwardAndAreWaitedForAfterIt) {
   model.network = watched;
   Diary diary(events);
   ExecutorGradients(model, diary, 3, false);
+  events.erase(0, events.find('b'));  // Each group's first call, which sets it up.
   const std::string first_micro_batch(watched.blocks().size(), 'b');
   EXPECT_THAT(events, testing::MatchesRegex("(" + first_micro_batch + "(b+s){3,}w+){2}"));
 }

@@ -30,7 +30,7 @@ absl::StatusOr<std::unique_ptr<Stepper>> Stepper::Create(const Task& task, const
   const Config& config = task.config;
   const ParallelConfig& parallel = config.parallel();
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, job.group->size()));
-  const Mesh mesh = Mesh::Create(*job.group, shape);
+  const Mesh mesh = Mesh::Create(*job.group, shape, job.device);
   BlockRange blocks = {0, task.network.blocks().size()};
   if (shape.stages > 1) {
     // Other processors may keep other bytes, and all ranks must make the same cuts.
