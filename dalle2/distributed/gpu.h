@@ -29,10 +29,12 @@ absl::StatusOr<std::vector<Gpu>> ListGpus();
 // Makes this GPU the thread's current device.
 at::Device UseGpu(int index);
 
-// Page-locks a host tensor's memory where it is, so that copies to and from a GPU do not make the host wait.
-// LibTorch's own pinned allocator would round the size up to a power of two. The result is a view of the tensor, and
-// the memory is unlocked when that view is gone.
-at::Tensor PinInPlace(const at::Tensor& tensor);
+// Flat fp32 zeros in page-locked host memory, which a GPU can copy from while the host goes on. LibTorch's own pinned
+// allocator would round the size up to a power of two.
+at::Tensor PinnedZeros(int64_t elements);
+
+// As torch.cuda.max_memory_reserved.
+int64_t PeakReservedBytes(at::Device gpu);
 
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store, const World& world,
                                                   std::chrono::milliseconds timeout);

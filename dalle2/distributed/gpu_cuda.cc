@@ -5,6 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
+#include "c10/cuda/CUDACachingAllocator.h"
 #include "c10/cuda/CUDAFunctions.h"
 #include "dalle2/base/status.h"
 #include "dalle2/distributed/gpu.h"
@@ -52,12 +53,16 @@ at::Device UseGpu(int index) {
   return {at::kCUDA, static_cast<at::DeviceIndex>(index)};
 }
 
-at::Tensor PinInPlace(const at::Tensor& tensor) {
-  const cudaError_t error = cudaHostRegister(tensor.data_ptr(), tensor.nbytes(), cudaHostRegisterDefault);
-  TORCH_CHECK(error == cudaSuccess, "cannot pin ", tensor.nbytes(), " bytes of host memory: ", cudaGetErrorString(error),
-              ". Use more nodes, or parallel.offload=disk.");
-  const auto unpin = [tensor](void* data) { cudaHostUnregister(data); };
-  return at::from_blob(tensor.data_ptr(), tensor.sizes(), unpin, tensor.options());
+at::Tensor PinnedZeros(int64_t elements) {
+  void* data = nullptr;
+  const cudaError_t error = cudaHostAlloc(&data, elements * sizeof(float), cudaHostAllocDefault);
+  TORCH_CHECK_WITH(OutOfMemoryError, error == cudaSuccess, "cannot pin ", elements * sizeof(float),
+                   " bytes of host memory: ", cudaGetErrorString(error), ".");
+  return at::from_blob(data, {elements}, [](void* start) { cudaFreeHost(start); }, at::kFloat).zero_();
+}
+
+int64_t PeakReservedBytes(at::Device gpu) {
+  return c10::cuda::CUDACachingAllocator::getDeviceStats(gpu.index()).reserved_bytes[0].peak;
 }
 
 c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d::Store>& store, const World& world,

@@ -9,15 +9,32 @@ GradientSum::GradientSum(int64_t length, const Mesh& mesh, const Options& option
   shard_ = whole_.defined() ? whole_.narrow(0, mesh.shards.rank() * own, own) : at::zeros({own}, device);
 }
 
-void GradientSum::Add(int64_t offset, at::IntArrayRef shape, const at::Tensor& gradient, MicroBatch micro_batch) {
+void GradientSum::Add(const std::vector<Term>& terms, MicroBatch micro_batch) {
+  if (terms.empty()) return;
   if (!whole_.defined()) whole_ = at::zeros({length_}, shard_.options());
-  const at::Tensor sum = whole_.narrow(0, offset, c10::multiply_integers(shape)).view(shape);
-  if (!micro_batch.first() && !options_.sends_each_micro_batch()) {
-    if (gradient.defined()) sum.add_(gradient);
-  } else if (gradient.defined()) {
-    sum.copy_(gradient);
+  const bool overwrites = micro_batch.first() || options_.sends_each_micro_batch();
+  // A foreach operator takes a list in one kernel, if each pair in it has the same strides. So a gradient with other
+  // strides, such as a convolution's in channels-last, goes by itself.
+  Tensors sums;
+  Tensors gradients;
+  for (const auto& [offset, shape, gradient] : terms) {
+    const at::Tensor sum = whole_.narrow(0, offset, c10::multiply_integers(shape));
+    if (!gradient.defined()) {
+      if (overwrites) sum.zero_();
+    } else if (gradient.is_contiguous()) {
+      sums.push_back(sum);
+      gradients.push_back(gradient.view(-1));
+    } else if (overwrites) {
+      sum.view(shape).copy_(gradient);
+    } else {
+      sum.view(shape).add_(gradient);
+    }
+  }
+  if (sums.empty()) return;
+  if (overwrites) {
+    at::_foreach_copy_(sums, gradients);
   } else {
-    sum.zero_();
+    at::_foreach_add_(sums, gradients);
   }
 }
 

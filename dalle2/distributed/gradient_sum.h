@@ -28,8 +28,13 @@ class GradientSum {
 
   GradientSum(int64_t length, const Mesh& mesh, const Options& options, at::Device device);
 
-  // Adds `gradient`, where undefined means zero, to these elements.
-  void Add(int64_t offset, at::IntArrayRef shape, const at::Tensor& gradient, MicroBatch micro_batch);
+  // One parameter's gradient, and its place in the bucket.
+  struct Term {
+    int64_t offset;
+    at::IntArrayRef shape;
+    at::Tensor gradient;  // Undefined means zero.
+  };
+  void Add(const std::vector<Term>& terms, MicroBatch micro_batch);
 
   // Call it when all of a micro-batch has been added. It returns the first of the steps that finish the sum, or null.
   // Each returns the next in turn. All ranks must take them at the same points.

@@ -30,8 +30,9 @@ ParameterStore::ParameterStore(std::vector<BucketPlan> plans, const Mesh& mesh, 
                             .variable_data()
                             .requires_grad_();
     }
-    masters_.push_back(memory.offloaded() || options.zero_stage == 3 ? memory.Zeros(length / mesh.shards.size())
-                                                                     : OwnPart(bucket));
+    masters_.push_back(memory.offloaded() || options.zero_stage == 3
+                           ? memory.ZerosForWeights(length / mesh.shards.size())
+                           : OwnPart(bucket));
     Drop(bucket);
   }
   source_ = masters_;
@@ -88,7 +89,7 @@ void ParameterStore::Fetch(size_t index) {
   if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
   if (!std::exchange(bucket.present, true)) SetMemory(bucket.weights, bucket.weights.nbytes());
   const at::Tensor own = OwnPart(bucket);
-  if (!source_[index].is_alias_of(own)) own.copy_(source_[index]);
+  if (!source_[index].is_alias_of(own)) memory_.Upload(source_[index], own);
   memory_.Evict(source_[index]);
   if (mesh_.shards.size() > 1) bucket.arrival = mesh_.shards.GatherParts(bucket.weights, own);
 }
@@ -153,10 +154,11 @@ void ParameterStore::Release(size_t block, Direction direction) {
 
 void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroBatch micro_batch) {
   Bucket& bucket = buckets_[BucketOf(block)];
+  std::vector<GradientSum::Term> terms;
   for (auto gradient = gradients.begin(); const BucketPlan::Place& place : bucket.plan.places) {
-    if (place.block == block)
-      bucket.gradients.Add(place.offset, place.named.parameter->shape, *gradient++, micro_batch);
+    if (place.block == block) terms.push_back({place.offset, place.named.parameter->shape, *gradient++});
   }
+  bucket.gradients.Add(terms, micro_batch);
   if (block != bucket.plan.blocks.begin) return;
   if (GradientSum::Rest rest = bucket.gradients.Send(micro_batch); rest.step) sums_.push_back(std::move(rest));
   // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce.
@@ -185,8 +187,9 @@ at::Tensor ParameterStore::GradientNorm() const {
   for (const Bucket& bucket : buckets_) {
     const at::Tensor own = at::linalg_vector_norm(bucket.gradients.shard().view({-1, kRowLength}), 2, 1);
     const int64_t before = mesh_.shards.rank() * own.numel();
-    parts.push_back(at::constant_pad_nd(own, {before, bucket.plan.length / kRowLength - before - own.numel()})
-                        .narrow(0, 0, bucket.plan.used / kRowLength));
+    const int64_t after = bucket.plan.length / kRowLength - before - own.numel();
+    const at::Tensor all = mesh_.shards.size() == 1 ? own : at::constant_pad_nd(own, {before, after});
+    parts.push_back(all.narrow(0, 0, bucket.plan.used / kRowLength));
   }
   const at::Tensor rows = at::cat(parts);
   mesh_.shards.AllReduce(rows)();

@@ -7,14 +7,16 @@
 #include <cstring>
 
 #include "absl/cleanup/cleanup.h"
+#include "c10/core/impl/VirtualGuardImpl.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/distributed/gpu.h"
 
 namespace dalle2 {
 
 absl::StatusOr<StateMemory> StateMemory::Create(ParallelConfig::Offload offload, at::Device device,
                                                 const std::filesystem::path& folder, int64_t elements) {
-  StateMemory memory(offload == ParallelConfig::none ? device : at::kCPU);
+  StateMemory memory(device);
   memory.offloaded_ = offload != ParallelConfig::none;
   if (offload != ParallelConfig::disk) return memory;
   const int64_t bytes = 4 * elements;
@@ -39,7 +41,17 @@ absl::StatusOr<StateMemory> StateMemory::Create(ParallelConfig::Offload offload,
 
 at::Tensor StateMemory::Zeros(int64_t elements) {
   return on_disk() ? file_.narrow(0, std::exchange(taken_, taken_ + elements), elements).variable_data()
-                   : at::zeros({elements}, device_);
+                   : at::zeros({elements}, offloaded_ ? at::kCPU : device_);
+}
+
+at::Tensor StateMemory::ZerosForWeights(int64_t elements) {
+  return offloaded_ && !on_disk() && device_.is_cuda() ? PinnedZeros(elements) : Zeros(elements);
+}
+
+void StateMemory::Upload(const at::Tensor& weights, const at::Tensor& destination) const {
+  // A mapped file cannot be pinned, so its weights go through a pinned buffer.
+  const bool staged = on_disk() && device_.is_cuda();
+  destination.copy_(staged ? weights.pin_memory() : weights, /*non_blocking=*/true);
 }
 
 void StateMemory::Advise(const at::Tensor& tensor, int advice) const {
@@ -48,5 +60,17 @@ void StateMemory::Advise(const at::Tensor& tensor, int advice) const {
 
 void StateMemory::Prefetch(const at::Tensor& tensor) const { Advise(tensor, MADV_WILLNEED); }
 void StateMemory::Evict(const at::Tensor& tensor) const { Advise(tensor, MADV_DONTNEED); }
+
+Download::Download(const at::Tensor& tensor) : host_(tensor), arrival_(tensor.device().type()) {
+  if (tensor.is_cpu()) return;
+  host_ = at::empty(tensor.sizes(), tensor.options().device(at::kCPU).pinned_memory(tensor.is_cuda()));
+  host_.copy_(tensor, /*non_blocking=*/true);
+  arrival_.record(c10::impl::VirtualGuardImpl(tensor.device().type()).getStream(tensor.device()));
+}
+
+at::Tensor Download::Wait() const {
+  if (arrival_.was_marked_for_recording()) arrival_.synchronize();
+  return host_;
+}
 
 }  // namespace dalle2

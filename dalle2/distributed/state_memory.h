@@ -4,6 +4,7 @@
 #include <filesystem>
 
 #include "absl/status/statusor.h"
+#include "c10/core/Event.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/config/config.pb.h"
 
@@ -21,6 +22,12 @@ class StateMemory {
 
   // Flat, fp32. `elements` is a multiple of 1024, which is a page.
   at::Tensor Zeros(int64_t elements);
+  // The same for weights, which are copied to the device. On the host of a GPU they are pinned.
+  at::Tensor ZerosForWeights(int64_t elements);
+
+  // Copies weights to the device. The host does not wait, so it must not change them until it next waits for the
+  // device.
+  void Upload(const at::Tensor& weights, const at::Tensor& destination) const;
 
   // These act only on what is in the file. The first starts to read it, and the second lets the kernel have its pages.
   void Prefetch(const at::Tensor& tensor) const;
@@ -29,10 +36,21 @@ class StateMemory {
  private:
   void Advise(const at::Tensor& tensor, int advice) const;
 
-  at::Device device_;
+  at::Device device_;  // That the model runs on.
   bool offloaded_ = false;
   at::Tensor file_;
   int64_t taken_ = 0;
+};
+
+// A copy from the device to the host, which runs while the host does something else.
+class Download {
+ public:
+  explicit Download(const at::Tensor& tensor);
+  at::Tensor Wait() const;
+
+ private:
+  at::Tensor host_;
+  c10::Event arrival_;
 };
 
 }  // namespace dalle2

@@ -28,8 +28,10 @@ class AdamW {
     at::Tensor divisor;    // Of the gradients.
     at::Tensor updates;
 
-    Decision To(at::Device device) const {
-      return {grad_norm.to(device), skipped.to(device), divisor.to(device), updates.to(device)};
+    // One copy, which waits for the device.
+    Decision OnHost() const {
+      const at::Tensor all = at::stack({grad_norm, skipped, divisor, updates}).cpu();
+      return {all[0], all[1], all[2], all[3]};
     }
   };
 

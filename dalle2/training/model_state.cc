@@ -21,7 +21,7 @@ ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, cons
   for (const at::Tensor& master : store_.masters()) {
     first_moments_.push_back(memory_.Zeros(master.numel()));
     second_moments_.push_back(memory_.Zeros(master.numel()));
-    if (config.ema().enabled()) averages_.push_back(memory_.Zeros(master.numel()));
+    if (config.ema().enabled()) averages_.push_back(memory_.ZerosForWeights(master.numel()));
   }
 }
 
@@ -55,20 +55,45 @@ std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& 
 
 AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
-  const at::Device place = store_.masters()[0].device();
-  const AdamW::Decision there = decision.To(place);
-  const Tensors gradients = store_.gradients();
-  const bool averages = EmaMovesAt(config_.ema(), step);
-  // A bucket at a time, so that offloaded state streams through memory.
-  for (size_t i = 0; i < gradients.size(); ++i) {
-    const Tensors next = i + 1 < gradients.size() ? BuffersOf(i + 1) : Tensors();
-    for (size_t j = 0; j < next.size() && (j < 3 || averages); ++j) memory_.Prefetch(next[j]);
-    optimizer_.Update(SlicesOf(i, gradients[i].to(place)), lr, there);
-    if (averages) UpdateEma(config_.ema(), step, there.skipped, store_.masters()[i], averages_[i]);
-    for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
+  if (memory_.offloaded()) {
+    UpdateOnHost(step, lr, decision.OnHost());
+  } else {
+    UpdateOnDevice(step, lr, decision);
   }
   store_.Publish();
   return decision;
+}
+
+// All buckets at once, so that AdamW is a few launches.
+void ModelState::UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision) {
+  const Tensors gradients = store_.gradients();
+  std::vector<AdamW::Slice> slices;
+  for (size_t i = 0; i < gradients.size(); ++i)
+    std::ranges::move(SlicesOf(i, gradients[i]), std::back_inserter(slices));
+  optimizer_.Update(slices, lr, decision);
+  if (!EmaMovesAt(config_.ema(), step)) return;
+  for (size_t i = 0; i < averages_.size(); ++i)
+    UpdateEma(config_.ema(), step, decision.skipped, store_.masters()[i], averages_[i]);
+}
+
+// A bucket at a time, so that the state streams through memory. The next bucket's gradients and state are on their way
+// while this one is updated.
+void ModelState::UpdateOnHost(int64_t step, double lr, const AdamW::Decision& decision) {
+  const Tensors gradients = store_.gradients();
+  const bool averages = EmaMovesAt(config_.ema(), step);
+  Download download(gradients[0]);
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    const at::Tensor arrived = download.Wait();
+    if (i + 1 < gradients.size()) {
+      download = Download(gradients[i + 1]);
+      Tensors next = BuffersOf(i + 1);
+      if (!averages) next.pop_back();
+      for (const at::Tensor& buffer : next) memory_.Prefetch(buffer);
+    }
+    optimizer_.Update(SlicesOf(i, arrived), lr, decision);
+    if (averages) UpdateEma(config_.ema(), step, decision.skipped, store_.masters()[i], averages_[i]);
+    for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
+  }
 }
 
 void ModelState::WithAverage(const std::function<void()>& work) {

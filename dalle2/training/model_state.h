@@ -38,6 +38,8 @@ class ModelState {
   const at::Tensor& updates() const { return optimizer_.updates(); }
 
  private:
+  void UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision);
+  void UpdateOnHost(int64_t step, double lr, const AdamW::Decision& decision);
   Tensors BuffersOf(size_t bucket) const;
   std::vector<AdamW::Slice> SlicesOf(size_t bucket, const at::Tensor& gradients) const;
 
