@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
+#include "dalle2/distributed/activity.h"
 #include "dalle2/distributed/gloo_backend.h"
 #include "dalle2/distributed/gpu.h"
 #include "dalle2/distributed/sockets.h"
@@ -29,9 +30,10 @@ class C10dGroup : public Communicator {
         address_(std::move(address)),
         timeout_(timeout),
         whole_(whole == nullptr ? this : whole),
+        activity_(whole == nullptr ? std::make_shared<Activity>() : whole->activity_),
         store_(std::move(store)),
         gloo_(MakeGlooBackend(Under("gloo", store_), world_, address_, timeout)) {
-    if (whole == nullptr) watchdog_ = std::make_unique<Watchdog>(world_, Gather(HostName()), timeout);
+    if (whole == nullptr) watchdog_ = std::make_unique<Watchdog>(world_, Gather(HostName()), timeout, activity_);
   }
 
   // A back end's destructor waits for its collectives, which after an error may never end. The process is about to.
@@ -46,8 +48,11 @@ class C10dGroup : public Communicator {
   Wait AllReduce(const at::Tensor& tensor) override { return Sum(tensor); }
 
   Wait ReduceScatter(const at::Tensor& part, const at::Tensor& whole) override {
-    if (whole.is_cuda())
-      return Await(Backend(whole)._reduce_scatter_base(const_cast<at::Tensor&>(part), const_cast<at::Tensor&>(whole)));
+    if (whole.is_cuda()) {
+      return Start(whole, [&](c10d::Backend& backend) {
+        return backend._reduce_scatter_base(const_cast<at::Tensor&>(part), const_cast<at::Tensor&>(whole));
+      });
+    }
     // Gloo's own is an all-reduce of a copy. This sends half as much.
     const at::Tensor received = at::empty_like(whole);
     return [wait = AllToAll(received, whole), received, part, ranks = size()]() mutable {
@@ -58,32 +63,36 @@ class C10dGroup : public Communicator {
   }
 
   Wait GatherParts(const at::Tensor& whole, const at::Tensor& part) override {
-    return Await(Backend(whole)._allgather_base(const_cast<at::Tensor&>(whole), const_cast<at::Tensor&>(part)));
+    return Start(whole, [&](c10d::Backend& backend) {
+      return backend._allgather_base(const_cast<at::Tensor&>(whole), const_cast<at::Tensor&>(part));
+    });
   }
 
   Wait AllToAll(const at::Tensor& received, const at::Tensor& whole) override {
     std::vector<int64_t> equal_parts;
-    return Await(Backend(whole).alltoall_base(const_cast<at::Tensor&>(received), const_cast<at::Tensor&>(whole),
-                                              equal_parts, equal_parts));
+    return Start(whole, [&](c10d::Backend& backend) {
+      return backend.alltoall_base(const_cast<at::Tensor&>(received), const_cast<at::Tensor&>(whole), equal_parts,
+                                   equal_parts);
+    });
   }
 
   void Exchange(int peer, const Tensors& out, const Tensors& in) override {
     if (out.empty() && in.empty()) return;
     const at::Tensor& any = out.empty() ? in[0] : out[0];
     c10d::Backend& backend = Backend(any);
-    // NCCL would run a send and a receive one after the other, and so would the peer.
-    if (any.is_cuda()) backend.startCoalescing();
     std::vector<Work> works;
     Watched([&] {
+      // NCCL would run a send and a receive one after the other, and so would the peer.
+      if (any.is_cuda()) backend.startCoalescing();
       for (const Tensors* tensors : {&out, &in}) {
         for (int tag = 0; tag < std::ssize(*tensors); ++tag) {
           Tensors one = {(*tensors)[tag]};
           works.push_back(tensors == &out ? backend.send(one, peer, tag) : backend.recv(one, peer, tag));
         }
       }
+      if (any.is_cuda()) works = {backend.endCoalescing()};
     });
-    if (any.is_cuda()) works = {backend.endCoalescing()};
-    for (const Work& work : works) Await(work)();
+    for (const Work& work : works) Await(work, any.device());
   }
 
   Communicator& Subgroup(const std::vector<int>& ranks) override {
@@ -99,14 +108,36 @@ class C10dGroup : public Communicator {
     return *group;
   }
 
+  // Gloo's all-reduce is a ring of 2 (n - 1) hops. Here each round doubles the number of ranks that a rank has heard
+  // from (Hensgen et al., 1988). It may hear from some twice, which does not matter to an OR.
+  uint32_t Vote(uint32_t flags) override {
+    constexpr int kTag = 1 << 20;  // Above those of Exchange.
+    if (watchdog_ != nullptr) watchdog_->CountCall();
+    Tensors known = {at::full({1}, int64_t{flags}, at::kLong)};
+    Tensors heard = {at::empty({1}, at::kLong)};
+    Watched([&] {
+      for (int distance = 1; distance < size(); distance *= 2) {
+        const Work receiving = gloo_->recv(heard, (rank() + size() - distance) % size(), kTag);
+        const Work sending = gloo_->send(known, (rank() + distance) % size(), kTag);
+        receiving->wait();
+        sending->wait();
+        known[0].bitwise_or_(heard[0]);
+      }
+    });
+    return static_cast<uint32_t>(known[0].item<int64_t>());
+  }
+
   std::vector<std::string> AllGather(const std::string& bytes) override { return Gather(bytes); }
 
   void Close() override {
     for (const auto& [ranks, group] : subgroups_) group->Close();
     // NCCL's watchdog uses the store, so rank 0 must serve it until every rank's has stopped.
-    if (nccl_) nccl_->shutdown();
-    nccl_.reset();
-    Await(gloo_->barrier())();
+    if (nccl_) {
+      activity_->RemoveNccl(nccl_);
+      Watched([&] { nccl_->shutdown(); });
+      nccl_.reset();
+    }
+    Await(gloo_->barrier(), at::kCPU);
     // No rank leaves while another still watches it.
     watchdog_ = nullptr;
     gloo_->barrier()->wait();
@@ -117,14 +148,19 @@ class C10dGroup : public Communicator {
   using Work = c10::intrusive_ptr<c10d::Work>;
 
   c10d::Backend& Backend(const at::Tensor& tensor) {
-    if (tensor.is_cuda() && !nccl_) nccl_ = MakeNcclBackend(Under("nccl", store_), world_, timeout_);
-    return tensor.is_cuda() ? *nccl_ : *gloo_;
+    if (!tensor.is_cuda()) return *gloo_;
+    if (!nccl_) {
+      // Our watchdog must run out of patience first, since it can name the rank at fault.
+      nccl_ = MakeNcclBackend(Under("nccl", store_), world_, 2 * timeout_ + std::chrono::minutes(1));
+      activity_->AddNccl(nccl_);
+    }
+    return *nccl_;
   }
 
-  // Runs `call`. If it fails, the exception says which rank is at fault.
+  // Runs a call that may block on other ranks. If it fails, the exception says which rank is at fault.
   void Watched(const std::function<void()>& call) const {
     try {
-      call();
+      activity_->WaitOnHost(call);
     } catch (const std::exception& error) {
       if (whole_->watchdog_ == nullptr) throw;
       const std::string_view what = error.what();
@@ -133,15 +169,24 @@ class C10dGroup : public Communicator {
     }
   }
 
-  Wait Await(const Work& work) const {
-    return [this, work] { Watched([&] { work->wait(); }); };
+  void Await(const Work& work, at::Device device) const {
+    const auto wait = [&] { Watched([&] { work->wait(); }); };
+    if (device.is_cpu()) return wait();
+    activity_->WaitOnDevice(device, wait);
+  }
+
+  // Starts a collective on the back end for this tensor. NCCL's first one blocks until all ranks have come.
+  Wait Start(const at::Tensor& tensor, const std::function<Work(c10d::Backend&)>& collective) {
+    Work work;
+    Watched([&] { work = collective(Backend(tensor)); });
+    return [this, work, device = tensor.device()] { Await(work, device); };
   }
 
   Wait Sum(const at::Tensor& tensor) {
     // Pipeline stages make different calls, but not of this kind.
     if (watchdog_ != nullptr) watchdog_->CountCall();
     Tensors tensors = {tensor};
-    return Await(Backend(tensor).allreduce(tensors));
+    return Start(tensor, [&](c10d::Backend& backend) { return backend.allreduce(tensors); });
   }
 
   std::vector<std::string> Gather(const std::string& bytes) {
@@ -152,7 +197,7 @@ class C10dGroup : public Communicator {
     Tensors own = {at::zeros({longest}, at::kByte)};
     std::memcpy(own[0].data_ptr(), bytes.data(), bytes.size());
     std::vector<Tensors> all = {at::empty({world_.size, longest}, at::kByte).unbind()};
-    Await(gloo_->allgather(all, own))();
+    Await(gloo_->allgather(all, own), at::kCPU);
     std::vector<std::string> result(world_.size);
     for (int i = 0; i < world_.size; ++i)
       result[i].assign(static_cast<const char*>(all[0][i].data_ptr()), sizes[i].item<int64_t>());
@@ -163,6 +208,7 @@ class C10dGroup : public Communicator {
   std::string address_;
   std::chrono::seconds timeout_;
   C10dGroup* whole_;
+  std::shared_ptr<Activity> activity_;
   StorePtr store_;
   c10::intrusive_ptr<c10d::Backend> gloo_;
   c10::intrusive_ptr<c10d::Backend> nccl_;

@@ -21,6 +21,7 @@ class Alone : public Communicator {
   }
   void Exchange(int /*peer*/, const Tensors& /*out*/, const Tensors& /*in*/) override { LOG(FATAL) << "no other rank"; }
   Communicator& Subgroup(const std::vector<int>& /*ranks*/) override { return *this; }
+  uint32_t Vote(uint32_t flags) override { return flags; }
   std::vector<std::string> AllGather(const std::string& bytes) override { return {bytes}; }
   void Close() override {}
 };
@@ -29,11 +30,7 @@ class Alone : public Communicator {
 
 std::unique_ptr<Communicator> GroupOfOne() { return std::make_unique<Alone>(); }
 
-bool AnyRank(Communicator& group, bool condition) {
-  const at::Tensor votes = at::full({1}, condition ? 1 : 0, at::kInt);
-  group.AllReduce(votes)();
-  return *votes.data_ptr<int32_t>() > 0;
-}
+bool AnyRank(Communicator& group, bool condition) { return group.Vote(condition ? 1 : 0) != 0; }
 
 absl::Status Agree(Communicator& group, const absl::Status& status) {
   if (!AnyRank(group, !status.ok())) return absl::OkStatus();

@@ -39,6 +39,9 @@ class Communicator {
   // The group of these ranks, which all call it. It lives as long as this one, and is closed with it.
   virtual Communicator& Subgroup(const std::vector<int>& ranks) = 0;
 
+  // The bitwise OR of all ranks' flags. It blocks for log2(size) messages, and never touches the device.
+  virtual uint32_t Vote(uint32_t flags) = 0;
+
   // Each rank's bytes, by rank. It never touches the device.
   virtual std::vector<std::string> AllGather(const std::string& bytes) = 0;
 

@@ -16,10 +16,12 @@ namespace dalle2 {
 
 class Watchdog::State {
  public:
-  State(World world, std::vector<std::string> hosts, std::chrono::seconds timeout)
+  State(World world, std::vector<std::string> hosts, std::chrono::seconds timeout, std::shared_ptr<Activity> activity)
       : world_(std::move(world)),
         hosts_(std::move(hosts)),
-        patience_(absl::FromChrono(timeout) * 0.6),
+        activity_(std::move(activity)),
+        timeout_(absl::FromChrono(timeout)),
+        patience_(timeout_ * 0.6),
         period_(std::min(patience_ / 10, absl::Seconds(0.5))) {}
 
   void Watch() {
@@ -69,6 +71,7 @@ class Watchdog::State {
   struct Pulse {
     int64_t beats;
     int64_t calls;
+    Activity::State state;
   };
 
   std::string Name(int rank) const { return absl::StrCat("rank ", rank, " on ", hosts_[rank]); }
@@ -90,20 +93,30 @@ class Watchdog::State {
     return mutex_.AwaitWithTimeout(absl::Condition(&stopped_), time);
   }
 
-  void Beat(c10d::Store& store) { store.set(Key(world_.rank), absl::StrCat(++beats_, " ", calls_.load())); }
+  Activity::Snapshot Beat(c10d::Store& store) {
+    const Activity::Snapshot now = activity_->Poll();
+    store.set(Key(world_.rank), absl::StrCat(++beats_, " ", calls_.load(), " ", static_cast<int>(now.state)));
+    return now;
+  }
 
   Pulse PulseOf(c10d::Store& store, int rank) const {
     const std::vector<std::string> words =
-        absl::StrSplit(store.check({Key(rank)}) ? store.get_to_str(Key(rank)) : "0 0", ' ');
-    return {std::stoll(words[0]), std::stoll(words[1])};
+        absl::StrSplit(store.check({Key(rank)}) ? store.get_to_str(Key(rank)) : "0 0 0", ' ');
+    return {std::stoll(words[0]), std::stoll(words[1]), static_cast<Activity::State>(std::stoi(words[2]))};
   }
 
   // Time is counted in periods of this thread, so a job that is suspended as a whole blames nobody.
   std::string FindFault(c10d::Store& store) {
     const int next = (world_.rank + 1) % world_.size;
     int64_t last = -1;
+    int64_t waits_finished = -1;
+    int64_t stalled = 0;  // Periods.
     for (int silent = 0; silent * period_ < patience_ - 3 * period_; ++silent) {
-      Beat(store);
+      const Activity::Snapshot now = Beat(store);
+      const bool moves = now.state == Activity::State::kElsewhere || now.waits_finished != waits_finished;
+      waits_finished = now.waits_finished;
+      stalled = moves ? 0 : stalled + 1;
+      if (now.state == Activity::State::kNcclFailed || stalled * period_ > timeout_) break;
       if (Sleep(period_)) return "";
       if (store.check({Key("fault")})) return store.get_to_str(Key("fault"));
       if (const absl::MutexLock lock(mutex_); asked_) break;
@@ -121,23 +134,42 @@ class Watchdog::State {
       if (store.check({Key("fault")})) return store.get_to_str(Key("fault"));
     }
     std::vector<std::string> silent;
-    std::vector<int64_t> calls(world_.size);
+    std::vector<Pulse> pulses(world_.size);
     for (int rank = 0; rank < world_.size; ++rank) {
-      const Pulse now = PulseOf(store, rank);
-      calls[rank] = now.calls;
-      if (now.beats == before[rank].beats && silent.size() < 8) silent.push_back(Name(rank));
+      pulses[rank] = PulseOf(store, rank);
+      if (pulses[rank].beats == before[rank].beats && silent.size() < 8) silent.push_back(Name(rank));
     }
-    if (!silent.empty())
-      return absl::StrCat(absl::StrJoin(silent, ", "), silent.size() == 1 ? " has" : " have",
-                          " ended, frozen or been cut off.");
-    const auto [fewest, most] = std::ranges::minmax_element(calls);
-    if (*fewest == *most) return "all ranks are alive and in step, so the network between them is at fault.";
-    return absl::StrCat(Name(static_cast<int>(fewest - calls.begin())),
-                        " is alive, but stuck or out of step. If it is only slow, raise parallel.timeout_s.");
+    if (silent.empty()) return BlameAmongLiving(pulses);
+    return absl::StrCat(absl::StrJoin(silent, ", "), silent.size() == 1 ? " has" : " have",
+                        " ended, frozen or been cut off.");
+  }
+
+  std::string BlameAmongLiving(const std::vector<Pulse>& pulses) const {
+    constexpr std::string_view kIfSlow = " If it is only slow, raise parallel.timeout_s.";
+    // Of the ranks in that state, the one that is furthest behind.
+    const auto rank_in = [&](Activity::State state) {
+      std::optional<int> found;
+      for (int rank = 0; rank < world_.size; ++rank) {
+        if (pulses[rank].state == state && (!found || pulses[rank].calls < pulses[*found].calls)) found = rank;
+      }
+      return found;
+    };
+    if (const std::optional<int> rank = rank_in(Activity::State::kNcclFailed))
+      return absl::StrCat("NCCL has failed for ", Name(*rank), ". NCCL_DEBUG=WARN makes it say why.");
+    if (const std::optional<int> rank = rank_in(Activity::State::kGpuComputing))
+      return absl::StrCat(Name(*rank), " is alive, but its GPU is stuck.", kIfSlow);
+    const auto [fewest, most] = std::ranges::minmax_element(pulses, {}, &Pulse::calls);
+    const std::optional<int> elsewhere = rank_in(Activity::State::kElsewhere);
+    if (!elsewhere && fewest->calls == most->calls)
+      return "all ranks are alive and in step, so the network between them is at fault.";
+    const int rank = elsewhere.value_or(static_cast<int>(fewest - pulses.begin()));
+    return absl::StrCat(Name(rank), " is alive, but stuck or out of step.", kIfSlow);
   }
 
   const World world_;
   const std::vector<std::string> hosts_;
+  const std::shared_ptr<Activity> activity_;
+  const absl::Duration timeout_;
   const absl::Duration patience_;
   const absl::Duration period_;
   std::atomic<int64_t> calls_ = 0;
@@ -149,8 +181,9 @@ class Watchdog::State {
   std::string fault_ ABSL_GUARDED_BY(mutex_);
 };
 
-Watchdog::Watchdog(const World& world, std::vector<std::string> hosts, std::chrono::seconds timeout)
-    : state_(std::make_shared<State>(world, std::move(hosts), timeout)) {
+Watchdog::Watchdog(const World& world, std::vector<std::string> hosts, std::chrono::seconds timeout,
+                   std::shared_ptr<Activity> activity)
+    : state_(std::make_shared<State>(world, std::move(hosts), timeout, std::move(activity))) {
   std::thread([state = state_] { state->Watch(); }).detach();
   std::thread([state = state_] { state->WatchStore(); }).detach();
 }

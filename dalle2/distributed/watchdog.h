@@ -7,14 +7,17 @@
 #include <string>
 #include <vector>
 
+#include "dalle2/distributed/activity.h"
 #include "dalle2/distributed/world.h"
 
 namespace dalle2 {
 
 class Watchdog {
  public:
-  // It ends this process with status 1, and a message that names the rank, if one gives no pulse for most of `timeout`.
-  Watchdog(const World& world, std::vector<std::string> hosts, std::chrono::seconds timeout);
+  // It ends this process with status 1, and a message that names the rank, if a rank gives no pulse for most of
+  // `timeout`, if this rank's communication stands still for all of it, or if NCCL fails.
+  Watchdog(const World& world, std::vector<std::string> hosts, std::chrono::seconds timeout,
+           std::shared_ptr<Activity> activity);
   Watchdog(const Watchdog&) = delete;
   Watchdog& operator=(const Watchdog&) = delete;
   ~Watchdog();

@@ -122,6 +122,7 @@ class Diary : public Communicator {
   Wait AllToAll(const at::Tensor& received, const at::Tensor& /*whole*/) override { return AllReduce(received); }
   void Exchange(int /*peer*/, const Tensors& /*out*/, const Tensors& /*in*/) override {}
   Communicator& Subgroup(const std::vector<int>& /*ranks*/) override { return *this; }
+  uint32_t Vote(uint32_t flags) override { return flags; }
   std::vector<std::string> AllGather(const std::string& bytes) override { return {bytes}; }
   void Close() override {}
 
