@@ -21,10 +21,6 @@ absl::Status Checkpointer::Save(Manifest manifest, Pieces share, bool in_backgro
   return absl::OkStatus();
 }
 
-absl::Status Checkpointer::Poll() {
-  return saver_.pending() && saver_.Ready() ? Finish(/*may_fail=*/true) : absl::OkStatus();
-}
-
 absl::Status Checkpointer::Finish(bool may_fail) {
   const std::optional<int64_t> step = saver_.pending();
   if (!step) return absl::OkStatus();

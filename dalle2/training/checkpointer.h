@@ -27,8 +27,10 @@ class Checkpointer {
 
   // Finishes the save before, and begins this one.
   absl::Status Save(Manifest manifest, Pieces share, bool in_background);
-  // Commits the pending save, if all ranks have written it.
-  absl::Status Poll();
+  // Whether this rank is still writing its part of a save. It asks no other rank.
+  bool IsWriting() const { return saver_.pending() && !saver_.IsWritten(); }
+  // Commits the pending save, if there is one. It waits for any rank that is still writing.
+  absl::Status Commit() { return Finish(/*may_fail=*/true); }
   // Waits for the pending save, and for the mirror. Only here is a full disk an error, and with `needs_mirror` a failed
   // upload.
   absl::Status Close(bool needs_mirror);

@@ -3,6 +3,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/data/sample.h"
 #include "dalle2/tracking/pictures.h"
+#include "dalle2/tracking/progress.h"
 #include "dalle2/training/whole_batch.h"
 
 namespace dalle2 {
@@ -13,6 +14,32 @@ constexpr int64_t kMostScored = 1024;
 
 // Leaves a sampler's loop from inside its denoiser.
 struct Interrupted : std::exception {};
+
+// Asks all ranks whether to stop, a few times a second. A sampler calls the network far more often than that, and a
+// vote for each call would slow it down. The ranks must skip the same calls, so they also vote on how many to skip.
+class StopPoll {
+ public:
+  StopPoll(Communicator& group, const std::function<bool()>& should_stop) : group_(group), should_stop_(should_stop) {}
+
+  bool ShouldStop() {
+    if (--calls_left_ > 0) return false;
+    constexpr uint32_t kStop = 1;
+    constexpr uint32_t kSlow = 2;
+    const bool slow = since_vote_.Seconds() > 0.25;
+    const uint32_t vote = group_.Vote((should_stop_() ? kStop : 0) | (slow ? kSlow : 0));
+    stride_ = (vote & kSlow) != 0 ? std::max(stride_ / 2, 1) : std::min(2 * stride_, 64);
+    calls_left_ = stride_;
+    since_vote_ = Stopwatch();
+    return (vote & kStop) != 0;
+  }
+
+ private:
+  Communicator& group_;
+  const std::function<bool()>& should_stop_;
+  Stopwatch since_vote_;
+  int stride_ = 1;
+  int calls_left_ = 1;
+};
 
 // Of each loss over all ranks' samples, and of those in each quarter of the noise levels, from the least noisy.
 std::map<std::string, double> MeansOf(Communicator& group, TensorMap values) {
@@ -46,10 +73,11 @@ absl::StatusOr<Dataset::Count> CountTogether(Communicator& group, const Dataset&
 
 absl::Status Evaluator::Run(bool averaged, const std::function<void(const InferFn&)>& work) {
   absl::Status status;
+  StopPoll poll(*job_.group, should_stop_);
   stepper_.WithWeights(averaged, [&](const InferFn& infer) {
     try {
       work([&](const TensorMap& inputs) {
-        if (should_stop_()) throw Interrupted();
+        if (poll.ShouldStop()) throw Interrupted();
         return infer(inputs);
       });
     } catch (const Interrupted&) {

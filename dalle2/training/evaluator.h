@@ -19,8 +19,8 @@ absl::StatusOr<Dataset::Count> CountTogether(Communicator& group, const Dataset&
 
 class Evaluator {
  public:
-  // `should_stop` is asked before each pass of the network, and must agree on all ranks. If it says so, the method
-  // that is running returns absl::CancelledError.
+  // `should_stop` is asked between passes of the network. If it says so on any rank, the method that is running returns
+  // absl::CancelledError on all.
   Evaluator(const Task& task, const Job& job, const Feed& feed, Stepper& stepper, std::function<bool()> should_stop)
       : task_(task),
         job_(job),

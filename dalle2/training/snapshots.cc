@@ -68,9 +68,7 @@ void Saver::Begin(Manifest manifest, Pieces share, bool in_background) {
   if (!in_background) written_.wait();
 }
 
-bool Saver::Ready() {
-  return !AnyRank(group_, written_.wait_for(std::chrono::seconds(0)) != std::future_status::ready);
-}
+bool Saver::IsWritten() const { return written_.wait_for(std::chrono::seconds(0)) == std::future_status::ready; }
 
 absl::Status Saver::Finish() {
   absl::StatusOr<Manifest> part = written_.get();

@@ -22,8 +22,8 @@ class Saver {
 
   // The step that has been begun and not finished.
   std::optional<int64_t> pending() const { return written_.valid() ? std::optional(manifest_.step()) : std::nullopt; }
-  // Whether all ranks have written their shares, so that Finish will not wait.
-  bool Ready();
+  // Whether this rank has written its share. It asks no other rank.
+  bool IsWritten() const;
   // Rank 0 commits, then prunes. After an error nothing of this checkpoint is left, and the older ones are untouched.
   absl::Status Finish();
 

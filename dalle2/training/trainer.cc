@@ -44,6 +44,18 @@ std::string Headlines(const Metrics& metrics) {
   return line;
 }
 
+// What the ranks tell one another before each step. A flag holds if any rank raises it.
+enum VoteFlag : uint32_t {
+  kDataFault = 1 << 0,
+  kStopSignal = 1 << 1,
+  kStillWriting = 1 << 2,  // A checkpoint, in the background.
+  // The ranks' clocks differ, so one rank's word is enough.
+  kTimeToSave = 1 << 3,
+  kTimeToValidate = 1 << 4,
+};
+
+bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && clock.Seconds() >= seconds; }
+
 class Trainer {
  public:
   Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Monitor monitor,
@@ -60,7 +72,7 @@ class Trainer {
         record_(task.config, job, options.folder),
         checkpoints_(group_, options.folder, mirror),
         stepper_(stepper),
-        evaluator_(task, job, feed, stepper_, [this] { return ShouldStop(); }) {}
+        evaluator_(task, job, feed, stepper_, [this] { return stopping_ || options_.stop_requested(); }) {}
 
   absl::StatusOr<Ending> Run() {
     const absl::StatusOr<Ending> ending = TakeSteps();
@@ -75,66 +87,90 @@ class Trainer {
  private:
   absl::StatusOr<Ending> TakeSteps() {
     RETURN_IF_ERROR(Start());
-    int64_t stop_at = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
-    if (options_.profile) stop_at = std::min(stop_at, step_ + kProfiledSteps);
+    first_step_ = step_ + 1;
+    stop_at_ = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
+    if (options_.profile) stop_at_ = std::min(stop_at_, step_ + kProfiledSteps);
     if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
-    if (step_ >= stop_at || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
-    Progress progress(step_, plan_.last_step(), task_.config.train().global_batch_size());
-    for (const int64_t first = step_ + 1;
-         step_ < stop_at && (!(stopping_ || monitor_.out_of_patience()) || saved_step_ != step_);) {
-      if (timeline_) timeline_->Switch(true);
-      const absl::StatusOr<Stepper::Outcome> taken = Timed("step", [&] { return TakeStep(progress); });
-      if (timeline_) timeline_->Switch(false);
-      if (!taken.ok()) return StopForData(taken.status());
-      const Stepper::Outcome& outcome = *taken;
-      RETURN_IF_ERROR(checkpoints_.Poll());
-
-      const Config& config = task_.config;
-      const bool validates =
-          plan_.Validates(step_) ||
-          (config.validation().samples() > 0 && HasPassed(since_validation_, config.validation().every_seconds()));
-      const bool logs = plan_.Logs(step_) || step_ == stop_at || validates || Draws() || Scores();
-      save_due_ = ShouldStop() || save_due_ || plan_.Saves(step_) || step_ == stop_at ||
-                  HasPassed(checkpoints_.since_save(), config.checkpoint().every_seconds());
-      if (!logs && !save_due_ && step_ != first) continue;
-
-      // Only from here on does the host wait for the device.
-      ASSIGN_OR_RETURN(const bool finite, Report(outcome, progress, logs, step_ == first || step_ == stop_at));
-      const Stopwatch pause;
-      RETURN_IF_ERROR(Evaluate(validates));
-      // A save that falls on a step whose loss is not finite waits for the next sound one.
-      if ((save_due_ || stopping_) && finite)
-        RETURN_IF_ERROR(Save(/*is_last=*/stopping_ || step_ == stop_at || monitor_.out_of_patience()));
-      progress.AddPause(pause.Seconds());
-    }
+    if (step_ >= stop_at_ || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
+    progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size());
+    // A run that is to end early goes on until it has a step that can be saved.
+    while (step_ < stop_at_ && !(EndsEarly() && saved_step_ == step_)) RETURN_IF_ERROR(Advance());
     if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
     return Finish();
   }
 
-  // It fails only for want of data.
-  absl::StatusOr<Stepper::Outcome> TakeStep(Progress& progress) {
+  bool EndsEarly() const { return stopping_ || monitor_.out_of_patience(); }
+
+  // Reads a batch, holds the step's one vote, and takes the step. After a signal it saves the last step instead.
+  absl::Status Advance() {
+    if (timeline_) timeline_->Switch(true);
+    std::optional<TimeSpan> span(std::in_place, "step");
+    // A job always takes one step, and a signal does not wait for the loader.
+    const bool signalled = options_.stop_requested();
+    const bool can_stop_here = step_ >= first_step_ && !stopping_;
     const Stopwatch waiting;
-    const absl::StatusOr<Batch> batch = Timed("data", [&] { return source_->Next(); });
-    RETURN_IF_ERROR(Timed("communication", [&] { return Agree(group_, batch.status()); }));
-    progress.AddDataWait(waiting.Seconds());
-    if (++step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch->tensors);
-    Stepper::Outcome outcome = stepper_.Step(step_, batch->tensors, monitor_.state().lr_scale());
-    cursor_ = batch->cursor;
+    if (!next_batch_ && !(signalled && can_stop_here)) next_batch_ = Timed("data", [&] { return source_->Next(); });
+    const uint32_t vote = Timed("communication", [&] { return group_.Vote(OwnFlags(signalled)); });
+    progress_->AddDataWait(waiting.Seconds());
+
+    if ((vote & kDataFault) != 0)
+      return StopForData(Agree(group_, next_batch_ ? next_batch_->status() : absl::OkStatus()));
+    if ((vote & kStillWriting) == 0) RETURN_IF_ERROR(checkpoints_.Commit());
+    if ((vote & kStopSignal) != 0) {
+      stopping_ = true;
+      if (can_stop_here) return SaveAfterSignal();
+    }
+    TakeStep(**std::exchange(next_batch_, std::nullopt));
+    span.reset();
+    if (timeline_) timeline_->Switch(false);
+    return AfterStep(vote);
+  }
+
+  uint32_t OwnFlags(bool signalled) const {
+    const ValidationConfig& validation = task_.config.validation();
+    uint32_t flags = 0;
+    if (next_batch_ && !next_batch_->ok()) flags |= kDataFault;
+    if (signalled) flags |= kStopSignal;
+    if (checkpoints_.IsWriting()) flags |= kStillWriting;
+    if (HasPassed(checkpoints_.since_save(), task_.config.checkpoint().every_seconds())) flags |= kTimeToSave;
+    if (validation.samples() > 0 && HasPassed(since_validation_, validation.every_seconds())) flags |= kTimeToValidate;
+    return flags;
+  }
+
+  void TakeStep(const Batch& batch) {
+    ++step_;
+    if (step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch.tensors);
+    outcome_ = stepper_.Step(step_, batch.tensors, monitor_.state().lr_scale());
+    cursor_ = batch.cursor;
     val_loss_.reset();
-    gradient_wait_s_ += outcome.gradient_wait_s;
-    return outcome;
+    loss_is_finite_.reset();
+    gradient_wait_s_ += outcome_.gradient_wait_s;
+  }
+
+  // Logs, evaluates and saves, if any of them is due. Only then does the host wait for the device.
+  absl::Status AfterStep(uint32_t vote) {
+    const bool last = step_ == stop_at_;
+    const bool validates = plan_.Validates(step_) || (vote & kTimeToValidate) != 0;
+    const bool logs = plan_.Logs(step_) || last || validates || Draws() || Scores();
+    save_due_ = save_due_ || stopping_ || last || plan_.Saves(step_) || (vote & kTimeToSave) != 0;
+    if (!logs && !save_due_ && step_ != first_step_) return absl::OkStatus();
+    RETURN_IF_ERROR(Report(logs));
+    const Stopwatch pause;
+    RETURN_IF_ERROR(Evaluate(validates));
+    // A save that falls on a step whose loss is not finite waits for the next sound one.
+    if ((save_due_ || stopping_) && *loss_is_finite_) RETURN_IF_ERROR(Save(/*is_last=*/last || EndsEarly()));
+    progress_->AddPause(pause.Seconds());
+    return absl::OkStatus();
+  }
+
+  absl::Status SaveAfterSignal() {
+    if (!loss_is_finite_) RETURN_IF_ERROR(Report(/*logs=*/false));
+    return *loss_is_finite_ && saved_step_ != step_ ? Save(/*is_last=*/true) : absl::OkStatus();
   }
 
   absl::Status PrintProfile() {
     std::cout << DescribeProfile(task_, job_, *timeline_) << std::flush;
     return options_.trace.empty() ? absl::OkStatus() : At("--trace", WriteTrace(options_.trace, *timeline_));
-  }
-
-  bool ShouldStop() { return stopping_ = stopping_ || AnyRank(group_, options_.stop_requested()); }
-
-  // The ranks' clocks differ, so one rank's word is enough.
-  bool HasPassed(const Stopwatch& clock, double seconds) {
-    return seconds > 0 && AnyRank(group_, clock.Seconds() >= seconds);
   }
 
   bool Draws() const { return task_.draw && plan_.Draws(step_); }
@@ -190,21 +226,22 @@ class Trainer {
     return absl::OkStatus();
   }
 
-  // Returns whether the step's loss is finite.
-  absl::StatusOr<bool> Report(const Stepper::Outcome& outcome, Progress& progress, bool logs, bool always_print) {
-    const at::Tensor values = at::stack({outcome.loss, outcome.grad_norm, outcome.skipped_in_a_row}).cpu();
+  // Reads the step's loss from the device, and prints the progress.
+  absl::Status Report(bool logs) {
+    const at::Tensor values = at::stack({outcome_.loss, outcome_.grad_norm, outcome_.skipped_in_a_row}).cpu();
     const auto loss = values[0].item<double>();
     const auto skipped = values[2].item<int64_t>();
-    const Progress::Speed speed = progress.Measure(step_);
-    progress.Print(loss, speed, always_print);
+    const Progress::Speed speed = progress_->Measure(step_);
+    progress_->Print(loss, speed, /*always=*/step_ == first_step_ || step_ == stop_at_);
     if (logs) {
       Metrics metrics = {{"samples", step_ * task_.config.train().global_batch_size()},
                          {"loss", loss},
-                         {"lr", outcome.lr},
+                         {"lr", outcome_.lr},
                          {"grad_norm", values[1].item<double>()},
                          {"samples_per_s", speed.samples_per_s},
                          {"data_wait_s", speed.data_wait_s},
                          {"gradient_wait_s", gradient_wait_s_}};
+      if (job_.device.is_cuda()) metrics.emplace_back("peak_device_mib", PeakReservedBytes(job_.device) >> 20);
       if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(metrics));
       record_.AddStep(step_, metrics);
     }
@@ -217,7 +254,8 @@ class Trainer {
     if (skipped > 0 && group_.rank() == 0 && !routine) {
       LOG(WARNING) << "step " << step_ << " was skipped: its loss or its gradients are not finite.";
     }
-    return std::isfinite(loss);
+    loss_is_finite_ = std::isfinite(loss);
+    return absl::OkStatus();
   }
 
   absl::Status Diverged(const std::string& what) {
@@ -281,6 +319,7 @@ class Trainer {
     Metrics metrics;
     const absl::Status status = Measure(validates, metrics);
     unevaluated_ = absl::IsCancelled(status);
+    stopping_ = stopping_ || unevaluated_;
     if (unevaluated_) return absl::OkStatus();
     RETURN_IF_ERROR(status);
     if (validates) since_validation_ = Stopwatch();
@@ -312,6 +351,7 @@ class Trainer {
   absl::StatusOr<Ending> Finish() {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
+    if (timeline_) timeline_->Switch(false);
     RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/!stopping_));
     if (options_.profile) RETURN_IF_ERROR(OnRankZero(group_, [this] { return PrintProfile(); }));
     if (!stopping_)
@@ -334,11 +374,17 @@ class Trainer {
   Stepper& stepper_;
   Evaluator evaluator_;
   std::unique_ptr<Source> source_;
+  std::optional<absl::StatusOr<Batch>> next_batch_;  // If it has been read, and its step not yet taken.
   std::optional<Timeline> timeline_;
+  std::optional<Progress> progress_;
 
+  int64_t first_step_ = 0;  // Of this job.
+  int64_t stop_at_ = 0;
   int64_t step_ = 0;
-  int64_t saved_step_ = 0;          // Or being saved.
-  std::optional<double> val_loss_;  // Of this step.
+  Stepper::Outcome outcome_;            // Of this step.
+  std::optional<bool> loss_is_finite_;  // Once the host has read it.
+  int64_t saved_step_ = 0;              // Or being saved.
+  std::optional<double> val_loss_;      // Of this step.
   double gradient_wait_s_ = 0;
   DataCursor cursor_;
   bool save_due_ = false;
