@@ -1,28 +1,14 @@
 #include "dalle2/distributed/executor.h"
 
+#include "absl/cleanup/cleanup.h"
+#include "c10/core/AutogradState.h"
 #include "dalle2/base/timeline.h"
+#include "dalle2/nn/autocast.h"
 
 namespace dalle2 {
 namespace {
 
 using enum ParameterStore::Direction;
-
-class AutocastScope {
- public:
-  explicit AutocastScope(const Executor::Options& options) : type_(options.device.type()) {
-    if (options.precision == at::kFloat) return;
-    at::autocast::set_autocast_dtype(type_, options.precision);
-    at::autocast::set_autocast_enabled(type_, true);
-    // Cached casts would outlive the weights' update, and one made without gradients would cut the next pass's.
-    at::autocast::set_autocast_cache_enabled(false);
-  }
-  AutocastScope(const AutocastScope&) = delete;
-  AutocastScope& operator=(const AutocastScope&) = delete;
-  ~AutocastScope() { at::autocast::set_autocast_enabled(type_, false); }
-
- private:
-  at::DeviceType type_;
-};
 
 // The gradient for each of `inputs`. It is undefined where one needs none or has no effect.
 Tensors Differentiate(const Tensors& outputs, const Tensors& output_gradients, const Tensors& inputs) {
@@ -63,7 +49,7 @@ Executor::Executor(const Network& network, BlockRange blocks, Communicator& pipe
 
 TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng, const Executor::Options& options) {
   const at::NoGradGuard no_grad;
-  const AutocastScope autocast(options);
+  const AutocastScope autocast(options.device, options.precision);
   return network.Run(inputs, rng);
 }
 
@@ -93,7 +79,7 @@ TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
 }
 
 Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const {
-  const AutocastScope autocast(options_);
+  const AutocastScope autocast(options_.device, options_.precision);
   const Block& block = network_.blocks()[index];
   const TimeSpan span("forward", block.name);
   return block.forward(inputs, rng.Fork(block.name));
@@ -103,15 +89,21 @@ at::Tensor Executor::Cut(const std::string& name, const at::Tensor& value) const
   return value.detach().requires_grad_(computed_.contains(name) && value.is_floating_point());
 }
 
-void Executor::Accumulate(const std::vector<Work>& micro_batches) {
-  const auto count = static_cast<int>(micro_batches.size());
+void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) {
+  // Autograd would hand each block's backward pass to the device's own thread, and wake this one again after it.
+  c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  const absl::Cleanup restore = [&, was = autograd.get_multithreading_enabled()] {
+    autograd.set_multithreading_enabled(was);
+  };
+  autograd.set_multithreading_enabled(false);
+
   std::vector<Flight> flights(count);
   for (const auto& [kind, own, receives] : Schedule(pipeline_.rank(), pipeline_.size(), count)) {
     const auto part = [&](int index, TensorMap Flight::* member) {
       return index == Action::kNone ? nullptr : &(flights[index].*member);
     };
-    if (kind == Action::Kind::kForward) Forward(micro_batches[own], flights[own]);
-    if (kind == Action::Kind::kBackward) Backward(micro_batches[own], flights[own], {own, count});
+    if (kind == Action::Kind::kForward) Forward(make_work(own), flights[own]);
+    if (kind == Action::Kind::kBackward) Backward(flights[own], {own, count});
     if (kind == Action::Kind::kWithNext)
       Exchange(1, outgoing_, part(own, &Flight::values), part(receives, &Flight::gradients));
     if (kind == Action::Kind::kWithPrevious)
@@ -119,9 +111,10 @@ void Executor::Accumulate(const std::vector<Work>& micro_batches) {
   }
 }
 
-void Executor::Forward(const Work& work, Flight& flight) const {
+void Executor::Forward(Work made, Flight& flight) const {
   TensorMap& values = flight.values;
-  values.insert(work.inputs.begin(), work.inputs.end());
+  values.merge(made.inputs);
+  const Work& work = flight.work.emplace(std::move(made));
   for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
     const Block& block = network_.blocks()[i];
     Pass& pass = flight.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
@@ -134,7 +127,8 @@ void Executor::Forward(const Work& work, Flight& flight) const {
   }
 }
 
-void Executor::Backward(const Work& work, Flight& flight, MicroBatch micro_batch) {
+void Executor::Backward(Flight& flight, MicroBatch micro_batch) {
+  const Work work = *std::exchange(flight.work, std::nullopt);
   if (blocks_.end == network_.blocks().size()) {
     TensorMap named;
     Tensors outputs;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <set>
 #include <string>
 #include <vector>
@@ -35,8 +36,10 @@ class Executor {
   // All stages call it, and all get the outputs.
   TensorMap Infer(TensorMap values, const Rng& rng) const;
 
-  // Puts the gradient of the sum of their losses into the store.
-  void Accumulate(const std::vector<Work>& micro_batches);
+  // Puts the gradient of the sum of `count` micro-batches' losses into the store. `make_work` is asked for each in
+  // turn, just before its forward pass, so only those that are in flight take memory. In a pipeline it must not call
+  // Infer.
+  void Accumulate(int count, const std::function<Work(int index)>& make_work);
 
  private:
   // One block's graph, cut off from its neighbours'.
@@ -45,14 +48,15 @@ class Executor {
     Tensors outputs;
   };
   struct Flight {
+    std::optional<Work> work;
     TensorMap values;
     TensorMap gradients;
     std::vector<Pass> passes;
   };
 
   Tensors RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const;
-  void Forward(const Work& work, Flight& flight) const;
-  void Backward(const Work& work, Flight& flight, MicroBatch micro_batch);
+  void Forward(Work made, Flight& flight) const;
+  void Backward(Flight& flight, MicroBatch micro_batch);
   Tensors ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const;
   at::Tensor Cut(const std::string& name, const at::Tensor& value) const;
   void Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const;

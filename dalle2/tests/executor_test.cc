@@ -69,7 +69,7 @@ TensorMap ExecutorGradients(const Model& model, Communicator& group, int64_t mic
                      }});
   }
   for (int step = 0; step < 2; ++step) {  // The second must not add to the first.
-    executor.Accumulate(works);
+    executor.Accumulate(static_cast<int>(works.size()), [&](int index) { return works[index]; });
     store.WaitForGradients();
   }
   TensorMap gradients;

@@ -110,18 +110,25 @@ Pieces Stepper::ShareToSave() const {
   return share;
 }
 
+int Stepper::CountParts(const TensorMap& batch) const {
+  const int64_t samples = batch.begin()->second.size(0);
+  return static_cast<int>((samples + micro_batch_ - 1) / micro_batch_);
+}
+
+Stepper::Part Stepper::PartOf(const TensorMap& batch, const Rng& rng, int64_t first, int index) const {
+  const TimeSpan span("encoders");
+  const int64_t begin = index * micro_batch_;
+  const int64_t end = std::min(begin + micro_batch_, batch.begin()->second.size(0));
+  TensorMap input = ToModelInput(SliceBatch(batch, begin, end), job_.device);
+  // A library may choose its kernel by an address's alignment.
+  for (auto& [name, tensor] : input) tensor = task_.config.train().bitwise() ? tensor.clone() : tensor;
+  return {encode_(std::move(input), {job_.device, job_.precision}), rng.ForSamples(first + begin, end - begin)};
+}
+
 std::vector<Stepper::Part> Stepper::Parts(const TensorMap& batch, const Rng& rng, int64_t first) const {
-  const TensorMap input = ToModelInput(batch, job_.device);
-  const int64_t samples = input.begin()->second.size(0);
   std::vector<Part> parts;
-  for (int64_t begin = 0; begin < samples; begin += micro_batch_) {
-    const int64_t end = std::min(begin + micro_batch_, samples);
-    TensorMap own = SliceBatch(input, begin, end);
-    // A library may choose its kernel by an address's alignment.
-    for (auto& [name, tensor] : own) tensor = task_.config.train().bitwise() ? tensor.clone() : tensor;
-    parts.push_back(
-        {encode_(std::move(own), {job_.device, job_.precision}), rng.ForSamples(first + begin, end - begin)});
-  }
+  parts.reserve(CountParts(batch));
+  for (int index = 0; index < CountParts(batch); ++index) parts.push_back(PartOf(batch, rng, first, index));
   return parts;
 }
 
@@ -144,64 +151,81 @@ TensorMap Stepper::Losses(const std::vector<Part>& parts, int64_t step, const In
                                      : joined;
 }
 
-void Stepper::Run(std::vector<Executor::Work> works) {
-  const auto count = static_cast<int>(works.size());
-  for (int i = 0; i < count && task_.config.train().bitwise(); ++i) {
-    if (i < BitwiseOrder(i, count)) std::swap(works[i], works[BitwiseOrder(i, count)]);
-  }
-  executor_.Accumulate(works);
+Stepper::Prepared Stepper::Prepare(const TensorMap& batch, int64_t step, int index) const {
+  const int64_t global_batch = task_.config.train().global_batch_size();
+  const int64_t first = (step - 1) * global_batch + mesh_.data.rank() * (global_batch / mesh_.data.size());
+  const Part part = PartOf(batch, rng_, first, index);
+  bool inferred = false;
+  const InferFn infer = [&](const TensorMap& inputs) {
+    inferred = true;
+    return InferWith(part.rng)(inputs);
+  };
+  Objective::Example example = task_.objective->Prepare(part.input, part.rng, step, infer);
+  return {std::move(example), part.rng.Fork("network").WithDropout(), inferred};
 }
 
-void Stepper::Accumulate(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses) {
-  std::vector<Executor::Work> works;
-  for (const Part& part : parts) {
-    const Objective::Example example = task_.objective->Prepare(part.input, part.rng, step, InferWith(part.rng));
-    const auto scaled_loss = [this, &losses, targets = example.targets,
-                              begin = std::ssize(works) * micro_batch_](const TensorMap& outputs) {
-      const at::Tensor own = task_.objective->Loss(outputs, targets);
-      losses.narrow(0, begin, own.size(0)).copy_(own.detach());
-      // Each sample's part of the global mean, so that gradients only need adding up.
-      return own.sum() / task_.config.train().global_batch_size() * scaler_.scale();
-    };
-    works.push_back({example.inputs, part.rng.Fork("network").WithDropout(), scaled_loss});
+void Stepper::Run(const TensorMap& batch, int64_t step, const LossFn& loss) {
+  const int count = CountParts(batch);
+  // Self-conditioning runs the network to prepare an example, which a pipeline cannot do in the middle of its schedule.
+  // Only in such a step are all micro-batches prepared ahead.
+  std::map<int, Prepared> ahead;
+  for (int index = 0; index < count && mesh_.pipeline.size() > 1; ++index) {
+    ahead.emplace(index, Prepare(batch, step, index));
+    if (!ahead.at(index).inferred) break;
   }
-  Run(std::move(works));
+  executor_.Accumulate(count, [&](int turn) {
+    const int index = task_.config.train().bitwise() ? BitwiseOrder(turn, count) : turn;
+    Prepared prepared = ahead.contains(index) ? std::move(ahead.extract(index).mapped()) : Prepare(batch, step, index);
+    const auto scaled_loss = [this, &loss, index,
+                              targets = std::move(prepared.example.targets)](const TensorMap& outputs) {
+      // Each sample's part of the global mean, so that gradients only need adding up.
+      return loss(outputs, targets, index * micro_batch_) / task_.config.train().global_batch_size() * scaler_.scale();
+    };
+    return Executor::Work{std::move(prepared.example.inputs), prepared.rng, scaled_loss};
+  });
+}
+
+void Stepper::Accumulate(const TensorMap& batch, int64_t step, const at::Tensor& losses) {
+  Run(batch, step, [&](const TensorMap& outputs, const TensorMap& targets, int64_t begin) {
+    const at::Tensor own = task_.objective->Loss(outputs, targets);
+    losses.narrow(0, begin, own.size(0)).copy_(own.detach());
+    return own.sum();
+  });
 }
 
 // The loss needs the outputs of all micro-batches before any goes backward. If there are several, each runs twice.
-void Stepper::AccumulateCoupled(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses) {
+void Stepper::AccumulateCoupled(const TensorMap& batch, int64_t step, const at::Tensor& losses) {
   const bool bitwise = task_.config.train().bitwise();
-  const bool twice = parts.size() > 1 || mesh_.pipeline.size() > 1 || bitwise;
+  const bool twice = CountParts(batch) > 1 || mesh_.pipeline.size() > 1 || bitwise;
   std::vector<TensorMap> early_outputs;
-  std::optional<CoupledLoss> whole;
-  std::vector<Executor::Work> works;
-  for (const Part& part : parts) {
-    const auto scaled_loss = [&, begin = std::ssize(works) * micro_batch_](const TensorMap& outputs) {
-      if (!whole) {
-        whole = LossOverWholeBatch(mesh_.data, *task_.objective, twice ? JoinBatches(early_outputs) : outputs, bitwise);
-        losses.copy_(whole->losses);
-      }
-      at::Tensor stand_in = at::zeros({}, job_.device);  // It has the loss's gradients.
-      for (const auto& [name, output] : outputs)
-        stand_in = stand_in + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
-      return stand_in / task_.config.train().global_batch_size() * scaler_.scale();
-    };
-    works.push_back({task_.objective->Prepare(part.input, part.rng, step, InferWith(part.rng)).inputs,
-                     part.rng.Fork("network").WithDropout(), scaled_loss});
-    if (twice) early_outputs.push_back(executor_.Infer(works.back().inputs, works.back().rng));
+  for (int index = 0; twice && index < CountParts(batch); ++index) {
+    const Prepared prepared = Prepare(batch, step, index);
+    early_outputs.push_back(executor_.Infer(prepared.example.inputs, prepared.rng));
   }
-  Run(std::move(works));
+  std::optional<CoupledLoss> whole;
+  Run(batch, step, [&](const TensorMap& outputs, const TensorMap& /*targets*/, int64_t begin) {
+    if (!whole) {
+      whole = LossOverWholeBatch(mesh_.data, *task_.objective, twice ? JoinBatches(early_outputs) : outputs, bitwise);
+      losses.copy_(whole->losses);
+    }
+    at::Tensor stand_in = at::zeros({}, job_.device);  // It has the loss's gradients.
+    for (const auto& [name, output] : outputs)
+      stand_in = stand_in + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
+    return stand_in;
+  });
 }
 
 Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_scale) {
   const int64_t global_batch = task_.config.train().global_batch_size();
   const int64_t share = global_batch / mesh_.data.size();
-  const std::vector<Part> parts =
-      Timed("encoders", [&] { return Parts(batch, rng_, (step - 1) * global_batch + mesh_.data.rank() * share); });
   // The ranks add only zeros to one another's losses, so the mean has the same bits on any number of them.
   const at::Tensor losses = at::zeros({global_batch}, job_.device);
-  (this->*(task_.objective->couples_samples() ? &Stepper::AccumulateCoupled : &Stepper::Accumulate))(
-      parts, step, losses.narrow(0, mesh_.data.rank() * share, share));
+  const at::Tensor own_losses = losses.narrow(0, mesh_.data.rank() * share, share);
+  if (task_.objective->couples_samples()) {
+    AccumulateCoupled(batch, step, own_losses);
+  } else {
+    Accumulate(batch, step, own_losses);
+  }
   const Stopwatch waiting;
   state_.store().WaitForGradients();
   Timed("communication", [&] { job_.group->AllReduce(losses)(); });

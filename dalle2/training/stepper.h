@@ -71,10 +71,23 @@ class Stepper {
   Stepper(const Task& task, const Job& job, Encoder encode, const MeshShape& shape, const Mesh& mesh,
           std::vector<BucketPlan> plans, StateMemory memory);
 
+  // A micro-batch that is ready for its forward pass.
+  struct Prepared {
+    Objective::Example example;
+    Rng rng;        // For the network.
+    bool inferred;  // Whether preparing it ran the network.
+  };
+  // The sum of a micro-batch's losses. Its first sample is number `begin` of this rank's share.
+  using LossFn = std::function<at::Tensor(const TensorMap& outputs, const TensorMap& targets, int64_t begin)>;
+
+  int CountParts(const TensorMap& batch) const;
+  Part PartOf(const TensorMap& batch, const Rng& rng, int64_t first, int index) const;
+  Prepared Prepare(const TensorMap& batch, int64_t step, int index) const;
   // Both write the samples' losses into `losses`, on the last stage.
-  void Accumulate(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses);
-  void AccumulateCoupled(const std::vector<Part>& parts, int64_t step, const at::Tensor& losses);
-  void Run(std::vector<Executor::Work> works);
+  void Accumulate(const TensorMap& batch, int64_t step, const at::Tensor& losses);
+  void AccumulateCoupled(const TensorMap& batch, int64_t step, const at::Tensor& losses);
+  // Takes each micro-batch forward and backward. Each is uploaded, encoded and noised when its turn comes.
+  void Run(const TensorMap& batch, int64_t step, const LossFn& loss);
   InferFn InferWith(const Rng& rng) const;
   TensorMap Scalars() const;
 
