@@ -6,12 +6,19 @@
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/meta/meta_gpu.h"
+#include "dalle2/tasks/blank_encoders.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/training/forecast.h"
 #include "dalle2/training/run_folder.h"
 
 namespace dalle2 {
 namespace {
+
+const char* PrecisionName(at::ScalarType precision) {
+  if (precision == at::kFloat) return "fp32";
+  return precision == at::kHalf ? "fp16" : "bf16";
+}
 
 std::string Bytes(double bytes) { return FormatBytes(std::llround(bytes)); }
 
@@ -23,9 +30,47 @@ double ProgramBytes() {
   return kHeap + (line == std::string::npos ? 0 : 1024 * std::stod(status.substr(line + 8)));
 }
 
+void PrintForecast(const Forecast& forecast, at::ScalarType precision) {
+  // One decimal would round a small figure down by more than its margin.
+  const double gib = forecast.device() / (1 << 30);
+  const std::string total = gib < 1 ? Bytes(forecast.device()) : absl::StrFormat("%.2f GiB", gib);
+  std::cout << "  device: " << total << " (state " << Bytes(forecast.state) << ", buffers " << Bytes(forecast.buffers)
+            << ", activations in " << PrecisionName(precision) << " and the rest " << Bytes(forecast.activations)
+            << ")\n"
+            << "  host: " << Bytes(forecast.host) << " offloaded, and " << Bytes(forecast.saving) << " while saving\n";
+  if (forecast.disk > 0) std::cout << "  disk: " << Bytes(forecast.disk) << "\n";
+  std::cout << "  sent in a step: " << Bytes(forecast.sent) << "\n";
+}
+
+// The CPU's kernels keep less than a GPU's, and only running them shows how much. A model for which that would take
+// long gets the GPU's figures in fp32.
+double PeakOnCpu(const Task& task, const MeshShape& shape, double forward_flops) {
+  constexpr double kMostFlops = 100e9;
+  const at::Device device = forward_flops < kMostFlops ? at::Device(at::kCPU) : MetaGpu();
+  const Forecast forecast = Predict(task.network, MeasureBlocks(task, {device}), task.config, shape);
+  return forecast.device() + forecast.host + ProgramBytes();
+}
+
+void SuggestLayout(const GpuForecaster& forecaster, double device_gib) {
+  // The rest is for CUDA's context, NCCL's buffers and cuDNN's workspaces.
+  const auto fit = forecaster.LightestFit(0.85 * device_gib * (1 << 30));
+  std::cout << "for " << device_gib << " GiB: ";
+  if (!fit) {
+    std::cout << "no layout fits. Use more ranks.\n";
+    return;
+  }
+  const auto& [config, forecast] = *fit;
+  const ParallelConfig& parallel = config.parallel();
+  std::cout << "train.micro_batch_size=" << config.train().micro_batch_size()
+            << " parallel.zero_stage=" << parallel.zero_stage()
+            << " parallel.recompute=" << (parallel.recompute() ? "true" : "false")
+            << " parallel.offload=" << ParallelConfig::Offload_Name(parallel.offload()) << "\n";
+  PrintForecast(forecast, forecaster.precision());
+}
+
 }  // namespace
 
-absl::Status DryRun(const Recipe::Stage& stage, int ranks, double device_gib) {
+absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, int ranks, double device_gib) {
   ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
   RETURN_IF_ERROR(SettleConfig(task.config, std::nullopt, ranks, ""));
   const Config& config = task.config;
@@ -39,23 +84,19 @@ absl::Status DryRun(const Recipe::Stage& stage, int ranks, double device_gib) {
             << "each checkpoint: " << FormatBytes(4 * parameters * (config.ema().enabled() ? 4 : 3)) << "\n"
             << std::flush;
 
-  const std::vector<BlockCost> costs = MeasureBlocks(task);
-  const Forecast forecast = Predict(task.network, costs, config, shape);
-  double flops = 0;
-  for (const BlockCost& cost : costs) flops += 3 * cost.flops.each;
-  std::cout << absl::StrFormat("computation: %.3g GFLOP a sample, forward and backward\n", flops / 1e9)
-            << "each rank, without a frozen CLIP and the data's windows:\n"
-            << "  device: " << Bytes(forecast.device()) << " (state " << Bytes(forecast.state) << ", buffers "
-            << Bytes(forecast.buffers) << ", activations in fp32 " << Bytes(forecast.activations) << ")\n"
-            << "  host: " << Bytes(forecast.host) << " offloaded, and " << Bytes(forecast.saving) << " while saving\n";
-  if (forecast.disk > 0) std::cout << "  disk: " << Bytes(forecast.disk) << "\n";
-  std::cout << "  peak on a CPU between saves, with the program:  "
-            << Bytes(forecast.device() + forecast.host + ProgramBytes()) << "\n"
-            << "  sent in a step: " << Bytes(forecast.sent) << "\n";
-  if (device_gib == 0) return absl::OkStatus();
-  // The rest is for CUDA's context, workspaces and fragmentation.
-  const std::optional<std::string> fit = LightestFit(task.network, costs, config, ranks, 0.85 * device_gib * (1 << 30));
-  std::cout << "for " << device_gib << " GiB: " << fit.value_or("no layout fits. Use more ranks.") << "\n";
+  const BlankEncoders encoders = BlankEncoders::Of(config, recipe);
+  const GpuForecaster forecaster(task, ranks, encoders.make);
+  double forward_flops = 0;
+  for (const BlockCost& cost : forecaster.costs()) forward_flops += cost.flops.each;
+  std::cout << absl::StrFormat("computation: %.3g GFLOP a sample, forward and backward\n", 3 * forward_flops / 1e9)
+            << "each rank";
+  for (const std::string& key : encoders.counted) std::cout << ", with " << key;
+  for (const std::string& key : encoders.unknown) std::cout << ", without " << key << ", whose config is not here";
+  std::cout << ":\n";
+  PrintForecast(forecaster.Of(config), forecaster.precision());
+  std::cout << "  peak on a CPU between saves, with the program:  " << Bytes(PeakOnCpu(task, shape, forward_flops))
+            << "\n";
+  if (device_gib > 0) SuggestLayout(forecaster, device_gib);
   return absl::OkStatus();
 }
 

@@ -5,8 +5,8 @@
 
 namespace dalle2 {
 
-// Prints a stage's size, and the memory and traffic of each of `ranks`. With `device_gib`, also a layout that fits
-// that.
-absl::Status DryRun(const Recipe::Stage& stage, int ranks, double device_gib);
+// Prints the size of one of the recipe's stages, and the memory and traffic of each of `ranks`. With `device_gib`, it
+// also prints a layout that fits such a device, and that layout's figures.
+absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, int ranks, double device_gib);
 
 }  // namespace dalle2

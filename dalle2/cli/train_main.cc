@@ -68,7 +68,8 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   }
   if (FLAGS_dry_run) {
     for (const Recipe::Stage& stage : stages)
-      RETURN_IF_ERROR(DryRun(stage, FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
+      RETURN_IF_ERROR(
+          DryRun(recipe, stage, FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
     return kExitDone;
   }
 

@@ -13,16 +13,30 @@
 namespace dalle2 {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, std::string_view>, 8> kNames = {{
+struct Tower {
+  int width;
+  int layers;
+};
+
+struct KnownClip {
+  std::string_view name;
+  std::string_view on_hub;
+  int image_size;
+  int patch_size;
+  Tower vision;
+  Tower text;  // Its width is also the embeddings'.
+};
+
+constexpr std::array<KnownClip, 8> kKnown = {{
     // timm's copies of OpenAI's weights.
-    {"ViT-B/32", "timm/vit_base_patch32_clip_224.openai"},
-    {"ViT-B/16", "timm/vit_base_patch16_clip_224.openai"},
-    {"ViT-L/14", "timm/vit_large_patch14_clip_224.openai"},
-    {"ViT-L/14@336px", "timm/vit_large_patch14_clip_336.openai"},
-    {"ViT-B-32", "laion/CLIP-ViT-B-32-laion2B-s34B-b79K"},
-    {"ViT-B-16", "laion/CLIP-ViT-B-16-laion2B-s34B-b88K"},
-    {"ViT-L-14", "laion/CLIP-ViT-L-14-laion2B-s32B-b82K"},
-    {"ViT-H-14", "laion/CLIP-ViT-H-14-laion2B-s32B-b79K"},
+    {"ViT-B/32", "timm/vit_base_patch32_clip_224.openai", 224, 32, {768, 12}, {512, 12}},
+    {"ViT-B/16", "timm/vit_base_patch16_clip_224.openai", 224, 16, {768, 12}, {512, 12}},
+    {"ViT-L/14", "timm/vit_large_patch14_clip_224.openai", 224, 14, {1024, 24}, {768, 12}},
+    {"ViT-L/14@336px", "timm/vit_large_patch14_clip_336.openai", 336, 14, {1024, 24}, {768, 12}},
+    {"ViT-B-32", "laion/CLIP-ViT-B-32-laion2B-s34B-b79K", 224, 32, {768, 12}, {512, 12}},
+    {"ViT-B-16", "laion/CLIP-ViT-B-16-laion2B-s34B-b88K", 224, 16, {768, 12}, {512, 12}},
+    {"ViT-L-14", "laion/CLIP-ViT-L-14-laion2B-s32B-b82K", 224, 14, {1024, 24}, {768, 12}},
+    {"ViT-H-14", "laion/CLIP-ViT-H-14-laion2B-s32B-b79K", 224, 14, {1280, 32}, {1024, 24}},
 }};
 
 TensorMap FromTransformers(const TensorMap& theirs) {
@@ -100,14 +114,28 @@ absl::StatusOr<StoredClip> ReadOpenAiFile(const Path& path) {
 }  // namespace
 
 std::string HubModelOf(std::string_view name) {
-  const auto found = std::ranges::find(kNames, name, [](const auto& entry) { return entry.first; });
-  return found == kNames.end() ? "" : std::string(found->second);
+  const auto found = std::ranges::find(kKnown, name, &KnownClip::name);
+  return found == kKnown.end() ? "" : std::string(found->on_hub);
 }
 
 std::vector<std::string> KnownClipNames() {
-  std::vector<std::string> names(kNames.size());
-  std::ranges::transform(kNames, names.begin(), [](const auto& entry) { return std::string(entry.first); });
+  std::vector<std::string> names(kKnown.size());
+  std::ranges::transform(kKnown, names.begin(), [](const KnownClip& known) { return std::string(known.name); });
   return names;
+}
+
+std::optional<StoredClip> SizesOfKnownClip(std::string_view name) {
+  const auto known = std::ranges::find(kKnown, name, &KnownClip::name);
+  if (known == kKnown.end()) return std::nullopt;
+  StoredClip clip = {.image_size = known->image_size};
+  clip.config.set_embed_dim(known->text.width);
+  clip.config.set_quick_gelu(known->on_hub.ends_with(".openai"));
+  clip.config.mutable_vision()->set_patch_size(known->patch_size);
+  clip.config.mutable_vision()->set_width(known->vision.width);
+  clip.config.mutable_vision()->set_layers(known->vision.layers);
+  clip.config.mutable_text()->set_width(known->text.width);
+  clip.config.mutable_text()->set_layers(known->text.layers);
+  return clip;
 }
 
 std::vector<std::string> ChooseClipFiles(const std::set<std::string>& names) {
@@ -125,8 +153,7 @@ std::vector<std::string> ChooseClipFiles(const std::set<std::string>& names) {
   return {};
 }
 
-absl::StatusOr<StoredClip> ReadClip(const Path& path) {
-  if (!IsFolder(path)) return ReadOpenAiFile(path);
+absl::StatusOr<StoredClip> ReadClipConfig(const Path& path) {
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(path));
   const std::vector<std::string> files = ChooseClipFiles({names.begin(), names.end()});
   if (files.empty()) {
@@ -135,11 +162,16 @@ absl::StatusOr<StoredClip> ReadClip(const Path& path) {
                     "model.safetensors, or a run's checkpoints.");
   }
   StoredClip clip = {.weights_file = path / files[1]};
-  const bool transformers = files[0] == "config.json";
-  RETURN_IF_ERROR(transformers ? ReadTransformersConfig(path, clip.config, clip.image_size)
-                               : ReadOpenClipConfig(path, clip.config, clip.image_size));
+  RETURN_IF_ERROR(files[0] == "config.json" ? ReadTransformersConfig(path, clip.config, clip.image_size)
+                                            : ReadOpenClipConfig(path, clip.config, clip.image_size));
+  return clip;
+}
+
+absl::StatusOr<StoredClip> ReadClip(const Path& path) {
+  if (!IsFolder(path)) return ReadOpenAiFile(path);
+  ASSIGN_OR_RETURN(StoredClip clip, ReadClipConfig(path));
   ASSIGN_OR_RETURN(clip.weights, ReadWeightsFile(clip.weights_file));
-  if (transformers) clip.weights = FromTransformers(clip.weights);
+  if (!clip.weights_file.filename().string().starts_with("open_clip")) clip.weights = FromTransformers(clip.weights);
   if (Exists(path / "merges.txt")) {
     ASSIGN_OR_RETURN(clip.merges, ReadFile(path / "merges.txt"));
   }

@@ -54,6 +54,20 @@ absl::StatusOr<Path> FrozenT5::Fetch(const EncoderConfig& encoder) {
   return FindPretrained("encoder.t5", encoder.t5(), encoder, "", ChooseFiles, ", such as google/t5-v1_1-base");
 }
 
+absl::StatusOr<T5Shape> FrozenT5::ShapeOf(EncoderConfig encoder) {
+  for (const auto& [size, dim, heads, ff_dim, layers] : {std::tuple{"small", 512, 6, 1024, 8},
+                                                         {"base", 768, 12, 2048, 12},
+                                                         {"large", 1024, 16, 2816, 24},
+                                                         {"xl", 2048, 32, 5120, 24},
+                                                         {"xxl", 4096, 64, 10240, 24}}) {
+    if (encoder.t5() == absl::StrCat("google/t5-v1_1-", size) || encoder.t5() == absl::StrCat("google/flan-t5-", size))
+      return T5Shape{32128, dim, heads, 64, ff_dim, layers, 32, 128, 1e-6, /*gated=*/true};
+  }
+  encoder.set_offline(true);
+  ASSIGN_OR_RETURN(const Path folder, Fetch(encoder));
+  return ReadShape(folder / "config.json");
+}
+
 absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConfig& encoder) {
   ASSIGN_OR_RETURN(const Path folder, Fetch(encoder));
   const absl::StatusOr<T5Shape> shape = ReadShape(folder / "config.json");

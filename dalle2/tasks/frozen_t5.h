@@ -8,6 +8,7 @@
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/data/layout.h"
 #include "dalle2/distributed/executor.h"
+#include "dalle2/model/t5/t5.h"
 
 namespace dalle2 {
 
@@ -16,6 +17,8 @@ class FrozenT5 {
   static absl::StatusOr<std::shared_ptr<const FrozenT5>> Load(const EncoderConfig& encoder);
   // Only downloads it, if it is on the hub. Returns where it is.
   static absl::StatusOr<Path> Fetch(const EncoderConfig& encoder);
+  // Without its weights or a network: from its name if that is one of Google's, or else from its folder or the cache.
+  static absl::StatusOr<T5Shape> ShapeOf(EncoderConfig encoder);
 
   const std::vector<FrozenModel>& identity() const { return identity_; }
   int64_t dim() const { return dim_; }

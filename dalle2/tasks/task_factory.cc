@@ -36,7 +36,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
         "stages that draw.");
   RETURN_IF_ERROR(CheckEvaluateConfig(config.evaluate(), config.data().image_size()));
   RETURN_IF_ERROR(Monitor::Create(task).status());
-  task.on_host = [config] { return MakeTask(config, at::kCPU).value(); };
+  task.remake = [config](at::Device other) { return MakeTask(config, other).value(); };
   return task;
 }
 

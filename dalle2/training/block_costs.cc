@@ -2,13 +2,14 @@
 
 #include <sys/mman.h>
 
-#include <array>
 #include <atomic>
 
 #include "ATen/record_function.h"
 #include "absl/cleanup/cleanup.h"
 #include "c10/util/ThreadLocalDebugInfo.h"
 #include "dalle2/kernels/dispatch.h"
+#include "dalle2/meta/meta_gpu.h"
+#include "dalle2/nn/autocast.h"
 
 namespace dalle2 {
 namespace {
@@ -27,14 +28,14 @@ struct LiveBytes : c10::MemoryReportingInfoBase {
 thread_local double counted_flops = 0;
 
 std::unique_ptr<at::ObserverContext> CountFlops(const at::RecordFunction& call) {
+  if (*call.overload_name() != '\0') return nullptr;  // Each product calls its own out= form.
   const std::string_view name = call.name();
   const auto input = [&](size_t index) { return call.inputs()[index].toTensor(); };
   const auto product = [](int64_t a, int64_t b) { return 2 * static_cast<double>(a) * static_cast<double>(b); };
   if (name == "aten::mm" || name == "aten::bmm") counted_flops += product(input(0).numel(), input(1).size(-1));
   if (name == "aten::addmm" || name == "aten::baddbmm" || name == "aten::baddbmm_")
     counted_flops += product(input(1).numel(), input(2).size(-1));
-  if (name == "aten::_scaled_dot_product_flash_attention_for_cpu")
-    counted_flops += 2 * product(input(0).numel(), input(1).size(-2));
+  if (name == "aten::scaled_dot_product_attention") counted_flops += 2 * product(input(0).numel(), input(1).size(-2));
   if (name == "aten::convolution") {
     const int64_t stride = call.inputs()[3].toIntList()[0];
     counted_flops += product(input(0).numel() / input(0).size(1) / stride / stride, input(1).numel());
@@ -42,68 +43,81 @@ std::unique_ptr<at::ObserverContext> CountFlops(const at::RecordFunction& call) 
   return nullptr;
 }
 
-// Flops, kept bytes and output bytes.
-std::vector<std::array<double, 3>> Probe(const Task& task, int64_t samples) {
+// One block's, for one number of samples.
+struct Counts {
+  double flops;
+  double kept_bytes;
+  double output_bytes = 0;
+};
+
+std::vector<Counts> RunBlocks(const Task& task, const Executor::Options& options, int64_t samples) {
   // First, for LibTorch warns of memory that is freed while counting and was allocated before.
-  const auto live = std::make_shared<LiveBytes>();
-  const c10::DebugInfoGuard counting(c10::DebugInfoKind::PROFILER_STATE, live);
-  const Rng rng = Rng(0).ForSamples(0, samples);
+  const auto on_host = std::make_shared<LiveBytes>();
+  std::optional<c10::DebugInfoGuard> counting;
+  if (options.device.is_cpu()) counting.emplace(c10::DebugInfoKind::PROFILER_STATE, on_host);
+  const MetaMemory on_device;
+  const auto live_bytes = [&] { return static_cast<double>(on_host->bytes + on_device.allocator().allocated_bytes()); };
+
+  const Rng rng = Rng(0, options.device).ForSamples(0, samples);
   const Network& network = task.network;
-  TensorMap values = task.objective
-                         ->Prepare(task.blank_batch(samples), rng, 0,
-                                   [&](const TensorMap& inputs) { return Infer(network, inputs, rng, {}); })
-                         .inputs;
+  const InferFn infer = [&](const TensorMap& inputs) { return Infer(network, inputs, rng, options); };
+  TensorMap values = task.objective->Prepare(ToDevice(task.blank_batch(samples), options.device), rng, 0, infer).inputs;
 
   const at::CallbackHandle handle =
       at::addThreadLocalCallback(at::RecordFunctionCallback(CountFlops).needsInputs(true));
   const absl::Cleanup remove = [handle] { at::removeCallback(handle); };
-  std::vector<std::array<double, 3>> results;
+  const AutocastScope autocast(options.device, options.precision);
+  std::vector<Counts> results;
   for (size_t i = 0; i < network.blocks().size(); ++i) {
     const Block& block = network.blocks()[i];
     const Tensors inputs = network.TakeInputs(i, values);
-    const int64_t before = live->bytes;
+    const double before = live_bytes();
     counted_flops = 0;
     const Tensors outputs = block.forward(inputs, rng.WithDropout());
-    std::array<double, 3>& result =
-        results.emplace_back(std::array{counted_flops, static_cast<double>(live->bytes - before), 0.0});
+    Counts& counts = results.emplace_back(Counts{counted_flops, live_bytes() - before});
     for (size_t j = 0; j < outputs.size(); ++j) {
-      result[2] += static_cast<double>(outputs[j].nbytes());
+      counts.output_bytes += static_cast<double>(outputs[j].nbytes());
       values[block.writes[j]] = outputs[j].detach().requires_grad_(outputs[j].is_floating_point());
     }
   }
   return results;
 }
 
-}  // namespace
-
-std::vector<BlockCost> MeasureBlocks(const Task& task) {
-  const std::vector<NamedParameter> parameters = task.network.Parameters();
-  size_t bytes = 4;
-  for (const NamedParameter& named : parameters) bytes = std::max<size_t>(bytes, 4 * named.parameter->size());
+// Read-only pages that were never written, which the kernel shares.
+at::Tensor UnbackedZeros(at::IntArrayRef shape) {
+  const size_t bytes = 4 * std::max<int64_t>(c10::multiply_integers(shape), 1);
   void* zeros = mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (zeros == MAP_FAILED) throw std::bad_alloc();
-  const absl::Cleanup unbind = [&] {
-    for (const NamedParameter& named : parameters) named.parameter->value = at::Tensor();
-    munmap(zeros, bytes);
-  };
-  for (const NamedParameter& named : parameters)
-    named.parameter->value = at::from_blob(zeros, named.parameter->shape).requires_grad_();
-  const auto probe = [&](int64_t samples) {
-    std::vector<std::array<double, 3>> results = Probe(task, samples);
-    const IsaLimit plain(simd::Isa::kNone);
-    for (auto result = results.begin(); const std::array<double, 3>& counted : Probe(task, samples))
-      (*result++)[0] = counted[0];
-    return results;
-  };
-  const std::vector<std::array<double, 3>> one = probe(1);
-  const std::vector<std::array<double, 3>> two = probe(2);
+  return at::from_blob(zeros, shape, [bytes](void* start) { munmap(start, bytes); }, at::kFloat);
+}
+
+std::vector<BlockCost> Measure(const Task& original, const Executor::Options& options) {
+  const MetaMemory not_the_callers;
+  const Task task = original.remake(options.device);
+  for (const auto& [name, parameter] : task.network.Parameters()) {
+    parameter->value =
+        options.device.is_cpu() ? UnbackedZeros(parameter->shape) : at::empty(parameter->shape, options.device);
+    parameter->value.requires_grad_();
+  }
+  const std::vector<Counts> one = RunBlocks(task, options, 1);
+  const std::vector<Counts> two = RunBlocks(task, options, 2);
   std::vector<BlockCost> costs;
   for (size_t i = 0; i < one.size(); ++i) {
-    const auto growth = [&](size_t kind) {
-      return Growth{2 * one[i][kind] - two[i][kind], two[i][kind] - one[i][kind]};
+    const auto growth = [&](double Counts::* kind) {
+      return Growth{2 * one[i].*kind - two[i].*kind, two[i].*kind - one[i].*kind};
     };
-    costs.push_back({growth(0), growth(1), growth(2)});
+    costs.push_back({growth(&Counts::flops), growth(&Counts::kept_bytes), growth(&Counts::output_bytes)});
   }
+  return costs;
+}
+
+}  // namespace
+
+std::vector<BlockCost> MeasureBlocks(const Task& task, const Executor::Options& options) {
+  std::vector<BlockCost> costs = Measure(task, options);
+  const IsaLimit plain_forms(simd::Isa::kNone);
+  const std::vector<BlockCost> plain = Measure(task, {MetaGpu()});
+  for (size_t i = 0; i < costs.size(); ++i) costs[i].flops = plain[i].flops;
   return costs;
 }
 

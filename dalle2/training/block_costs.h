@@ -1,5 +1,5 @@
-// What each block costs, found by running it forward on the host on one and on two samples. The weights are one shared
-// mapping of zeros, so a model of any size can be measured.
+// What each block costs, found by running it forward on one and on two blank samples. The weights take no memory, so a
+// model of any size can be measured.
 #pragma once
 
 #include <vector>
@@ -19,12 +19,12 @@ struct Growth {
 
 struct BlockCost {
   Growth flops;       // Of its convolutions and matrix products, in their plain forms.
-  Growth kept_bytes;  // In fp32, until its backward: its outputs, and what autograd saves.
+  Growth kept_bytes;  // Until its backward: its outputs, and what autograd saves.
   Growth output_bytes;
 };
 
-// It leaves the network's parameters unbound.
-std::vector<BlockCost> MeasureBlocks(const Task& task);
+// The device is the meta GPU, which takes no time, or the CPU, which really computes. It works on a copy of the task.
+std::vector<BlockCost> MeasureBlocks(const Task& task, const Executor::Options& options);
 
 // The blocks of each pipeline stage.
 std::vector<BlockRange> CutStages(const std::vector<BlockCost>& costs, int stages, int64_t micro_batch);

@@ -1,12 +1,26 @@
 #include "dalle2/training/forecast.h"
 
 #include <cmath>
+#include <set>
 #include <span>
 
 #include "dalle2/distributed/buckets.h"
+#include "dalle2/meta/meta_gpu.h"
+#include "dalle2/training/gpu_peak.h"
 
 namespace dalle2 {
 namespace {
+
+// For what the simulation leaves out: the pool of the stream that uploads batches, some operators' temporaries, and the
+// fragmentation of later steps.
+constexpr double kMargin = 1.06;
+constexpr double kMarginBytes = 32 << 20;
+
+// As on an A100 or later.
+at::ScalarType GpuPrecision(const TrainConfig& train) {
+  if (train.precision() == TrainConfig::fp32) return at::kFloat;
+  return train.precision() == TrainConfig::fp16 ? at::kHalf : at::kBFloat16;
+}
 
 double Activations(const std::vector<BlockCost>& costs, BlockRange blocks, const Config& config, int64_t micro_batch,
                    int64_t in_flight) {
@@ -55,7 +69,10 @@ Forecast PredictStage(const Network& network, const std::vector<BlockCost>& cost
   // A block's fresh gradients, those that are on their way, and the weights of this bucket and the next.
   forecast.buffers =
       bucket * (1 + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0) + (zero == 3 ? 2 : 0));
+  // The simulation has two micro-batches, so one partial sum of train.bitwise, and keeps all state on the device.
   if (bitwise) forecast.buffers += whole / shape.data * std::log2(passes);
+  if (bitwise && passes > 2) forecast.unsimulated += whole / shape.data * (std::log2(passes) - 1);
+  if (offloads) forecast.unsimulated -= shard * (slow_copies + (zero == 3 ? 1 : 0));
   forecast.activations =
       Activations(costs, blocks, config, micro_batch, std::min<int64_t>(shape.stages - stage, passes));
   if (parallel.offload() != ParallelConfig::disk) forecast.saving = (slow_copies + 1) * whole / shape.data;
@@ -84,10 +101,28 @@ Forecast Predict(const Network& network, const std::vector<BlockCost>& costs, co
   return worst;
 }
 
-std::optional<std::string> LightestFit(const Network& network, const std::vector<BlockCost>& costs, Config config,
-                                       int ranks, double bytes) {
-  if (config.train().global_batch_size() % ranks != 0) return std::nullopt;
-  const int share = config.train().global_batch_size() / ranks;
+GpuForecaster::GpuForecaster(const Task& task, int ranks, std::function<Encoder()> make_encoder)
+    : task_(task),
+      ranks_(ranks),
+      make_encoder_(std::move(make_encoder)),
+      precision_(GpuPrecision(task.config.train())),
+      costs_(MeasureBlocks(task, {MetaGpu(), precision_})) {}
+
+Forecast GpuForecaster::Of(const Config& config) const {
+  const MeshShape shape = MeshShape::Of(config, ranks_).value();
+  Forecast forecast = Predict(task_.network, costs_, config, shape);
+  const auto simulated = static_cast<double>(SimulateGpuPeak(task_, config, shape, precision_, make_encoder_));
+  const double peak = kMargin * (simulated + forecast.unsimulated) + kMarginBytes;
+  forecast.buffers = std::min(forecast.buffers, peak - forecast.state);
+  forecast.activations = peak - forecast.state - forecast.buffers;
+  return forecast;
+}
+
+std::optional<std::pair<Config, Forecast>> GpuForecaster::LightestFit(double bytes) const {
+  Config config = task_.config;
+  if (config.train().global_batch_size() % ranks_ != 0) return std::nullopt;
+  const int share = config.train().global_batch_size() / ranks_;
+  std::set<std::string> too_large;  // The search meets some layouts twice.
   ParallelConfig& parallel = *config.mutable_parallel();
   parallel.clear_pipeline_stages();
   parallel.clear_shard_ranks();
@@ -102,18 +137,19 @@ std::optional<std::string> LightestFit(const Network& network, const std::vector
                                                    {3, true, false},
                                                    {2, true, true},
                                                    {3, true, true}}) {
-      parallel.set_zero_stage(ranks == 1 && !offload ? 0 : zero);
+      parallel.set_zero_stage(ranks_ == 1 && !offload ? 0 : zero);
       parallel.set_recompute(recompute);
       parallel.set_offload(offload ? ParallelConfig::cpu : ParallelConfig::none);
       if (offload && least > 1) continue;
       for (int micro_batch = share; micro_batch >= least; micro_batch /= 2) {
         if (!config.train().bitwise()) config.mutable_train()->set_micro_batch_size(micro_batch);
-        const absl::StatusOr<MeshShape> shape = MeshShape::Of(config, ranks);
-        if (!shape.ok() || Predict(network, costs, config, *shape).device() > bytes) continue;
-        return absl::StrCat("train.micro_batch_size=", config.train().micro_batch_size(),
-                            " parallel.zero_stage=", parallel.zero_stage(),
-                            " parallel.recompute=", recompute ? "true" : "false",
-                            " parallel.offload=", offload ? "cpu" : "none");
+        const absl::StatusOr<MeshShape> shape = MeshShape::Of(config, ranks_);
+        if (!shape.ok()) continue;
+        // The arithmetic is too low, and far quicker than a simulation.
+        const Forecast rough = Predict(task_.network, costs_, config, *shape);
+        if (rough.state + rough.activations > bytes) continue;
+        if (!too_large.insert(config.SerializeAsString()).second) continue;
+        if (const Forecast forecast = Of(config); forecast.device() <= bytes) return std::pair(config, forecast);
       }
     }
   }

@@ -9,6 +9,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/distributed/mesh.h"
+#include "dalle2/meta/meta_gpu.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"
 #include "nlohmann/json.hpp"
@@ -70,11 +71,13 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
   if (steps == 0) return "No step was taken, so there is no profile.\n";
   rusage usage{};
   getrusage(RUSAGE_SELF, &usage);
+  const int64_t device_peak = job.device.is_cuda() ? PeakReservedBytes(job.device) : 0;
   const MeshShape shape = MeshShape::Of(task.config, job.group->size()).value();
   const int64_t share = task.config.train().global_batch_size() / shape.data;
   const int64_t micro_batch = std::min<int64_t>(MicroBatchSize(task.config, shape), share);
   const int64_t passes = (share + micro_batch - 1) / micro_batch;
-  const std::vector<BlockCost> costs = MeasureBlocks(task.on_host());
+  const std::vector<BlockCost> costs =
+      MeasureBlocks(task, {job.device.is_cpu() ? job.device : MetaGpu(), job.precision});
 
   std::string text = absl::StrFormat(
       "Rank 0, over %d steps of %d samples. A step's FLOPs are three times those of its forward pass.\n\n%-44s %14s "
@@ -111,6 +114,7 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
                         "%.1f that a large matrix product reaches here.\n",
                         Operators(timeline), FormatBytes(usage.ru_maxrss * 1024), 100 * rate / peak, rate / 1e9,
                         peak / 1e9);
+  if (job.device.is_cuda()) absl::StrAppend(&text, "Peak memory of the GPU: ", FormatBytes(device_peak), ".\n");
   return text;
 }
 

@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/base/timeline.h"
+#include "dalle2/meta/meta_gpu.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"
 #include "dalle2/training/whole_batch.h"
@@ -33,18 +34,14 @@ absl::StatusOr<std::unique_ptr<Stepper>> Stepper::Create(const Task& task, const
   const Mesh mesh = Mesh::Create(*job.group, shape, job.device);
   BlockRange blocks = {0, task.network.blocks().size()};
   if (shape.stages > 1) {
-    // Other processors may keep other bytes, and all ranks must make the same cuts.
-    const at::Tensor cuts = at::zeros({shape.stages + 1}, at::kLong);
-    if (job.group->rank() == 0) {
-      for (int64_t i = 1; const BlockRange& stage :
-                          CutStages(MeasureBlocks(task.on_host()), shape.stages, MicroBatchSize(config, shape)))
-        cuts[i++] = static_cast<int64_t>(stage.end);
+    // The costs come from shapes alone, so all ranks make the same cuts.
+    const std::vector<BlockRange> stages =
+        CutStages(MeasureBlocks(task, {MetaGpu()}), shape.stages, MicroBatchSize(config, shape));
+    blocks = stages[mesh.pipeline.rank()];
+    for (int stage = 1; stage < shape.stages; ++stage) {
+      LOG_IF(INFO, job.device != MetaGpu()) << "Pipeline stage " << stage + 1 << " begins with "
+                                            << task.network.blocks()[stages[stage].begin].name << ".";
     }
-    job.group->AllReduce(cuts)();
-    const auto cut = [&](int stage) { return static_cast<size_t>(cuts[stage].item<int64_t>()); };
-    blocks = {cut(mesh.pipeline.rank()), cut(mesh.pipeline.rank() + 1)};
-    for (int stage = 1; stage < shape.stages; ++stage)
-      LOG(INFO) << "Pipeline stage " << stage + 1 << " begins with " << task.network.blocks()[cut(stage)].name << ".";
   }
   std::vector<BucketPlan> plans =
       PlanBuckets(task.network, blocks, static_cast<int64_t>(parallel.bucket_mib() * (1 << 20)), shape.data);

@@ -41,8 +41,8 @@ struct Task {
   std::function<absl::Status(const Path& run_folder)> prepare_data;
   std::function<absl::StatusOr<Feed>(const Path& run_folder)> open_data;
 
-  // The same task, made anew for the host.
-  std::function<Task()> on_host;
+  // The same task, made anew for another device. Its parameters are its own.
+  std::function<Task(at::Device)> remake;
   // A batch of zeros, with the shapes that an encoded one has.
   std::function<TensorMap(int64_t samples)> blank_batch;
 
