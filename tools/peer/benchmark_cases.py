@@ -71,7 +71,8 @@ def prior_step(case: Case, device: str) -> Callable[[], object]:
     batch = {name: torch.randn(case.batch, dim, device=device) for name in ("text_embed", "image_embed")}
     if reads_text:
         batch["text_encodings"] = torch.randn(case.batch, ENCODINGS, dim, device=device)
-    return lambda: (trainer(**batch), trainer.update())
+    # The prior scales its image embeddings in place.
+    return lambda: (trainer(**batch | {"image_embed": batch["image_embed"].clone()}), trainer.update())
 
 
 def dalle_step(case: Case, device: str) -> Callable[[], object]:
