@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import platform
 import re
@@ -70,10 +71,10 @@ def write_clip(folder: Path, dim: int) -> None:
 
 
 class Ours:
-    def __init__(self, case: Case, work: Path, threads: int) -> None:
+    def __init__(self, case: Case, work: Path, threads: int, device: str) -> None:
         from recording import textproto
 
-        self.case, self.work, self.threads = case, work, threads
+        self.case, self.work, self.threads, self.on_gpu = case, work, threads, device == "cuda"
         random = np.random.default_rng(0)
         network, data = textproto(case.network), work / "data"
         config = f"train {{ global_batch_size: {case.batch} steps: 1000 }} log {{ every_steps: 1 }} "
@@ -115,19 +116,20 @@ class Ours:
             return self.train("--flops_profiler", "--max_steps=3", run=Path(run))
 
     def measure(self) -> tuple[float, float]:
-        """Seconds and MiB."""
+        """Seconds, and the peak MiB of the GPU if there is one, or else of the host. `sample` logs none of a GPU."""
         case, work = self.case, self.work
         if case.kind == "sampling":
             command = [f"{COMMANDS}/sample", f"--checkpoint={work}/trained", f"--image_embeds={work}/embeds.npy"]
             command += [f"--steps={SAMPLING_STEPS}", f"--cond_scale={GUIDANCE}", f"--out={work}/out.npy"]
             done = run_lines(command, self.threads)
-            return done.time_of("Wrote") - done.time_of("Running the"), done.peak_mib
+            return done.time_of("Wrote") - done.time_of("Running the"), math.nan if self.on_gpu else done.peak_mib
         with tempfile.TemporaryDirectory() as run:
             done = self.train(f"--max_steps={case.steps}", run=Path(run))
-            lines = (Path(run) / "metrics.jsonl").read_text().splitlines()[case.warm_up :]
+            steps = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+        peak_mib = max(step["peak_device_mib"] for step in steps) if self.on_gpu else done.peak_mib
         if case.kind == "start":
-            return done.time_of("step 1/"), done.peak_mib
-        return statistics.median(case.batch / json.loads(line)["samples_per_s"] for line in lines), done.peak_mib
+            return done.time_of("step 1/"), peak_mib
+        return statistics.median(case.batch / step["samples_per_s"] for step in steps[case.warm_up :]), peak_mib
 
 
 def spread(values: list[float], digits: int = 2) -> str:
@@ -152,11 +154,13 @@ def compare(name: str, ours: Ours, options: argparse.Namespace) -> Row:
     for _ in range(options.rounds):
         done = run_lines(original, options.threads)
         seconds = statistics.median(done.numbers(r"^seconds (.*)")[case.warm_up :])
-        rounds.append((*ours.measure(), done.time_of("seconds ") if case.kind == "start" else seconds, done.peak_mib))
+        (peak_mib,) = done.numbers(r"^device_mib (.*)") if ours.on_gpu else [done.peak_mib]
+        rounds.append((*ours.measure(), done.time_of("seconds ") if case.kind == "start" else seconds, peak_mib))
         print(name, "ours: {:.3f} s, {:.0f} MiB; theirs: {:.3f} s, {:.0f} MiB".format(*rounds[-1]), file=sys.stderr)
     our_s, our_mib, their_s, their_mib = map(statistics.median, zip(*rounds, strict=True))
     speed, memory = spread([r[2] / r[0] for r in rounds]), spread([r[1] / r[3] for r in rounds])
-    cells = f"{name} | {our_s:.2f} and {their_s:.2f} | {speed} | {our_mib:,.0f} and {their_mib:,.0f} | {memory}"
+    memory_cells = "not measured |" if math.isnan(our_mib) else f"{our_mib:,.0f} and {their_mib:,.0f} | {memory}"
+    cells = f"{name} | {our_s:.2f} and {their_s:.2f} | {speed} | {memory_cells}"
     if case.kind in ("sampling", "start"):
         return Row(cells)
     profile = ours.profile()
@@ -172,14 +176,15 @@ def print_table(rows: list[Row], options: argparse.Namespace) -> None:
     peak = max(row.peak for row in rows)
     print(f"fp32 on the {options.device} device, {options.threads} threads of {processor()}.", end=" ")
     print("Pairs are ours and theirs." + (f" A large matrix product reaches {peak:.0f} GFLOP/s." if peak else ""))
-    print("\n| Case | Seconds | Times as fast | Host's peak MiB | Share of their memory | Of the peak GFLOP/s |")
+    holder = "Device" if options.device == "cuda" else "Host"
+    print(f"\n| Case | Seconds | Times as fast | {holder}'s peak MiB | Share of their memory | Of the peak GFLOP/s |")
     print("|---|---|---|---|---|---|")
     for row in rows:
         print(f"| {row.cells} | {' and '.join(f'{rate / peak:.0%}' for rate in row.rates)} |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="`--null_gpu --help` describes the null GPU's counts.")
     parser.add_argument("cases", nargs="*", choices=list(CASES), help="default: all")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
@@ -191,7 +196,7 @@ def main() -> None:
     rows = []
     for name in options.cases or CASES:
         with tempfile.TemporaryDirectory() as work:
-            ours = Ours(CASES[name], Path(work), options.threads)
+            ours = Ours(CASES[name], Path(work), options.threads, options.device)
             if options.profile:
                 print("".join(line for _, line in ours.profile().lines))
             else:

@@ -113,6 +113,8 @@ def run_original(case: Case, device: str, counts: bool) -> None:
         take()
         torch.zeros((), device=device).item()
         print("\nseconds", time.perf_counter() - start, flush=True)
+    if device == "cuda":
+        print("device_mib", torch.cuda.max_memory_reserved() / 2**20)
 
 
 if __name__ == "__main__":
