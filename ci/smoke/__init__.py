@@ -1,0 +1,1 @@
+"""The GPU smoke test, which docs/gpu_smoke.md describes. It needs only Python's standard library."""
