@@ -70,6 +70,8 @@ c10::intrusive_ptr<c10d::Backend> MakeNcclBackend(const c10::intrusive_ptr<c10d:
   // On an error, c10d's own watchdog would abort the process and name no rank. torchrun asks it to, so these replace.
   setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0", /*replace=*/1);
   setenv("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0", /*replace=*/1);
+  // For its flight recorder, each rank would poll rank 0's store, and print a stack trace when rank 0 ends first.
+  setenv("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*replace=*/0);
   const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
   options->timeout = timeout;
   return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, world.rank, world.size, options);
