@@ -160,10 +160,11 @@ void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroB
   }
   bucket.gradients.Add(terms, micro_batch);
   if (block != bucket.plan.blocks.begin) return;
-  if (GradientSum::Rest rest = bucket.gradients.Send(micro_batch); rest.step) sums_.push_back(std::move(rest));
-  // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce.
+  // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce. So the last one is finished
+  // before this one takes its buffers.
   const bool in_place = options_.zero_stage == 0 && !options_.bitwise && !options_.in_16_bits;
-  while (!in_place && sums_.size() > 1) Advance();
+  if (!in_place && !sums_.empty()) Advance();
+  if (GradientSum::Rest rest = bucket.gradients.Send(micro_batch); rest.step) sums_.push_back(std::move(rest));
 }
 
 void ParameterStore::Advance() {
