@@ -44,7 +44,8 @@ Kernel* KernelOf(const void* stub) {
 cudaError_t Launch(void* kernel, dim3 grid, dim3 block) {
   const size_t threads = size_t{block.x} * block.y * block.z;
   const bool block_fits = threads > 0 && threads <= 1024 && block.z <= 64;
-  const bool grid_fits = std::min({grid.x, grid.y, grid.z}) > 0 && grid.x <= INT32_MAX && std::max(grid.y, grid.z) <= 65535;
+  const bool grid_fits =
+      std::min({grid.x, grid.y, grid.z}) > 0 && grid.x <= INT32_MAX && std::max(grid.y, grid.z) <= 65535;
   if (!block_fits || !grid_fits) return Fail(cudaErrorInvalidConfiguration);
   ++static_cast<Kernel*>(kernel)->launches;
   static_cast<Kernel*>(kernel)->blocks += int64_t{grid.x} * grid.y * grid.z;

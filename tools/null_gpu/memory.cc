@@ -58,12 +58,14 @@ std::string PlaceOf(const void* pointer) {
   return Find(Global<Memory>().pinned, pointer) == nullptr ? "pageable" : "pinned";
 }
 
-// With NULL_GPU_ONES=1, a bool reads as true and a float as NULL_GPU_FLOAT, for hosts that test what they read.
+// With NULL_GPU_ONES=1, one bool reads as true, and one or four floats as NULL_GPU_FLOAT. That is for hosts that test
+// what they read, or divide by it as an offloaded optimizer does.
 void ReadFromDevice(void* to, size_t bytes) {
   static const bool ones = Setting("NULL_GPU_ONES", 0) != 0;
   static const auto number = static_cast<float>(Setting("NULL_GPU_FLOAT", 1));
   memset(to, ones && bytes == sizeof(bool) ? 1 : 0, bytes);
-  if (ones && bytes == sizeof number) memcpy(to, &number, bytes);
+  const bool floats = bytes == sizeof number || bytes == 4 * sizeof number;
+  if (ones && floats) std::fill_n(static_cast<float*>(to), bytes / sizeof number, number);
 }
 
 }  // namespace
