@@ -45,7 +45,7 @@ def parse_options() -> argparse.Namespace:
     stand_in = parser.add_argument_group("rehearsals, which never pass").add_mutually_exclusive_group()
     stand_in.add_argument("--cpu", action="store_true", help="the CPU stands in for the GPU")
     stand_in.add_argument("--null_gpu", type=Path, metavar="LIBRARY", help="libnull_gpu.so stands in for it")
-    add("--full_size", action="store_true", help="in a rehearsal, use the full-size models and Inductor too")
+    add("--full_size", action="store_true", help="in a rehearsal, use the full-size models")
     add("dalle2", nargs=argparse.REMAINDER, metavar="COMMAND...", help="the command that stands for `dalle2`")
     options = parser.parse_args()
     try:
@@ -83,7 +83,9 @@ def make_table(options: argparse.Namespace, target: Target) -> Table:
         f"The pictures are {target.pictures or 'the built-in shapes'}.",
     ]
     if target.scaled_down:
-        notes.append("Scaled-down models stand in for the full-size ones, and torch.compile generates no kernels.")
+        notes.append("Scaled-down models stand in for the full-size ones.")
+    if target.compile_backend != "inductor":
+        notes.append(f"torch.compile uses {target.compile_backend}, which makes no kernels.")
     if left_out := [part.name for part in parts.PARTS if part not in options.parts]:
         notes.append(f"These parts were not selected: {', '.join(left_out)}.")
     return Table(options.out / "table.md", rehearsal, notes)

@@ -41,8 +41,8 @@ class Target:
 
     @property
     def compile_backend(self) -> str:
-        """aot_eager traces both passes as Inductor does, but spends no minutes on making kernels."""
-        return "aot_eager" if self.scaled_down else "inductor"
+        """aot_eager traces both passes as Inductor does, but makes no kernels. Triton's would need a real driver."""
+        return "aot_eager" if self.scaled_down or self.device == "null_gpu" else "inductor"
 
     @property
     def variables(self) -> dict[str, str]:
