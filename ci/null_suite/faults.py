@@ -1,0 +1,86 @@
+"""The null GPU's NCCL waits and compares as it claims to, and a job names the rank whose GPU or NCCL fails."""
+
+import functools
+import socket
+import subprocess
+import sys
+
+from smoke.commands import require
+from smoke.families import DECODER
+
+from null_suite.runner import Checks, Runner
+
+# One rank of two: it joins, queues an all-reduce of COUNT floats unless that is 0, and waits for its stream.
+_RANK = """
+import ctypes, sys, time
+gpu, rank, count = ctypes.CDLL(sys.argv[1]), int(sys.argv[2]), ctypes.c_size_t(int(sys.argv[3]))
+class Id(ctypes.Structure):
+    _fields_ = [("text", ctypes.c_char * 128)]
+group, data = ctypes.c_void_p(), ctypes.c_void_p()
+gpu.cudaMalloc(ctypes.byref(data), ctypes.c_size_t(1024))
+gpu.ncclCommInitRank(ctypes.byref(group), 2, Id(b"test"), rank)
+print("joined", flush=True)
+if count.value:
+    gpu.ncclAllReduce(data, data, count, 7, 0, group, None)
+    print("queued", flush=True)
+    gpu.cudaStreamSynchronize(None)
+    print("finished", flush=True)
+"""
+
+
+def first_rank_says(runner: Runner, *counts: int) -> str:
+    """Starts a rank for each count, and gives them three seconds."""
+    folder = runner.new_path()
+    folder.mkdir()
+    ranks = [
+        subprocess.Popen(
+            ["timeout", "3", sys.executable, "-c", _RANK, runner.library, str(rank), str(count)],
+            env={"TMPDIR": str(folder), "PATH": "/usr/bin:/bin"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+        )
+        for rank, count in enumerate(counts)
+    ]
+    outputs = [rank.communicate()[0] for rank in ranks]
+    return outputs[0]
+
+
+def nccl_waits_and_compares(runner: Runner) -> str:
+    require("finished" in first_rank_says(runner, 4, 4), "Two equal all-reduces did not finish.")
+    require("joined" not in first_rank_says(runner, 4), "A communicator was made without its second rank.")
+    alone = first_rank_says(runner, 4, 0)
+    require(
+        "queued" in alone and "finished" not in alone, "An all-reduce that no peer joined must block only its stream."
+    )
+    require("calls differ" in first_rank_says(runner, 4, 5), "All-reduces of different sizes met without an error.")
+    return ""
+
+
+def names_the_rank(runner: Runner, variable: str, rank: int, expected: str, *layout: str) -> str:
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "--nproc=4", *layout]
+    # torchrun sets the last of these, with which c10d would abort.
+    variables = {variable: str(rank), "NULL_GPU_FAULT_AFTER": "40", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    overrides = ["train.device=cuda", "train.steps=1000", "parallel.timeout_s=15"]
+    output = runner.run("train", *flags, *overrides, status=1, variables=variables).output
+    message = expected.format(f"rank {rank} on {socket.gethostname()}")
+    require(message in output, f"The output lacks {message!r}, and ends: {output[-600:]}")
+    require("Aborted" not in output, "A rank aborted.")
+    return ""
+
+
+def fails_without_a_stack_trace(runner: Runner) -> str:
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "--nproc=4"]
+    output = runner.run("train", *flags, "train.init_from=/none", "train.device=cuda", status=2).output
+    require("train.init_from" in output and "frame #" not in output, f"The output ends: {output[-600:]}")
+    return ""
+
+
+def checks(runner: Runner) -> Checks:
+    yield "the null GPU's NCCL waits for peers and compares calls", functools.partial(nccl_waits_and_compares, runner)
+    stuck = functools.partial(names_the_rank, runner, "NULL_GPU_STALL_RANK", 2, "{} is alive, but its GPU is stuck")
+    yield "a stuck GPU is named", stuck
+    yield "a stuck GPU is named in a pipeline", functools.partial(stuck, "parallel.pipeline_stages=4")
+    failed = functools.partial(names_the_rank, runner, "NULL_GPU_FAIL_RANK", 1, "NCCL has failed for {}")
+    yield "an error of NCCL is named", functools.partial(failed, "parallel.zero_stage=3")
+    yield "bad input shows no stack trace", functools.partial(fails_without_a_stack_trace, runner)
