@@ -29,7 +29,7 @@ def output_of(*command: str | Path) -> str:
 
 
 def install(build: str, folder: Path) -> tuple[list[str], Path]:
-    """Builds a package and unpacks it as a user would. Returns the command that stands for `dalle2`, and the null GPU."""
+    """Builds a package and unpacks it as a user would. Returns its `dalle2` command, and the null GPU."""
     package = "//containers:tarball" if build == "cuda" else "//containers:wheel"
     output_of("tools/bazel", "build", f"--config={build}", package, "//tools/null_gpu")
     library = Path(shutil.copy("bazel-bin/tools/null_gpu/libnull_gpu.so", folder))
