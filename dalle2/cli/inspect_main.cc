@@ -118,6 +118,8 @@ absl::StatusOr<Description> SurveyAll(const Collection& collection, int threads)
     report["skipped"][kind] = tally.count;
     report["skipped_names"][kind] = tally.first;
   }
+  if (const int64_t count = collection.context->skipped.Undecodable().count; count > 0)
+    report["undecodable_captions"] = count;
   report.update({{"threads", threads},
                  {"samples_per_s", std::round(static_cast<double>(survey.samples) * 10 / survey.seconds) / 10}});
   return report;

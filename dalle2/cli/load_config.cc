@@ -107,8 +107,7 @@ absl::StatusOr<std::string> ReadConfigText(const Path& file) {
   DecodedText decoded = DecodeText(bytes);
   if (absl::StrContains(decoded.text, '\0'))
     return BadInput(file.string(), " is not text. Give a config, saved as UTF-8.");
-  LOG_IF(WARNING, !decoded.guess.empty())
-      << file.string() << " is not Unicode, and is read as " << decoded.guess << ".";
+  LOG_IF(WARNING, decoded.errors > 0) << file.string() << " has bytes that are not UTF-8. Save it as UTF-8.";
   return std::move(decoded.text);
 }
 

@@ -1,6 +1,7 @@
 #include <array>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -115,13 +116,19 @@ absl::Status Override(Strings overrides, Chain& chain, Config& own) {
 }
 
 absl::StatusOr<Strings> Prompts() {
-  if (FLAGS_prompts.empty()) return FLAGS_prompt.empty() ? Strings() : Strings{DecodeText(FLAGS_prompt).text};
+  if (FLAGS_prompts.empty()) {
+    if (FLAGS_prompt.empty()) return Strings();
+    const DecodedText decoded = DecodeText(FLAGS_prompt);
+    LOG_IF(WARNING, decoded.errors > 0) << "--prompt has bytes that are not UTF-8. Use a UTF-8 terminal.";
+    return Strings{decoded.text};
+  }
   if (!FLAGS_prompt.empty()) return BadInput("give --prompt or --prompts, and not both.");
   const absl::StatusOr<std::string> bytes = ReadFile(FLAGS_prompts);
   RETURN_IF_ERROR(At("--prompts", bytes.status()));
   const DecodedText decoded = DecodeText(*bytes);
-  LOG_IF(WARNING, !decoded.guess.empty())
-      << FLAGS_prompts << " is not Unicode, and is read as " << decoded.guess << ".";
+  if (absl::StrContains(decoded.text, '\0'))
+    return BadInput("--prompts: ", FLAGS_prompts, " is not UTF-8. Save it as UTF-8.");
+  LOG_IF(WARNING, decoded.errors > 0) << FLAGS_prompts << " has bytes that are not UTF-8. Save it as UTF-8.";
   const std::vector<std::string_view> lines = SplitLines(decoded.text);
   if (lines.empty()) return BadInput("--prompts: ", FLAGS_prompts, " is empty. Write a prompt on each line.");
   return Strings(lines.begin(), lines.end());

@@ -50,10 +50,23 @@ std::optional<std::string> CaptionIn(const nlohmann::json& object, const DataCon
 }
 
 std::string DecodeCaptions(std::string_view bytes, std::string_view place, const DataContext& context) {
-  DecodedText decoded = DecodeText(bytes, context.config.captions().encoding());
-  if (!decoded.guess.empty() && !context.config.captions().has_encoding()) {
-    context.skipped.Remark(absl::StrCat(place, " is not Unicode, and is read as ", decoded.guess,
-                                        ". data.captions.encoding names another."));
+  const std::string& encoding = context.config.captions().encoding();
+  DecodedText decoded = DecodeText(bytes, encoding);
+  // UTF-16 with no byte order mark may be valid UTF-8, but it is full of NULs, which no caption has.
+  if (decoded.errors > 0 || absl::StrContains(decoded.text, '\0')) {
+    context.skipped.NoteUndecodable(absl::StrCat(place, " has bytes that are not ",
+                                                 encoding.empty() ? "UTF-8" : encoding,
+                                                 ". Set data.captions.encoding to its encoding, such as windows-1252"));
+  }
+  return std::move(decoded.text);
+}
+
+std::string DecodeParquetCaption(std::string_view bytes, std::string_view place, const DataContext& context) {
+  DecodedText decoded = DecodeText(bytes, "UTF-8");
+  if (decoded.errors > 0) {
+    context.skipped.NoteUndecodable(absl::StrCat(
+        place,
+        " has bytes that are not UTF-8. Write the Parquet file again in UTF-8: data.captions.encoding does not apply"));
   }
   return std::move(decoded.text);
 }

@@ -18,8 +18,12 @@ std::vector<std::string> CaptionColumns(const DataConfig::Captions& config);
 // The caption in a JSON object. A list of tags is joined by commas, and any other list gives a caption on each line.
 std::optional<std::string> CaptionIn(const nlohmann::json& object, const DataConfig::Captions& config);
 
-// UTF-8, with a warning that names `place` if the encoding had to be guessed.
+// Decodes a caption file or a table in data.captions.encoding. If some bytes do not decode, the text is still returned,
+// and `place` is noted in the context's log.
 std::string DecodeCaptions(std::string_view bytes, std::string_view place, const DataContext& context);
+
+// The same for a cell of a Parquet file, which is UTF-8 whatever the config says.
+std::string DecodeParquetCaption(std::string_view bytes, std::string_view place, const DataContext& context);
 
 // One line of text. With a seed it draws a line, and shuffles and drops tags, as the config says.
 std::string ChooseCaption(const Record& record, const DataConfig::Captions& config, std::optional<uint64_t> seed);

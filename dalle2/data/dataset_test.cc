@@ -201,6 +201,17 @@ TEST_F(FaultTest, ACutEmbeddingFileLosesItsLastRows) {
   ExpectSkipped(whole_shard, "img_emb_00001.npy");
 }
 
+TEST_F(FaultTest, ReadingAheadDoesNotChangeTheStepAtWhichTooManySkipsStopTheRun) {
+  Put(set.npy(1), "");
+  for (const char* prefetch : {"prefetch=1", "prefetch=64"}) {
+    ASSERT_OK_AND_ASSIGN(const auto dataset, Open(set, {prefetch, "lanes=1"}));
+    ASSERT_OK_AND_ASSIGN(const auto source, dataset->Open({.global_batch = 16, .threads = 2}));
+    // A batch is an epoch, which reads 24 samples and skips 8. The 42nd passes a thousand.
+    for (int batch = 1; batch < 42; ++batch) ASSERT_OK(source->Next().status()) << prefetch << ", batch " << batch;
+    EXPECT_THAT(source->Next(), IsBadInput("336 of the 1,008 samples")) << prefetch;
+  }
+}
+
 TEST_F(FaultTest, ZeroAndNanEmbeddingsAreSkipped) {
   std::vector<float> values = set.EmbeddingsOf(1);
   values[2 * ShardSet::kEmbedDim + 10] = 0;

@@ -18,7 +18,7 @@
 namespace dalle2 {
 namespace {
 
-constexpr uint64_t kFormat = Hash(1, "dalle2 folder index");
+constexpr uint64_t kFormat = Hash(2, "dalle2 folder index");
 
 struct Header {
   uint64_t format;
@@ -27,6 +27,7 @@ struct Header {
   uint64_t pictures;
   uint64_t watched;
   uint64_t unmatched;
+  uint64_t undecodable;
   uint64_t text;
 };
 
@@ -61,18 +62,25 @@ FolderIndex::FolderIndex(FolderScan scan) {
   pictures_ = owned->pictures;
   watched_ = owned->watched;
   unmatched_ = owned->unmatched;
+  undecodable_ = owned->undecodable;
   text_ = owned->text;
   for (const FolderScan::Picture& picture : pictures_)
     fingerprint_ = Hash(fingerprint_, std::bit_cast<uint64_t>(picture.place));
 }
 
 absl::Status FolderIndex::Write(const Path& path) const {
-  Header header = {kFormat, 0, fingerprint_, pictures_.size(), watched_.size(), unmatched_.size(), text_.size()};
-  const std::array parts = {BytesOf(std::span<const Header>(&header, 1)), BytesOf(pictures_), BytesOf(watched_),
-                            BytesOf(unmatched_), BytesOf(text_)};
+  Header header = {
+      kFormat,     0, fingerprint_, pictures_.size(), watched_.size(), unmatched_.size(), undecodable_.size(),
+      text_.size()};
+  const std::array parts = {BytesOf(std::span<const Header>(&header, 1)),
+                            BytesOf(pictures_),
+                            BytesOf(watched_),
+                            BytesOf(unmatched_),
+                            BytesOf(undecodable_),
+                            BytesOf(text_)};
   uint32_t checksum = 0;
   for (const std::string_view part :
-       {parts[0].substr(offsetof(Header, fingerprint)), parts[1], parts[2], parts[3], parts[4]}) {
+       {parts[0].substr(offsetof(Header, fingerprint)), parts[1], parts[2], parts[3], parts[4], parts[5]}) {
     checksum = crc32c::Extend(checksum, reinterpret_cast<const uint8_t*>(part.data()), part.size());
   }
   header.checksum = checksum;
@@ -99,6 +107,7 @@ std::optional<FolderIndex> FolderIndex::Map(const Path& path) {
   TakeSpan(at, header.pictures, index.pictures_);
   TakeSpan(at, header.watched, index.watched_);
   TakeSpan(at, header.unmatched, index.unmatched_);
+  TakeSpan(at, header.undecodable, index.undecodable_);
   TakeSpan(at, header.text, index.text_);
   return index;
 }
@@ -119,7 +128,11 @@ absl::StatusOr<FolderIndex> FolderIndex::Open(const Url& root, const DataContext
   // Nothing tells that a bucket has changed, so it is listed at each start.
   const absl::StatusOr<File> lock = root.is_local() ? WaitForLock(path.string() + ".lock") : absl::CancelledError();
   if (std::optional<FolderIndex> kept = Find(root, context)) return *std::move(kept);
+  const size_t earlier_faults = context.skipped.Undecodable().first.size();
   ASSIGN_OR_RETURN(FolderScan scan, ScanFolder(root, context));
+  // Later commands read the index and not the tables, and must give the same warnings.
+  const std::vector<std::string> faults = context.skipped.Undecodable().first;
+  for (size_t i = earlier_faults; i < faults.size(); ++i) scan.undecodable.push_back(scan.Add(faults[i]));
   FolderIndex index(std::move(scan));
   if (!root.is_local() || index.pictures_.empty()) return index;
   if (const absl::Status written = lock.ok() ? index.Write(path) : lock.status(); !written.ok()) {

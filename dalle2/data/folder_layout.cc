@@ -41,6 +41,7 @@ class FolderLayout : public Layout {
   absl::Status Check() const override {
     for (const uint64_t row : index_.unmatched())
       context_.skipped.Note("rows with no picture", absl::StrCat(index_.Text(row), ": there is no such picture"));
+    for (const uint64_t warning : index_.undecodable()) context_.skipped.NoteUndecodable(index_.Text(warning));
     const auto captioned = [](const Picture& picture) { return picture.caption != FolderScan::kNone; };
     if (!spec_.always_tokens || spec_.optional_captions || std::ranges::any_of(index_.pictures(), captioned))
       return absl::OkStatus();

@@ -34,9 +34,10 @@ struct FolderScan {
   std::string_view At(uint64_t offset) const { return &text[offset]; }
 
   std::string text;
-  std::vector<Picture> pictures;    // By place.
-  std::vector<Watched> watched;     // The folders come first.
-  std::vector<uint64_t> unmatched;  // Rows of tables that name no picture.
+  std::vector<Picture> pictures;      // By place.
+  std::vector<Watched> watched;       // The folders come first.
+  std::vector<uint64_t> unmatched;    // Rows of tables that name no picture.
+  std::vector<uint64_t> undecodable;  // Warnings about tables with bytes that do not decode.
 };
 
 // Changes when the file or the folder does. 0 if that cannot be told.

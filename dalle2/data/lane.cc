@@ -30,10 +30,12 @@ void Lane::ReadAhead() {
 }
 
 absl::StatusOr<Lane::Pick> Lane::Take() {
+  SkipCount skips;
   while (window_ == nullptr || cursor_.taken() == std::ssize(window_->records)) {
     if (window_ != nullptr) cursor_.set_taken(0);
     ASSIGN_OR_RETURN(window_, next_.get());
     ReadAhead();
+    skips.Add(window_->skips);
     cursor_.set_shard(window_->shard);
     cursor_.set_sample(window_->sample);
     if (cursor_.taken() > std::ssize(window_->records)) {
@@ -42,7 +44,7 @@ absl::StatusOr<Lane::Pick> Lane::Take() {
     }
   }
   cursor_.set_taken(cursor_.taken() + 1);
-  return Pick{window_, static_cast<size_t>(cursor_.taken() - 1)};
+  return Pick{window_, static_cast<size_t>(cursor_.taken() - 1), skips};
 }
 
 int64_t Lane::Epoch(int64_t shard) const { return (shard * plan_.lanes + index_) / std::ssize(plan_.shards); }
@@ -67,6 +69,7 @@ absl::StatusOr<bool> Lane::IsUsable(const Record& record) const {
 }
 
 Lane::WindowResult Lane::ReadWindow() {
+  const SkipCounter counter;
   Window window = {.shard = shard_, .sample = sample_};
   for (int64_t bytes = 0; std::ssize(window.records) < plan_.window_samples && bytes < plan_.window_bytes;) {
     if (reader_ == nullptr) {
@@ -81,6 +84,12 @@ Lane::WindowResult Lane::ReadWindow() {
       ++shard_;
       // A window that spanned epochs could put a sample into one batch twice.
       if (!window.records.empty() && Epoch(shard_) != Epoch(shard_ - 1)) break;
+      // Data of which nothing is usable fails here, before all of it has been read in vain.
+      if (window.records.empty() && shard_ - window.shard > 1) {
+        SkipCount skips = skips_;
+        skips.Add(counter.count());
+        RETURN_IF_ERROR(plan_.context->skipped.CheckShare(skips, plan_.context->config.max_skipped_share()));
+      }
       // After this many, each shard has been tried, but for odds of e^-30.
       if (window.records.empty() && shard_ - window.shard > 30 * std::ssize(plan_.shards)) {
         return BadInput("data.url has no usable sample. Skipped: ", plan_.context->skipped.Summary());
@@ -88,13 +97,14 @@ Lane::WindowResult Lane::ReadWindow() {
       continue;
     }
     if (window.records.empty()) {
-      RETURN_IF_ERROR(plan_.context->skipped.CheckShare(plan_.context->config.max_skipped_share()));
       ASSIGN_OR_RETURN(const bool usable, IsUsable(*record));
       if (!usable) continue;
     }
     bytes += record->bytes();
     window.records.push_back(*std::move(record));
   }
+  window.skips = counter.count();
+  skips_.Add(window.skips);
   if (plan_.shuffle) Shuffle(window.records, Hash(Hash(Hash(plan_.seed, index_), window.shard), window.sample));
   return std::make_shared<const Window>(std::move(window));
 }

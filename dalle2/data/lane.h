@@ -1,7 +1,16 @@
-// A stream cannot seek, so shards are read in a fixed number of lanes, and a rank reads the lanes that feed it.
+// A lane is one endless, shuffled stream of samples. A tar stream cannot seek, so a run reads its shards in a fixed
+// number of lanes, whatever the number of ranks, and a rank reads only the lanes that fill its rows of the batch.
 //
 // Each epoch is a permutation of the shards. The epochs are put end to end, and dealt out to the lanes like cards.
-// A lane reads its shards in windows, and hands each window out in a shuffled order.
+// A lane reads its shards in windows, which are its shuffle buffers, and hands each window out in a shuffled order.
+//
+// Protocol:
+//   1. The constructor starts to read the window at the cursor, on the executor.
+//   2. One thread calls Take() for each sample. When a window is used up, Take() waits for the next one, and starts to
+//      read the one after that. At most one ReadWindow() runs at a time.
+//   3. After any Take(), cursor() names the window's first record and how many samples were taken from the window.
+//      A lane that is made from this cursor goes on with the same samples.
+// Errors and skipped samples count only when their window is taken, so reading ahead never decides whether a run stops.
 #pragma once
 
 #include <cstdint>
@@ -42,6 +51,7 @@ struct Window {
   int64_t shard;  // Where it starts, as in DataCursor.Lane.
   int64_t sample;
   std::vector<Record> records;  // At least one of them can be used.
+  SkipCount skips;              // While it was read. Images that fail to decode are found later.
 };
 
 class Lane {
@@ -49,6 +59,7 @@ class Lane {
   struct Pick {
     std::shared_ptr<const Window> window;
     size_t index;
+    SkipCount skips;  // Those of the windows that this pick opened.
   };
   using Executor = std::function<void(std::function<void()>)>;
 
@@ -77,6 +88,7 @@ class Lane {
   // Where reading stands. Only ReadWindow touches these.
   int64_t shard_;
   int64_t sample_;
+  SkipCount skips_;  // Of all earlier windows.
   std::unique_ptr<ShardReader> reader_;
 };
 

@@ -57,15 +57,18 @@ class LaneSource : public Source {
       queue_.pop_front();
     }
     // From the last, so that this thread wakes once.
-    for (auto& slot : std::views::reverse(pending->slots)) RETURN_IF_ERROR(slot.get());
-    if (reading_.training) RETURN_IF_ERROR(context_.skipped.CheckShare(context_.config.max_skipped_share()));
+    for (auto& slot : std::views::reverse(pending->slots)) {
+      ASSIGN_OR_RETURN(const SkipCount skips, slot.get());
+      skips_.Add(skips);
+    }
+    if (reading_.training) RETURN_IF_ERROR(context_.skipped.CheckShare(skips_, context_.config.max_skipped_share()));
     return std::move(pending->batch);
   }
 
  private:
   struct Pending {
     Batch batch;
-    std::vector<std::future<absl::Status>> slots;
+    std::vector<std::future<absl::StatusOr<SkipCount>>> slots;
   };
 
   void PickBatches() {
@@ -114,7 +117,7 @@ class LaneSource : public Source {
       ASSIGN_OR_RETURN(const Lane::Pick pick, lane->second.Take());
       const int64_t row = slot - first_slot_;
       if (row < 0 || row >= share_) continue;
-      const auto task = std::make_shared<std::packaged_task<absl::Status()>>(
+      const auto task = std::make_shared<std::packaged_task<absl::StatusOr<SkipCount>()>>(
           [this, pick, ordinal, tensors, row] { return Fill(pick, ordinal, *tensors, row); });
       pending.slots.push_back(task->get_future());
       decoders_.run([task] { (*task)(); });
@@ -127,14 +130,20 @@ class LaneSource : public Source {
 
   // A picture that fails to decode gives its slot to a sample from the far side of its window. Closing the gap instead
   // would move all later samples, and each rank would have to decode the other ranks' pictures to know its own.
-  absl::Status Fill(const Lane::Pick& pick, int64_t ordinal, const TensorMap& tensors, int64_t row) const {
+  // Returns what was read and skipped for this slot.
+  absl::StatusOr<SkipCount> Fill(const Lane::Pick& pick, int64_t ordinal, const TensorMap& tensors, int64_t row) const {
     const std::vector<Record>& records = pick.window->records;
     const auto seed = reading_.training ? std::optional(Hash(Hash(plans_[0].seed, "augment"), ordinal)) : std::nullopt;
-    // Damage may lie outside the centre that was tried when the window was read, so the last round takes the centre.
+    const SkipCounter counter;
     for (size_t attempt = 0; attempt <= 2 * records.size(); ++attempt) {
       const size_t index = attempt == 0 ? pick.index : (pick.index + records.size() / 2 + attempt - 1) % records.size();
-      ASSIGN_OR_RETURN(const auto facts, FillRow(records[index], spec_, context_, attempt <= records.size() ? seed : std::nullopt, tensors, row));
-      if (facts) return absl::OkStatus();
+      // Damage may lie outside the centre that was tried when the window was read, so the last round takes the centre.
+      const std::optional<uint64_t> augment = attempt <= records.size() ? seed : std::nullopt;
+      ASSIGN_OR_RETURN(const auto facts, FillRow(records[index], spec_, context_, augment, tensors, row));
+      if (!facts) continue;
+      SkipCount skips = pick.skips;
+      skips.Add(counter.count());
+      return skips;
     }
     return BadInput("files of data.url went away while they were read. Skipped: ", context_.skipped.Summary());
   }
@@ -146,6 +155,7 @@ class LaneSource : public Source {
   const int64_t share_;
   const int64_t first_slot_;
   std::map<int, Lane> lanes_;
+  SkipCount skips_;  // Of the batches that Next() has returned.
 
   absl::Mutex mutex_;
   std::deque<absl::StatusOr<Pending>> queue_ ABSL_GUARDED_BY(mutex_);

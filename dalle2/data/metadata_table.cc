@@ -176,7 +176,11 @@ absl::Status ReadParquet(const Url& url, const DataContext& context, const Visit
     return At(url.Shown(), NoColumn(!files.has_column(), context.config.captions()));
   ASSIGN_OR_RETURN(const Strings names, files.Read(0, files.rows()));
   ASSIGN_OR_RETURN(const Strings texts, captions.Read(0, files.rows()));
-  for (size_t i = 0; i < names.size(); ++i) visit(names[i], absl::StrJoin(SplitLines(DecodeText(texts[i]).text), " "));
+  const std::string place = url.Shown();
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::string caption = DecodeParquetCaption(texts[i], place, context);
+    visit(names[i], absl::StrJoin(SplitLines(caption), " "));
+  }
   return absl::OkStatus();
 }
 

@@ -60,7 +60,8 @@ class RowReader : public ShardReader {
       Record record = {.key = absl::StrCat(row_), .name = absl::StrCat("row ", row_, " of ", files_.image)};
       ++row_;
       context_.skipped.CountRead();
-      if (!block_captions_.empty()) record.caption = DecodeCaptions(block_captions_[index], record.name, context_);
+      if (!block_captions_.empty())
+        record.caption = DecodeParquetCaption(block_captions_[index], record.name, context_);
       if (!CopyRow(block_image_, index, spec_.image_embed_dim, record.image_embed) ||
           !CopyRow(block_text_, index, spec_.text_embed_dim, record.text_embed)) {
         context_.Skip(record, "missing embeddings", "that file, or the one of its text, is cut short");

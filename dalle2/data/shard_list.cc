@@ -45,6 +45,7 @@ Urls WithGapsFilled(const Urls& found) {
 absl::StatusOr<Urls> ReadList(const Url& list, const Storage& storage) {
   ASSIGN_OR_RETURN(const std::string bytes, storage.Read(list, 0, 1 << 30));
   const std::string text = DecodeText(bytes).text;
+  if (absl::StrContains(text, '\0')) return BadInput(list, " is not UTF-8. Save it as UTF-8.");
   Urls urls;
   for (const std::string_view line : SplitLines(text)) {
     if (line.starts_with('#')) continue;

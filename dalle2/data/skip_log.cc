@@ -1,5 +1,7 @@
 #include "dalle2/data/skip_log.h"
 
+#include <bit>
+
 #include "absl/strings/str_join.h"
 #include "absl/synchronization/mutex.h"
 #include "dalle2/base/hash.h"
@@ -13,6 +15,8 @@ namespace {
 
 constexpr int64_t kWarnings = 5;
 
+thread_local SkipCount count_of_this_thread;
+
 // A file's name is anyone's bytes.
 std::string Printable(std::string_view fault) {
   std::string text = ToUtf8(ToCodePoints(CutText(fault, 2000)));
@@ -22,27 +26,53 @@ std::string Printable(std::string_view fault) {
 
 }  // namespace
 
-void SkipLog::Note(std::string_view kind, std::string_view fault) {
+SkipCounter::SkipCounter() : start_(count_of_this_thread) {}
+
+SkipCount SkipCounter::count() const {
+  return {count_of_this_thread.read - start_.read, count_of_this_thread.skipped - start_.skipped};
+}
+
+bool SkipLog::AddIfNew(std::string_view kind, std::string_view fault, Tally& tally) {
   constexpr size_t kMostRemembered = 1 << 22;
-  ++skipped_;
-  const uint64_t hash = Hash(0, fault);
-  const absl::MutexLock lock(mutex_);
-  if (seen_.contains(hash)) return;
+  const uint64_t hash = Hash(Hash(0, kind), fault);
+  if (seen_.contains(hash)) return false;
   if (seen_.size() < kMostRemembered) seen_.insert(hash);
-  Tally& tally = tallies_[std::string(kind)];
   if (++tally.count <= 1000) tally.first.push_back(Printable(fault));
-  if (tally.count > kWarnings) return;
+  return true;
+}
+
+void SkipLog::Note(std::string_view kind, std::string_view fault) {
+  ++skipped_;
+  ++count_of_this_thread.skipped;
+  const absl::MutexLock lock(mutex_);
+  Tally& tally = tallies_[std::string(kind)];
+  if (!AddIfNew(kind, fault, tally) || tally.count > kWarnings) return;
   LOG(WARNING) << "skipping " << tally.first.back()
                << (tally.count == kWarnings ? absl::StrCat(". Further ", kind, " are only counted.") : ".");
 }
 
-void SkipLog::Remark(std::string_view text) {
-  if (++remarks_ <= kWarnings) LOG(WARNING) << Printable(text);
+void SkipLog::NoteUndecodable(std::string_view fault) {
+  const absl::MutexLock lock(mutex_);
+  if (!AddIfNew("undecodable captions", fault, undecodable_)) return;
+  const int64_t count = undecodable_.count;
+  if (count > kWarnings && !std::has_single_bit(static_cast<uint64_t>(count))) return;
+  LOG(WARNING) << Printable(fault) << ". The samples are kept. Such captions and tables so far: " << WithCommas(count)
+               << ".";
 }
 
-absl::Status SkipLog::CheckShare(double most) const {
-  const int64_t skipped = skipped_;
-  const int64_t read = std::max<int64_t>(read_, skipped);
+void SkipLog::CountRead() {
+  ++read_;
+  ++count_of_this_thread.read;
+}
+
+SkipLog::Tally SkipLog::Undecodable() const {
+  const absl::MutexLock lock(mutex_);
+  return undecodable_;
+}
+
+absl::Status SkipLog::CheckShare(const SkipCount& count, double most) const {
+  const int64_t skipped = count.skipped;
+  const int64_t read = std::max(count.read, skipped);
   if (read < 1000 || static_cast<double>(skipped) <= most * static_cast<double>(read)) return absl::OkStatus();
   return BadInput(
       WithCommas(skipped), " of the ", WithCommas(read), " samples that were read had to be skipped: ", Summary(),

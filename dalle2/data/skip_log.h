@@ -13,6 +13,31 @@
 
 namespace dalle2 {
 
+struct SkipCount {
+  int64_t read = 0;  // Samples, whether they were then used or skipped.
+  int64_t skipped = 0;
+
+  void Add(const SkipCount& other) {
+    read += other.read;
+    skipped += other.skipped;
+  }
+};
+
+// While it lives, it counts what its own thread reports to any SkipLog. A log's totals depend on how far other threads
+// have read ahead, but the count of one window or one batch is a function of the data, so decisions use this.
+class SkipCounter {
+ public:
+  SkipCounter();
+  SkipCounter(const SkipCounter&) = delete;
+  SkipCounter& operator=(const SkipCounter&) = delete;
+  ~SkipCounter() = default;
+
+  SkipCount count() const;
+
+ private:
+  SkipCount start_;
+};
+
 // Warns of the first few faults of each kind, and counts all. A fault that is met again in a later epoch is listed
 // once. Any thread may call it.
 class SkipLog {
@@ -24,24 +49,29 @@ class SkipLog {
 
   // `kind` is a plural, such as "unreadable pictures". `fault` names the place.
   void Note(std::string_view kind, std::string_view fault);
-  // Of a sample that is used all the same.
-  void Remark(std::string_view text);
+  // Notes captions with bytes that do not decode. Their samples are used all the same.
+  void NoteUndecodable(std::string_view fault);
 
   // Counts a sample that was read, whether it is then used or skipped.
-  void CountRead() { ++read_; }
-  // An error if more than this share of a thousand or more samples had to be skipped.
-  absl::Status CheckShare(double most) const;
+  void CountRead();
+  SkipCount total() const { return {read_, skipped_}; }
+  // An error if `count` has a thousand samples or more, and over the share `most` of them were skipped.
+  absl::Status CheckShare(const SkipCount& count, double most) const;
 
+  Tally Undecodable() const;
   std::map<std::string, Tally> Tallies() const;
   // "unreadable pictures: 3 (first: ...); ...", or "".
   std::string Summary() const;
 
  private:
+  // Adds the fault to the tally, and returns true, unless it has been met before.
+  bool AddIfNew(std::string_view kind, std::string_view fault, Tally& tally) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   std::atomic<int64_t> read_ = 0;
   std::atomic<int64_t> skipped_ = 0;
-  std::atomic<int64_t> remarks_ = 0;
   mutable absl::Mutex mutex_;
   std::map<std::string, Tally> tallies_ ABSL_GUARDED_BY(mutex_);
+  Tally undecodable_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint64_t> seen_ ABSL_GUARDED_BY(mutex_);
 };
 

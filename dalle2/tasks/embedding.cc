@@ -243,7 +243,8 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
     RETURN_IF_ERROR(samples.status());
     LOG(INFO) << "Wrote " << embedder.LastFile().string() << " (" << i + 1 << " of " << units->size()
               << "): " << WithCommas(*samples) << " samples.";
-    RETURN_IF_ERROR(data->collection.context->skipped.CheckShare(config.data().max_skipped_share()));
+    const SkipLog& log = data->collection.context->skipped;
+    RETURN_IF_ERROR(log.CheckShare(log.total(), config.data().max_skipped_share()));
   }
   if (const std::string skipped = data->collection.context->skipped.Summary(); !skipped.empty())
     LOG(WARNING) << "Skipped " << skipped << ".";

@@ -183,7 +183,20 @@ TEST_F(InspectTest, CaptionsTypedOnWindows) {
   Put(folder / "0.txt", "\xEF\xBB\xBFpicture 0\r\n\r\n");
   Put(folder / "1.txt", "caf\xE9 1\r\n");
   Put(folder / "2.txt", std::string("\xFF\xFEo\0k\0\r\0\n\0", 10));
-  Expect(8, "1.txt is not Unicode", {{1, "café 1"}, {2, "ok"}});
+  const nlohmann::json report =
+      Expect(8, "1.txt has bytes that are not UTF-8. Set data.captions.encoding", {{1, "caf\uFFFD 1"}, {2, "ok"}});
+  EXPECT_EQ(report["undecodable_captions"], 1);
+}
+
+TEST_F(InspectTest, ABadByteInATableSpoilsOneCharacterAndIsReportedEachTime) {
+  WriteFolder("#.jpg", "");
+  std::string table = "file_name,text\n0.jpg,caf\xE9\n1.jpg,猫\n";
+  for (int i = 2; i < 8; ++i) absl::StrAppend(&table, i, ".jpg,picture ", i, "\n");
+  Put(folder / "metadata.csv", table);
+  for (int run = 0; run < 2; ++run)
+    Expect(8, "metadata.csv has bytes that are not UTF-8", {{0, "caf\uFFFD"}, {1, "猫"}});
+  const nlohmann::json report = Expect(8, "", {{0, "café"}, {1, "çŒ«"}}, {"data.captions.encoding=windows-1252"});
+  EXPECT_FALSE(report.contains("undecodable_captions"));
 }
 
 TEST_F(InspectTest, TablesAsPeopleAndSpreadsheetsSaveThem) {

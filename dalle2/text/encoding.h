@@ -1,6 +1,7 @@
 // From the bytes of a text file to UTF-8.
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -9,12 +10,12 @@ namespace dalle2 {
 
 struct DecodedText {
   std::string text;
-  std::string guess;  // The encoding that was assumed, if the bytes did not say. Empty for Unicode.
+  int64_t errors = 0;  // How many sequences of bytes did not decode. Each has become U+FFFD.
 };
 
-// Reads UTF-8, UTF-16 and UTF-32, with a byte order mark or without. Other bytes are read as `fallback`, or if that is
-// empty as the encoding that they most look like, which for short text is Windows-1252.
-DecodedText DecodeText(std::string_view bytes, const std::string& fallback = "");
+// Decodes the bytes in `encoding`, which IsKnownEncoding must accept. If that is empty, they are in the encoding that
+// their byte order mark names, or else in UTF-8. Nothing is guessed, since detectors misread even short UTF-8.
+DecodedText DecodeText(std::string_view bytes, const std::string& encoding = "");
 
 bool IsKnownEncoding(const std::string& name);
 

@@ -10,6 +10,7 @@ namespace dalle2 {
 namespace {
 
 using ::testing::ElementsAre;
+using ::testing::FieldsAre;
 using namespace std::string_view_literals;  // NOLINT(google-build-using-namespace)
 
 // tools/peer/record_clip.py wrote each caption with open_clip's ids between the start and the end token.
@@ -39,16 +40,30 @@ TEST(TokenizerTest, ACaptionCannotEndItselfAndAnyBytesAreText) {
   }
 }
 
-TEST(EncodingTest, ReadsWhatEditorsSave) {
+TEST(EncodingTest, ReadsUtf8OrWhatAByteOrderMarkNames) {
   for (const std::string_view bytes :
-       {"caf\xC3\xA9"sv, "\xEF\xBB\xBF\x63\x61\x66\xC3\xA9"sv, "caf\xE9"sv, "\xFF\xFE\x63\0a\0f\0\xE9\0"sv,
-        "\xFE\xFF\0c\0a\0f\0\xE9"sv, "c\0a\0f\0\xE9\0"sv, "\xFF\xFE\0\0c\0\0\0a\0\0\0f\0\0\0\xE9\0\0\0"sv}) {
-    EXPECT_EQ(DecodeText(bytes).text, "café") << bytes;
+       {"caf\xC3\xA9"sv, "\xEF\xBB\xBF\x63\x61\x66\xC3\xA9"sv, "\xFF\xFE\x63\0a\0f\0\xE9\0"sv,
+        "\xFE\xFF\0c\0a\0f\0\xE9"sv, "\xFF\xFE\0\0c\0\0\0a\0\0\0f\0\0\0\xE9\0\0\0"sv}) {
+    EXPECT_THAT(DecodeText(bytes), FieldsAre("café", 0)) << bytes;
   }
-  EXPECT_EQ(DecodeText("\xEA\xEE\xF2", "windows-1251").text, "кот");
-  EXPECT_EQ(DecodeText("\x94\x4C", "shift_jis").text, "猫");
-  EXPECT_THAT(SplitLines(" a\r\n\r\nb \rc\n"), ElementsAre("a", "b", "c"));
+  EXPECT_THAT(DecodeText(""), FieldsAre("", 0));
 }
+
+TEST(EncodingTest, ANamedEncodingIsUsedEvenIfTheBytesAreValidUtf8) {
+  EXPECT_THAT(DecodeText("\xEA\xEE\xF2", "windows-1251"), FieldsAre("кот", 0));
+  EXPECT_THAT(DecodeText("\x94\x4C", "shift_jis"), FieldsAre("猫", 0));
+  EXPECT_THAT(DecodeText("c\0a\0f\0\xE9\0"sv, "utf-16le"), FieldsAre("café", 0));
+  EXPECT_THAT(DecodeText("\xC3\xA8", "gbk"), FieldsAre("猫", 0));  // In UTF-8 these bytes are "è".
+}
+
+// The expected texts are those of Python's bytes.decode(errors="replace").
+TEST(EncodingTest, BytesThatDoNotDecodeAreCountedAndSpoilNothingElse) {
+  EXPECT_THAT(DecodeText("猫 caf\xE9 é \xE7\x8C"), FieldsAre("猫 caf\uFFFD é \uFFFD", 2));
+  EXPECT_THAT(DecodeText("\x94\x4C\x94", "shift_jis"), FieldsAre("猫\uFFFD", 1));
+  EXPECT_THAT(DecodeText("\uFFFD"), FieldsAre("\uFFFD", 0));
+}
+
+TEST(EncodingTest, LinesMayEndInAnyWay) { EXPECT_THAT(SplitLines(" a\r\n\r\nb \rc\n"), ElementsAre("a", "b", "c")); }
 
 }  // namespace
 }  // namespace dalle2
