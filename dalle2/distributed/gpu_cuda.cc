@@ -58,7 +58,12 @@ at::Tensor PinnedZeros(int64_t elements) {
   const cudaError_t error = cudaHostAlloc(&data, elements * sizeof(float), cudaHostAllocDefault);
   TORCH_CHECK_WITH(OutOfMemoryError, error == cudaSuccess, "cannot pin ", elements * sizeof(float),
                    " bytes of host memory: ", cudaGetErrorString(error), ".");
-  return at::from_blob(data, {elements}, [](void* start) { cudaFreeHost(start); }, at::kFloat).zero_();
+  // cudaFreeHost waits for the GPU. After an error, the GPU may wait for ever for a rank that is gone, and the process
+  // is about to end.
+  const auto release = [](void* start) {
+    if (std::uncaught_exceptions() == 0) cudaFreeHost(start);
+  };
+  return at::from_blob(data, {elements}, release, at::kFloat).zero_();
 }
 
 int64_t PeakReservedBytes(at::Device gpu) {

@@ -50,6 +50,15 @@ class Watchdog::State {
     End(NoStore());
   }
 
+  // A query of a CUDA event can block behind a stuck collective, and that must not stop the pulse.
+  void WatchActivity() {
+    do {
+      const Activity::Snapshot now = activity_->Poll();
+      const absl::MutexLock lock(mutex_);
+      snapshot_ = now;
+    } while (!Sleep(period_ / 2));
+  }
+
   std::string Explain() {
     const absl::MutexLock lock(mutex_);
     asked_ = true;
@@ -93,8 +102,13 @@ class Watchdog::State {
     return mutex_.AwaitWithTimeout(absl::Condition(&stopped_), time);
   }
 
+  Activity::Snapshot LastSnapshot() {
+    const absl::MutexLock lock(mutex_);
+    return snapshot_;
+  }
+
   Activity::Snapshot Beat(c10d::Store& store) {
-    const Activity::Snapshot now = activity_->Poll();
+    const Activity::Snapshot now = LastSnapshot();
     store.set(Key(world_.rank), absl::StrCat(++beats_, " ", calls_.load(), " ", static_cast<int>(now.state)));
     return now;
   }
@@ -179,6 +193,7 @@ class Watchdog::State {
   bool stopped_ ABSL_GUARDED_BY(mutex_) = false;
   bool asked_ ABSL_GUARDED_BY(mutex_) = false;
   std::string fault_ ABSL_GUARDED_BY(mutex_);
+  Activity::Snapshot snapshot_ ABSL_GUARDED_BY(mutex_) = {Activity::State::kElsewhere, 0};
 };
 
 Watchdog::Watchdog(const World& world, std::vector<std::string> hosts, std::chrono::seconds timeout,
@@ -186,6 +201,7 @@ Watchdog::Watchdog(const World& world, std::vector<std::string> hosts, std::chro
     : state_(std::make_shared<State>(world, std::move(hosts), timeout, std::move(activity))) {
   std::thread([state = state_] { state->Watch(); }).detach();
   std::thread([state = state_] { state->WatchStore(); }).detach();
+  std::thread([state = state_] { state->WatchActivity(); }).detach();
 }
 
 Watchdog::~Watchdog() { state_->Stop(); }
