@@ -1,6 +1,5 @@
 #include "dalle2/cli/recipe_run.h"
 
-#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/recipe_folder.h"
@@ -14,12 +13,10 @@ namespace dalle2 {
 namespace {
 
 // The ranks take these once, when they meet.
-std::string JobSettings(const Config& config) {
+auto JobSettings(const Config& config) {
   const TrainConfig& train = config.train();
-  return absl::StrJoin(
-      std::vector<int>{train.device(), train.threads(), train.precision(), config.data().threads(),
-                       config.parallel().timeout_s(), config.parallel().require_efa() ? 1 : 0, train.tf32() ? 1 : 0},
-      " ");
+  return std::tuple(train.device(), train.threads(), train.precision(), train.tf32(), train.deterministic(),
+                    config.data().threads(), config.parallel().timeout_s(), config.parallel().require_efa());
 }
 
 absl::Status InStage(const Recipe::Stage& stage, const absl::Status& status) {
@@ -47,8 +44,8 @@ absl::Status CheckStages(const Recipe& recipe, const std::vector<Recipe::Stage>&
     RETURN_IF_ERROR(InStage(stage, CheckReferences(recipe, stage)));
     if (JobSettings(stage.config()) == JobSettings(stages[0].config())) continue;
     return BadInput("stages ", stages[0].name(), " and ", stage.name(),
-                    " differ in device, precision, threads, timeout or EFA, which are the job's. Make them agree, or "
-                    "run each with --stage.");
+                    " differ in device, precision, tf32, deterministic, threads, timeout or EFA, which are the job's. "
+                    "Make them agree, or run each with --stage.");
   }
   return absl::OkStatus();
 }

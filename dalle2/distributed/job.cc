@@ -128,6 +128,15 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   RETURN_IF_ERROR(CheckDevicesDiffer(*job.group, *choice));
   const absl::StatusOr<at::ScalarType> precision = ChoosePrecision(config.train().precision(), choice->gpu);
   RETURN_IF_ERROR(Agree(*job.group, precision.status()));
+  const char* precision_name = *precision == at::kFloat ? "fp32" : *precision == at::kHalf ? "fp16" : "bf16";
+  // Only fp16 scales its loss, so a mix of precisions would add up gradients of different scales.
+  const std::string first_precision = job.group->AllGather(precision_name)[0];
+  absl::Status same_precision;
+  if (first_precision != precision_name) {
+    same_precision = BadInput("it would compute in ", precision_name, ", and rank 0 in ", first_precision,
+                              ". Give all ranks one train.precision. With GPUs of several kinds, it cannot be amp.");
+  }
+  RETURN_IF_ERROR(Agree(*job.group, same_precision));
   RETURN_IF_ERROR(Agree(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
   const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
 
@@ -135,7 +144,6 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   job.device = choice->device;
   job.precision = *precision;
   job.data_threads = config.data().has_threads() ? config.data().threads() : std::min(cores, 16);
-  const char* precision_name = job.precision == at::kFloat ? "fp32" : job.precision == at::kHalf ? "fp16" : "bf16";
   LOG(INFO) << "Running on " << choice->description << ": "
             << (world.size == 1 ? "1 rank" : absl::StrCat(world.size, " ranks from ", world.launcher)) << ", "
             << at::get_num_threads() << (at::get_num_threads() == 1 ? " thread" : " threads")

@@ -171,7 +171,9 @@ class RecipeTest : public testing::Test {
 
 TEST_F(RecipeTest, StagesRunApartOrInterruptedGiveTheSamePictures) {
   EXPECT_THAT(Train("parts", {"--stage=prior"}), Ends(2, "parts/clip does not exist"));
-  EXPECT_THAT(Train("parts", {"--max_steps=2"}), Not(Ends(0, "Stage prior")));
+  EXPECT_THAT(Train("parts", {"--max_steps=2"}),
+              AllOf(Ends(0, "clip/checkpoints/step_2"), Not(Ends(0, "Stage prior"))));
+  EXPECT_THAT(Train("parts", {"base:train.deterministic=false"}), Ends(2, "stages clip and base differ"));
   for (const char* stage : {"--stage=large", "--stage=clip", "--stage=base"})
     ASSERT_THAT(Train("parts", {stage}), Ends(0, "step 6/6"));
   ASSERT_THAT(Train("parts"), Ends(0, "prompts.png"));

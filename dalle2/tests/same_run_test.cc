@@ -31,7 +31,10 @@ class SameRunTest : public RunTest {
       EXPECT_THAT(Metric(root / run, name), testing::Pointwise(SameValue(), Metric(root / unbroken, name))) << name;
     }
     EXPECT_TRUE(SameBits(SavedState(root / run), SavedState(root / unbroken)));
-    const std::vector<std::string> grids = ListFolder(root / unbroken / "samples").value_or(Arguments());
+    EXPECT_FALSE(Metric(root / unbroken).empty());
+    if (!has_grid) return;
+    ASSERT_OK_AND_ASSIGN(const std::vector<std::string> grids, ListFolder(root / unbroken / "samples"));
+    EXPECT_FALSE(grids.empty());
     for (const std::string& grid : grids) {
       EXPECT_EQ(Contents(root / run / "samples" / grid), Contents(root / unbroken / "samples" / grid));
     }
@@ -40,11 +43,16 @@ class SameRunTest : public RunTest {
   size_t LoggedSteps(const std::string& run) const {
     return std::ranges::count(ReadFile(root / run / "metrics.jsonl").value_or(""), '\n');
   }
+
+  bool has_grid = true;
 };
 
 class FamilyTest : public SameRunTest, public testing::WithParamInterface<const char*> {
  protected:
-  FamilyTest() : SameRunTest(GetParam()) {}
+  FamilyTest() : SameRunTest(GetParam()) {
+    const std::string_view family = GetParam();
+    has_grid = family != "prior" && family != "clip";
+  }
 };
 
 INSTANTIATE_TEST_SUITE_P(Each, FamilyTest, testing::ValuesIn(kFamilies), [](const auto& info) { return info.param; });
@@ -129,6 +137,18 @@ TEST_F(SameRunTest, RanksFromALaunchersVariablesMayEachStartMore) {
   ASSERT_THAT(first.Wait(), Ends(0, "6 ranks from torchrun and --nproc"));
   ASSERT_THAT(second.Wait(), Ends(0, ""));
   ExpectSameBits("nested", "local");
+}
+
+TEST_F(SameRunTest, RanksInDifferentPrecisionsAreRefused) {
+  const Listener free_port = Listen("127.0.0.1", 0).value();
+  close(free_port.socket);
+  Environment variables = {
+      {"RANK", "0"}, {"WORLD_SIZE", "2"}, {"MASTER_ADDR", "127.0.0.1"}, {"MASTER_PORT", absl::StrCat(free_port.port)}};
+  Process first(TrainCommand("run", {"train.precision=bf16"}), variables);
+  variables["RANK"] = "1";
+  Process second(TrainCommand("run", {"train.precision=fp16"}), variables);
+  EXPECT_THAT(first.Wait(), Ends(2, "rank 1: it would compute in fp16, and rank 0 in bf16"));
+  EXPECT_THAT(second.Wait(), Ends(2, ""));
 }
 
 TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
