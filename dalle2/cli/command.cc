@@ -24,7 +24,8 @@ using Flags = std::vector<gflags::CommandLineFlagInfo>;
 
 constexpr std::string_view kMemoryCures =
     " For activations, lower train.micro_batch_size or set parallel.recompute=true. For the model's state, set "
-    "parallel.zero_stage or parallel.offload. `train --dry_run --device_gib=N` finds a layout that fits.";
+    "parallel.zero_stage or parallel.offload. `train --dry_run --device_gib=N` (with train.device=cpu for a CPU run) "
+    "finds a layout that fits.";
 
 Flags FlagsOf(const Command& command) {
   Flags flags;

@@ -51,7 +51,7 @@ double PeakOnCpu(const Task& task, const MeshShape& shape, double forward_flops)
   return forecast.device() + forecast.host + ProgramBytes();
 }
 
-void SuggestLayout(const GpuForecaster& forecaster, double device_gib) {
+void SuggestLayout(const GpuForecaster& forecaster, const ParallelConfig& given, double device_gib) {
   // The rest is for CUDA's context, NCCL's buffers and cuDNN's workspaces.
   const auto fit = forecaster.LightestFit(0.85 * device_gib * (1 << 30));
   std::cout << "for " << device_gib << " GiB: ";
@@ -64,7 +64,12 @@ void SuggestLayout(const GpuForecaster& forecaster, double device_gib) {
   std::cout << "train.micro_batch_size=" << config.train().micro_batch_size()
             << " parallel.zero_stage=" << parallel.zero_stage()
             << " parallel.recompute=" << (parallel.recompute() ? "true" : "false")
-            << " parallel.offload=" << ParallelConfig::Offload_Name(parallel.offload()) << "\n";
+            << " parallel.offload=" << ParallelConfig::Offload_Name(parallel.offload());
+  // The search leaves these out, and an empty value clears a key.
+  if (given.has_pipeline_stages()) std::cout << " parallel.pipeline_stages=";
+  if (given.has_shard_ranks()) std::cout << " parallel.shard_ranks=";
+  if (given.has_offload_dir()) std::cout << " parallel.offload_dir=";
+  std::cout << "\n";
   PrintForecast(forecast, forecaster.precision());
 }
 
@@ -96,7 +101,7 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, int ranks,
   PrintForecast(forecaster.Of(config), forecaster.precision());
   std::cout << "  peak on a CPU between saves, with the program:  " << Bytes(PeakOnCpu(task, shape, forward_flops))
             << "\n";
-  if (device_gib > 0) SuggestLayout(forecaster, device_gib);
+  if (device_gib > 0) SuggestLayout(forecaster, config.parallel(), device_gib);
   return absl::OkStatus();
 }
 

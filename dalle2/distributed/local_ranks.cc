@@ -59,9 +59,10 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
       if (WIFSIGNALED(status) && !killed) {
         LOG(ERROR) << "local rank " << rank.mapped() << " on " << HostName()
                    << " ended: " << strsignal(WTERMSIG(status)) << "."
-                   << (WTERMSIG(status) == SIGKILL ? " If the kernel did that for lack of memory, `train --dry_run "
-                                                     "--device_gib=N` finds a layout that fits."
-                                                   : "");
+                   << (WTERMSIG(status) == SIGKILL
+                           ? " If the kernel did that for lack of memory, `train --dry_run "
+                             "--device_gib=N` (with train.device=cpu for a CPU run) finds a layout that fits."
+                           : "");
       }
       if (failed) continue;
       result = WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure;

@@ -16,9 +16,10 @@ namespace {
 constexpr double kMargin = 1.06;
 constexpr double kMarginBytes = 32 << 20;
 
-// As on an A100 or later.
+// `amp` is bf16, as on an A100 or later, unless the config asks for the CPU.
 at::ScalarType GpuPrecision(const TrainConfig& train) {
   if (train.precision() == TrainConfig::fp32) return at::kFloat;
+  if (train.precision() == TrainConfig::amp && train.device() == TrainConfig::cpu) return at::kFloat;
   return train.precision() == TrainConfig::fp16 ? at::kHalf : at::kBFloat16;
 }
 
