@@ -13,6 +13,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
+#include "dalle2/training/decision.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/profile.h"
@@ -43,16 +44,6 @@ std::string Headlines(const Metrics& metrics) {
   }
   return line;
 }
-
-// What the ranks tell one another before each step. A flag holds if any rank raises it.
-enum VoteFlag : uint32_t {
-  kDataFault = 1 << 0,
-  kStopSignal = 1 << 1,
-  kStillWriting = 1 << 2,  // A checkpoint, in the background.
-  // The ranks' clocks differ, so one rank's word is enough.
-  kTimeToSave = 1 << 3,
-  kTimeToValidate = 1 << 4,
-};
 
 bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && clock.Seconds() >= seconds; }
 
@@ -93,48 +84,75 @@ class Trainer {
     if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
     if (step_ >= stop_at_ || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size());
-    // A run that is to end early goes on until it has a step that can be saved.
-    while (step_ < stop_at_ && !(EndsEarly() && saved_step_ == step_)) RETURN_IF_ERROR(Advance());
+    while (step_ < stop_at_) {
+      // A run that is to end early goes on until it has a step that can be saved.
+      if (EndsEarly() && saved_step_ == step_) break;
+      RETURN_IF_ERROR(Iterate());
+    }
     if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
+    // A signal during the last step must keep a recipe from starting its next stage.
+    if (AnyRank(group_, options_.stop_requested())) stopping_ = true;
     return Finish();
   }
 
   bool EndsEarly() const { return stopping_ || monitor_.out_of_patience(); }
 
-  // Reads a batch, holds the step's one vote, and takes the step. After a signal it saves the last step instead.
-  absl::Status Advance() {
+  // One turn of the loop: read a batch, vote, decide, and do what was decided.
+  absl::Status Iterate() {
     if (timeline_) timeline_->Switch(true);
     std::optional<TimeSpan> span(std::in_place, "step");
-    // A job always takes one step, and a signal does not wait for the loader.
-    const bool signalled = options_.stop_requested();
-    const bool can_stop_here = step_ >= first_step_ && !stopping_;
-    const Stopwatch waiting;
-    if (!next_batch_ && !(signalled && can_stop_here)) next_batch_ = Timed("data", [&] { return source_->Next(); });
-    const uint32_t vote = Timed("communication", [&] { return group_.Vote(OwnFlags(signalled)); });
-    progress_->AddDataWait(waiting.Seconds());
+    const LoopState state = CurrentState();
+    const Vote vote = ReadBatchAndVote(state);
+    const Decision decision = Decide(plan_, state, vote);
 
-    if ((vote & kDataFault) != 0)
-      return StopForData(Agree(group_, next_batch_ ? next_batch_->status() : absl::OkStatus()));
-    if ((vote & kStillWriting) == 0) RETURN_IF_ERROR(checkpoints_.Commit());
-    if ((vote & kStopSignal) != 0) {
-      stopping_ = true;
-      if (can_stop_here) return SaveAfterSignal();
-    }
-    TakeStep(**std::exchange(next_batch_, std::nullopt));
+    if (decision.action == Decision::Action::kSaveAndFail) return SaveAndFail();
+    if (decision.commit_checkpoint) RETURN_IF_ERROR(checkpoints_.Commit());
+    if (vote.stop_signal) stopping_ = true;
+    if (decision.action == Decision::Action::kSaveAndStop) return SaveAfterSignal();
+
+    TakeStep(next_batch_->value());
+    next_batch_.reset();
     span.reset();
     if (timeline_) timeline_->Switch(false);
-    return AfterStep(vote);
+
+    save_due_ = decision.save;
+    if (!decision.read_loss) return absl::OkStatus();
+    RETURN_IF_ERROR(Report(decision.log));
+    const Stopwatch pause;
+    // An evaluation may make a save due, by finding the best model so far or by ending the run.
+    RETURN_IF_ERROR(Evaluate(decision.validate));
+    // A save that falls on a step whose loss is not finite stays due.
+    if ((save_due_ || stopping_) && *loss_is_finite_)
+      RETURN_IF_ERROR(Save(/*is_last=*/step_ == stop_at_ || EndsEarly()));
+    progress_->AddPause(pause.Seconds());
+    return absl::OkStatus();
   }
 
-  uint32_t OwnFlags(bool signalled) const {
+  LoopState CurrentState() const {
+    return {.step = step_,
+            .first_step = first_step_,
+            .last_step = stop_at_,
+            .stopping = stopping_,
+            .save_due = save_due_,
+            .has_grid = task_.draw != nullptr,
+            .has_metrics = !ScoresOf(task_.config.evaluate()).empty()};
+  }
+
+  // This is the only collective call on the host in an ordinary step.
+  Vote ReadBatchAndVote(const LoopState& state) {
+    const Stopwatch waiting;
     const ValidationConfig& validation = task_.config.validation();
-    uint32_t flags = 0;
-    if (next_batch_ && !next_batch_->ok()) flags |= kDataFault;
-    if (signalled) flags |= kStopSignal;
-    if (checkpoints_.IsWriting()) flags |= kStillWriting;
-    if (HasPassed(checkpoints_.since_save(), task_.config.checkpoint().every_seconds())) flags |= kTimeToSave;
-    if (validation.samples() > 0 && HasPassed(since_validation_, validation.every_seconds())) flags |= kTimeToValidate;
-    return flags;
+    Vote own = {.stop_signal = options_.stop_requested()};
+    // A rank that is about to stop does not wait for the loader.
+    const bool stops = own.stop_signal && state.CanStopBeforeStep();
+    if (!next_batch_ && !stops) next_batch_ = Timed("data", [&] { return source_->Next(); });
+    own.data_fault = next_batch_ && !next_batch_->ok();
+    own.still_writing = checkpoints_.IsWriting();
+    own.time_to_save = HasPassed(checkpoints_.since_save(), task_.config.checkpoint().every_seconds());
+    own.time_to_validate = validation.samples() > 0 && HasPassed(since_validation_, validation.every_seconds());
+    const uint32_t bits = Timed("communication", [&] { return group_.Vote(own.ToBits()); });
+    progress_->AddDataWait(waiting.Seconds());
+    return Vote::FromBits(bits);
   }
 
   void TakeStep(const Batch& batch) {
@@ -145,22 +163,6 @@ class Trainer {
     val_loss_.reset();
     loss_is_finite_.reset();
     gradient_wait_s_ += outcome_.gradient_wait_s;
-  }
-
-  // Logs, evaluates and saves, if any of them is due. Only then does the host wait for the device.
-  absl::Status AfterStep(uint32_t vote) {
-    const bool last = step_ == stop_at_;
-    const bool validates = plan_.Validates(step_) || (vote & kTimeToValidate) != 0;
-    const bool logs = plan_.Logs(step_) || last || validates || Draws() || Scores();
-    save_due_ = save_due_ || stopping_ || last || plan_.Saves(step_) || (vote & kTimeToSave) != 0;
-    if (!logs && !save_due_ && step_ != first_step_) return absl::OkStatus();
-    RETURN_IF_ERROR(Report(logs));
-    const Stopwatch pause;
-    RETURN_IF_ERROR(Evaluate(validates));
-    // A save that falls on a step whose loss is not finite waits for the next sound one.
-    if ((save_due_ || stopping_) && *loss_is_finite_) RETURN_IF_ERROR(Save(/*is_last=*/last || EndsEarly()));
-    progress_->AddPause(pause.Seconds());
-    return absl::OkStatus();
   }
 
   absl::Status SaveAfterSignal() {
@@ -177,7 +179,9 @@ class Trainer {
 
   bool Scores() const { return !ScoresOf(task_.config.evaluate()).empty() && plan_.Scores(step_); }
 
-  absl::Status StopForData(const absl::Status& fault) {
+  // Saves the steps that were taken, and returns the error of a rank that could not read its batch.
+  absl::Status SaveAndFail() {
+    absl::Status fault = Agree(group_, next_batch_ ? next_batch_->status() : absl::OkStatus());
     if (step_ > saved_step_) RETURN_IF_ERROR(Save(/*is_last=*/true));
     RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/false));
     return fault;
@@ -266,7 +270,7 @@ class Trainer {
                                  "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
-  // The monitor may end the run, whose last step then gets all that it has not had.
+  // Runs the evaluations that are due. If early stopping ends the run, it also runs the final ones.
   absl::Status Measure(bool validates, Metrics& metrics) {
     const Config& config = task_.config;
     if (validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
