@@ -97,27 +97,27 @@ void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) 
   };
   autograd.set_multithreading_enabled(false);
 
-  std::vector<Flight> flights(count);
+  std::vector<MicroBatchState> states(count);
   for (const auto& [kind, own, receives] : Schedule(pipeline_.rank(), pipeline_.size(), count)) {
-    const auto part = [&](int index, TensorMap Flight::* member) {
-      return index == Action::kNone ? nullptr : &(flights[index].*member);
+    const auto part = [&](int index, TensorMap MicroBatchState::* member) {
+      return index == Action::kNone ? nullptr : &(states[index].*member);
     };
-    if (kind == Action::Kind::kForward) Forward(make_work(own), flights[own]);
-    if (kind == Action::Kind::kBackward) Backward(flights[own], {own, count});
+    if (kind == Action::Kind::kForward) Forward(make_work(own), states[own]);
+    if (kind == Action::Kind::kBackward) Backward(states[own], {own, count});
     if (kind == Action::Kind::kWithNext)
-      Exchange(1, outgoing_, part(own, &Flight::values), part(receives, &Flight::gradients));
+      Exchange(1, outgoing_, part(own, &MicroBatchState::values), part(receives, &MicroBatchState::gradients));
     if (kind == Action::Kind::kWithPrevious)
-      Exchange(-1, incoming_, part(own, &Flight::gradients), part(receives, &Flight::values));
+      Exchange(-1, incoming_, part(own, &MicroBatchState::gradients), part(receives, &MicroBatchState::values));
   }
 }
 
-void Executor::Forward(Work made, Flight& flight) const {
-  TensorMap& values = flight.values;
+void Executor::Forward(Work made, MicroBatchState& state) const {
+  TensorMap& values = state.values;
   values.merge(made.inputs);
-  const Work& work = flight.work.emplace(std::move(made));
+  const Work& work = state.work.emplace(std::move(made));
   for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
     const Block& block = network_.blocks()[i];
-    Pass& pass = flight.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
+    Pass& pass = state.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
     for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = Cut(block.reads[j], pass.inputs[j]);
     const at::AutoGradMode keep_graph(!options_.recompute);
     store_.Acquire(i, kForward);
@@ -127,20 +127,20 @@ void Executor::Forward(Work made, Flight& flight) const {
   }
 }
 
-void Executor::Backward(Flight& flight, MicroBatch micro_batch) {
-  const Work work = *std::exchange(flight.work, std::nullopt);
+void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
+  const Work work = *std::exchange(state.work, std::nullopt);
   if (blocks_.end == network_.blocks().size()) {
     TensorMap named;
     Tensors outputs;
-    for (const std::string& name : outputs_) outputs.push_back(named[name] = Cut(name, flight.values.at(name)));
-    AddByName(outputs_, Differentiate({work.loss(named)}, {}, outputs), flight.gradients);
+    for (const std::string& name : outputs_) outputs.push_back(named[name] = Cut(name, state.values.at(name)));
+    AddByName(outputs_, Differentiate({work.loss(named)}, {}, outputs), state.gradients);
   }
-  flight.values.clear();
-  for (size_t i = blocks_.end; i-- > blocks_.begin; flight.passes.pop_back()) {
-    Pass& pass = flight.passes.back();
+  state.values.clear();
+  for (size_t i = blocks_.end; i-- > blocks_.begin; state.passes.pop_back()) {
+    Pass& pass = state.passes.back();
     store_.Acquire(i, kBackward);
     if (options_.recompute) pass.outputs = RunBlock(i, pass.inputs, work.rng);
-    const Tensors gradients = ParameterGradients(i, std::move(pass), flight.gradients);
+    const Tensors gradients = ParameterGradients(i, std::move(pass), state.gradients);
     store_.Release(i, kBackward);
     store_.AddGradients(i, gradients, micro_batch);
   }

@@ -47,7 +47,7 @@ class Executor {
     Tensors inputs;
     Tensors outputs;
   };
-  struct Flight {
+  struct MicroBatchState {
     std::optional<Work> work;
     TensorMap values;
     TensorMap gradients;
@@ -55,8 +55,8 @@ class Executor {
   };
 
   Tensors RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const;
-  void Forward(Work made, Flight& flight) const;
-  void Backward(Flight& flight, MicroBatch micro_batch);
+  void Forward(Work made, MicroBatchState& state) const;
+  void Backward(MicroBatchState& state, MicroBatch micro_batch);
   Tensors ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const;
   at::Tensor Cut(const std::string& name, const at::Tensor& value) const;
   void Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const;

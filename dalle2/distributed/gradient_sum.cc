@@ -38,7 +38,7 @@ void GradientSum::Add(const std::vector<Term>& terms, MicroBatch micro_batch) {
   }
 }
 
-GradientSum::Rest GradientSum::Send(MicroBatch micro_batch) {
+GradientSum::PendingReduce GradientSum::Send(MicroBatch micro_batch) {
   const bool each = options_.sends_each_micro_batch();
   if (!each && !micro_batch.last()) return {};
   if (options_.zero_stage == 0 && !each) return SumReplicas();
@@ -55,22 +55,22 @@ GradientSum::Rest GradientSum::Send(MicroBatch micro_batch) {
     } else {
       shard_.copy_(part);
     }
-    return micro_batch.last() && mesh_.replicas.size() > 1 ? SumReplicas() : Rest();
+    return micro_batch.last() && mesh_.replicas.size() > 1 ? SumReplicas() : PendingReduce();
   }};
 }
 
-GradientSum::Rest GradientSum::SumReplicas() {
+GradientSum::PendingReduce GradientSum::SumReplicas() {
   const at::Tensor sent = ForWire(shard_);
   return {[this, wait = mesh_.replicas.AllReduce(sent), sent] {
     wait();
     if (!sent.is_same(shard_)) shard_.copy_(sent);
-    return Rest();
+    return PendingReduce();
   }};
 }
 
 // The tree's leaves are the micro-batches of the global batch. It first joins those whose numbers differ in the highest
 // bit, and last in the lowest. The highest bits are the rank, however many there are, so the tree is always the same.
-GradientSum::Rest GradientSum::SumInTree(const at::Tensor& whole, MicroBatch micro_batch) {
+GradientSum::PendingReduce GradientSum::SumInTree(const at::Tensor& whole, MicroBatch micro_batch) {
   const at::Tensor received = at::empty_like(whole);
   return {[this, wait = mesh_.data.AllToAll(received, whole), whole, received, micro_batch] {
     wait();
@@ -83,15 +83,15 @@ GradientSum::Rest GradientSum::SumInTree(const at::Tensor& whole, MicroBatch mic
     }
     if (!micro_batch.last()) {
       subtrees_.push_back(sum);
-      return Rest();
+      return PendingReduce();
     }
     if (options_.zero_stage > 0) {
       shard_.copy_(sum);
-      return Rest();
+      return PendingReduce();
     }
-    return Rest{[gathered = mesh_.data.GatherParts(shard_, sum), sum] {
+    return PendingReduce{[gathered = mesh_.data.GatherParts(shard_, sum), sum] {
       gathered();
-      return Rest();
+      return PendingReduce();
     }};
   }};
 }

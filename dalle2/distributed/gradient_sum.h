@@ -1,4 +1,13 @@
-// Sums one bucket's gradients over micro-batches and ranks, into the shard that this rank updates.
+// Accumulates one bucket's gradients over micro-batches, and reduces them over ranks into the shard that this rank
+// updates. Without ZeRO that is an all-reduce, with ZeRO a reduce-scatter, and with train.bitwise an all-to-all whose
+// parts are added in a fixed tree.
+//
+// Protocol, for each micro-batch of a step in turn:
+//   1. Add() once for each block of the bucket. The step's first micro-batch overwrites, so nothing is ever zeroed.
+//   2. Send() starts the collective, if this micro-batch has one, and returns at once.
+//   3. Call the PendingReduce's wait(). It may start a second collective, and then returns that one's PendingReduce.
+// The micro-batches' reductions must be waited for in order, and at the same points on all ranks.
+// shard() holds the step's gradient once the last of them is over, and until the next step's first Add().
 #pragma once
 
 #include <functional>
@@ -36,18 +45,16 @@ class GradientSum {
   };
   void Add(const std::vector<Term>& terms, MicroBatch micro_batch);
 
-  // Call it when all of a micro-batch has been added. It returns the first of the steps that finish the sum, or null.
-  // Each returns the next in turn. All ranks must take them at the same points.
-  struct Rest {
-    std::function<Rest()> step;
+  struct PendingReduce {
+    std::function<PendingReduce()> wait;  // Null if nothing is pending.
   };
-  Rest Send(MicroBatch micro_batch);
+  PendingReduce Send(MicroBatch micro_batch);
 
   const at::Tensor& shard() const { return shard_; }
 
  private:
-  Rest SumReplicas();
-  Rest SumInTree(const at::Tensor& whole, MicroBatch micro_batch);
+  PendingReduce SumReplicas();
+  PendingReduce SumInTree(const at::Tensor& whole, MicroBatch micro_batch);
   at::Tensor ForWire(const at::Tensor& values) const { return options_.in_16_bits ? values.to(at::kBFloat16) : values; }
 
   int64_t length_;

@@ -83,20 +83,27 @@ void ParameterStore::Initialize(uint64_t seed) {
         InitialValue(by_name.at(piece.name), seed).flatten().narrow(0, piece.begin, piece.values.numel()));
 }
 
+void ParameterStore::Bucket::WaitForWeights() {
+  if (!all_gather) return;
+  all_gather();
+  all_gather = nullptr;
+}
+
 // Starts to gather a bucket's weights. The first block that needs them waits.
 void ParameterStore::Fetch(size_t index) {
   Bucket& bucket = buckets_[index];
-  if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
-  if (!std::exchange(bucket.present, true)) SetMemory(bucket.weights, bucket.weights.nbytes());
+  bucket.WaitForWeights();
+  if (!bucket.present) SetMemory(bucket.weights, bucket.weights.nbytes());
+  bucket.present = true;
   const at::Tensor own = OwnPart(bucket);
   if (!source_[index].is_alias_of(own)) memory_.Upload(source_[index], own);
   memory_.Evict(source_[index]);
-  if (mesh_.shards.size() > 1) bucket.arrival = mesh_.shards.GatherParts(bucket.weights, own);
+  if (mesh_.shards.size() > 1) bucket.all_gather = mesh_.shards.GatherParts(bucket.weights, own);
 }
 
 void ParameterStore::Drop(Bucket& bucket) const {
   if (options_.zero_stage < 3 || !bucket.present) return;
-  if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
+  bucket.WaitForWeights();
   SetMemory(bucket.weights, 0);
   bucket.present = false;
 }
@@ -108,11 +115,9 @@ void ParameterStore::Publish(const Tensors& shards) {
     if (options_.zero_stage == 3) continue;
     Fetch(i);
     // Gloo gathers through a copy of the bucket, so few may be under way.
-    if (i >= 2 && buckets_[i - 2].arrival) std::exchange(buckets_[i - 2].arrival, nullptr)();
+    if (i >= 2) buckets_[i - 2].WaitForWeights();
   }
-  for (Bucket& bucket : buckets_) {
-    if (bucket.arrival) std::exchange(bucket.arrival, nullptr)();
-  }
+  for (Bucket& bucket : buckets_) bucket.WaitForWeights();
 }
 
 void ParameterStore::With(const Tensors& shards, const std::function<void()>& work) {
@@ -138,9 +143,9 @@ void ParameterStore::Acquire(size_t block, Direction direction) {
   if (const size_t next = direction == Direction::kForward ? index + 1 : index - 1;
       next < buckets_.size() && !buckets_[next].present)
     Fetch(next);
-  if (!buckets_[index].arrival) return;
+  if (!buckets_[index].all_gather) return;
   const TimeSpan span("communication", "weights");
-  std::exchange(buckets_[index].arrival, nullptr)();
+  buckets_[index].WaitForWeights();
 }
 
 void ParameterStore::Release(size_t block, Direction direction) {
@@ -163,21 +168,22 @@ void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroB
   // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce. So the last one is finished
   // before this one takes its buffers.
   const bool in_place = options_.zero_stage == 0 && !options_.bitwise && !options_.in_16_bits;
-  if (!in_place && !sums_.empty()) Advance();
-  if (GradientSum::Rest rest = bucket.gradients.Send(micro_batch); rest.step) sums_.push_back(std::move(rest));
+  if (!in_place && !sums_.empty()) WaitForOldestReduce();
+  GradientSum::PendingReduce pending = bucket.gradients.Send(micro_batch);
+  if (pending.wait) sums_.push_back(std::move(pending));
 }
 
-void ParameterStore::Advance() {
+void ParameterStore::WaitForOldestReduce() {
   const TimeSpan span("communication", "gradients");
-  const GradientSum::Rest rest = sums_.front().step();
+  const GradientSum::PendingReduce next = sums_.front().wait();
   sums_.pop_front();
-  if (rest.step) later_sums_.push_back(rest);
+  if (next.wait) later_sums_.push_back(next);
 }
 
 void ParameterStore::WaitForGradients() {
   while (!sums_.empty() || !later_sums_.empty()) {
     if (sums_.empty()) std::swap(sums_, later_sums_);
-    Advance();
+    WaitForOldestReduce();
   }
 }
 

@@ -1,5 +1,16 @@
-// Holds the weights and gradients of a stage's blocks in a few flat fp32 buffers. A rank owns a shard of each, which
-// under ZeRO (Rajbhandari et al., 2020) is only a part. Gradients are summed while backward is still running.
+// Holds the weights and gradients of a pipeline stage's blocks in a few flat fp32 buffers, the buckets. It does the
+// work of DDP and of FSDP. A rank owns and updates a shard of each bucket, its master weights, which under ZeRO
+// (Rajbhandari et al., 2020) is only a part. Every parameter is a view of its bucket.
+//
+// Protocol. All ranks make the same calls in the same order, since most of them start or wait for a collective.
+//   1. Fill masters(), by Initialize() or from a checkpoint, and call Publish().
+//   2. Forward: Acquire(), run the block, Release(), from the first block to the last. Under ZeRO-3, Acquire() waits
+//   for
+//      the bucket's all-gather and starts the next bucket's, and Release() frees a bucket that is no longer needed.
+//   3. Backward: the same from the last block to the first, with AddGradients() for each. A bucket's reduction starts
+//      when its first block has its gradients, and overlaps the rest of backward.
+//   4. After the last micro-batch, WaitForGradients(). Only then are gradients() and GradientNorm() valid.
+//   5. The optimizer updates masters(), and Publish() makes the network use them. The next step begins at 2.
 #pragma once
 
 #include <deque>
@@ -48,11 +59,13 @@ class ParameterStore {
 
  private:
   struct Bucket {
+    void WaitForWeights();
+
     BucketPlan plan;
     GradientSum gradients;
-    at::Tensor weights;  // Under ZeRO-3 its memory is there only while it is needed.
-    Communicator::Wait arrival;
-    bool present = true;
+    at::Tensor weights;             // Under ZeRO-3 its memory is there only while it is needed.
+    Communicator::Wait all_gather;  // Null unless one is pending.
+    bool present = true;            // Whether `weights` has its memory.
   };
 
   size_t BucketOf(size_t block) const;
@@ -60,7 +73,7 @@ class ParameterStore {
   void Publish(const Tensors& shards);
   void Fetch(size_t index);
   void Drop(Bucket& bucket) const;
-  void Advance();
+  void WaitForOldestReduce();
 
   const Mesh& mesh_;
   GradientSum::Options options_;
@@ -69,8 +82,8 @@ class ParameterStore {
   std::deque<Bucket> buckets_;
   Tensors masters_;  // Views of the weights, unless they are offloaded or under ZeRO-3.
   Tensors source_;   // What the weights are gathered from.
-  std::deque<GradientSum::Rest> sums_;
-  std::deque<GradientSum::Rest> later_sums_;  // Their second steps, which are waited for at the end.
+  std::deque<GradientSum::PendingReduce> sums_;
+  std::deque<GradientSum::PendingReduce> later_sums_;  // Their second steps, which are waited for at the end.
 };
 
 }  // namespace dalle2

@@ -80,7 +80,7 @@ at::Tensor ResultFor(const at::Tensor& a, const at::Tensor& b) {
 }
 
 template <int Dims>
-at::Tensor Times(const at::Tensor& a, const at::Tensor& b) {
+at::Tensor Mm(const at::Tensor& a, const at::Tensor& b) {
   if (!Takes(a, b, Dims)) return Dims == 2 ? at::cpu::mm(a, b) : at::cpu::bmm(a, b);
   at::Tensor c = ResultFor(a, b);
   MultiplyInto(c, a, b, /*adds=*/false);
@@ -88,8 +88,8 @@ at::Tensor Times(const at::Tensor& a, const at::Tensor& b) {
 }
 
 template <int Dims>
-at::Tensor PlusTimes(const at::Tensor& start, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
-                     const at::Scalar& alpha) {
+at::Tensor Addmm(const at::Tensor& start, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
+                 const at::Scalar& alpha) {
   if (!Takes(a, b, Dims) || RoutinesFor(start) == nullptr || !beta.equal(1) || !alpha.equal(1))
     return Dims == 2 ? at::cpu::addmm(start, a, b, beta, alpha) : at::cpu::baddbmm(start, a, b, beta, alpha);
   at::Tensor c = ResultFor(a, b).copy_(start);
@@ -114,10 +114,10 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {  // NOLINT(readability-identifier-namin
     void process(const c10::Warning& /*warning*/) override {}
   } silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  library.impl("mm", Times<2>)
-      .impl("bmm", Times<3>)
-      .impl("addmm", PlusTimes<2>)
-      .impl("baddbmm", PlusTimes<3>)
+  library.impl("mm", Mm<2>)
+      .impl("bmm", Mm<3>)
+      .impl("addmm", Addmm<2>)
+      .impl("baddbmm", Addmm<3>)
       .impl("baddbmm_", AddTimes);
 }
 

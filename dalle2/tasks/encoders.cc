@@ -57,11 +57,11 @@ absl::StatusOr<Encoders> Encoders::Load(const Config& config, const EncoderConfi
   Encoders all;
   if (!encoder.clip().empty()) {
     ASSIGN_OR_RETURN(all.clip, FrozenClip::Load(encoder, run_folder));
-    RETURN_IF_ERROR(all.clip->Offer(spec));
+    RETURN_IF_ERROR(all.clip->ConfigureInputs(spec));
     all.identity = all.clip->identity();
   } else if (!encoder.t5().empty()) {
     ASSIGN_OR_RETURN(all.t5, FrozenT5::Load(encoder));
-    RETURN_IF_ERROR(all.t5->Offer(spec));
+    RETURN_IF_ERROR(all.t5->ConfigureInputs(spec));
     all.identity = all.t5->identity();
   } else if (config.has_dalle() && spec.tokenizer != nullptr) {
     RETURN_IF_ERROR(LoadTokenizer(config.dalle(), encoder.tokenizer(), spec, all));

@@ -113,7 +113,7 @@ absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const Encoder
   return clip;
 }
 
-absl::Status FrozenClip::Offer(SampleSpec& spec) const {
+absl::Status FrozenClip::ConfigureInputs(SampleSpec& spec) const {
   spec.clip_image_size = image_size_;
   spec.context_length = config_.text().context_length();
   spec.tokenizer = tokenizer_;

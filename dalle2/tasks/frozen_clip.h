@@ -30,7 +30,7 @@ class FrozenClip {
   const TensorMap& weights() const { return weights_; }
 
   // Tells `spec` what this CLIP takes. It is an error if it gives other lengths than `spec` wants.
-  absl::Status Offer(SampleSpec& spec) const;
+  absl::Status ConfigureInputs(SampleSpec& spec) const;
 
   // Replaces `clip_image` by `image_embed`, and `tokens` by `text_embed` and `text_encodings`. A tower moves to the
   // device and takes its precision when it is first used, so all calls must have the same options.

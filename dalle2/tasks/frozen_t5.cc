@@ -95,7 +95,7 @@ absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConf
   return t5;
 }
 
-absl::Status FrozenT5::Offer(SampleSpec& spec) const {
+absl::Status FrozenT5::ConfigureInputs(SampleSpec& spec) const {
   spec.tokenizer = tokenizer_.get();
   if (spec.text_encoding_dim == 0 || spec.text_encoding_dim == dim_) return absl::OkStatus();
   return BadInput("encoder.t5's encodings have length ", dim_, ", and the model takes ", spec.text_encoding_dim,

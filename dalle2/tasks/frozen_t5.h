@@ -24,7 +24,7 @@ class FrozenT5 {
   int64_t dim() const { return dim_; }
 
   // Gives `spec` the tokenizer. It is an error if the encodings have another length than `spec` wants.
-  absl::Status Offer(SampleSpec& spec) const;
+  absl::Status ConfigureInputs(SampleSpec& spec) const;
 
   // Replaces `tokens` by `text_encodings`, which are only as many as the longest of `token_counts`. T5 overflows in
   // fp16, and then runs in fp32.

@@ -18,7 +18,7 @@ TEST(HubTest, TheRealT5sMatchTransformers) {
     encoder.set_t5(name);
     ASSERT_OK_AND_ASSIGN(const auto t5, FrozenT5::Load(encoder));
     SampleSpec spec;
-    ASSERT_OK(t5->Offer(spec));
+    ASSERT_OK(t5->ConfigureInputs(spec));
     const at::Tensor tokens = at::empty(recording.tensors["tokens"].sizes(), at::kLong);
     for (int i = 0; const std::string caption : nlohmann::json::parse(recording.metadata["captions"]))
       spec.tokenizer->Encode(caption, {tokens[i++].data_ptr<int64_t>(), static_cast<size_t>(tokens.size(1))});

@@ -37,7 +37,7 @@ void ModelState::StartAverage() {
   }
 }
 
-void ModelState::Settle() {
+void ModelState::PublishWeights() {
   store_.Publish();
   for (size_t i = 0; i < first_moments_.size(); ++i) {
     for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);

@@ -25,7 +25,7 @@ class ModelState {
   // After the master weights have been filled: the average starts as their copy.
   void StartAverage();
   // After anything has been filled, or read, from outside.
-  void Settle();
+  void PublishWeights();
 
   // Updates from the store's gradients, which are `loss_scale` times too large.
   AdamW::Decision Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale);

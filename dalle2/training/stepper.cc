@@ -70,13 +70,13 @@ Stepper::Stepper(const Task& task, const Job& job, Encoder encode, const MeshSha
 void Stepper::Initialize() {
   state_.store().Initialize(task_.config.seed());
   state_.StartAverage();
-  state_.Settle();
+  state_.PublishWeights();
 }
 
 absl::Status Stepper::Initialize(const std::function<absl::Status(const Pieces&)>& fill) {
   RETURN_IF_ERROR(fill(state_.store().PiecesOf(state_.store().masters(), "")));
   state_.StartAverage();
-  state_.Settle();
+  state_.PublishWeights();
   return absl::OkStatus();
 }
 
@@ -90,7 +90,7 @@ absl::Status Stepper::Load(const std::function<absl::Status(const Pieces&)>& fil
   Pieces pieces = state_.pieces();
   std::ranges::move(AsPieces(Scalars()), std::back_inserter(pieces));
   RETURN_IF_ERROR(fill(pieces));
-  state_.Settle();
+  state_.PublishWeights();
   return absl::OkStatus();
 }
 
