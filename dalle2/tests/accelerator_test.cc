@@ -2,13 +2,18 @@
 
 #include "dalle2/config/fields.h"
 #include "dalle2/io/npy.h"
+#include "dalle2/kernels/attention.h"
 #include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/pixel_shuffle.h"
+#include "dalle2/meta/meta_gpu.h"
+#include "dalle2/tasks/blank_encoders.h"
 #include "dalle2/tasks/task_factory.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/mock_accelerator.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
+#include "dalle2/training/forecast.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/trainer.h"
 
@@ -25,6 +30,52 @@ TEST(MockTest, RefusesMixedDevicesAndCountsStalls) {
   y.cpu().to(x.device());
   y.nonzero();
   EXPECT_EQ(MockAcceleratorStalls(), before + 4);
+}
+
+TEST(MockTest, ACopyToTheHostHasArrivedWhenToDeviceReturns) {
+  const at::Tensor x = at::ones({3}, MockAccelerator());
+  EXPECT_EQ(x.to(at::kCPU, /*non_blocking=*/true).sum().item<float>(), 0);
+  EXPECT_EQ(ToDevice(x, at::kCPU).sum().item<float>(), 3);
+}
+
+// Compares a function on the accelerator with a reference on the CPU: its result, and its gradient for each input.
+void ExpectSameOnDevice(const std::function<at::Tensor(const Tensors&)>& function,
+                        const std::function<at::Tensor(const Tensors&)>& reference, const Tensors& inputs) {
+  std::vector<Tensors> found;
+  for (const at::Device device : {MockAccelerator(), at::Device(at::kCPU)}) {
+    Tensors leaves;
+    for (const at::Tensor& input : inputs) leaves.push_back(input.detach().to(device).requires_grad_());
+    const at::Tensor result = device.is_cpu() ? reference(leaves) : function(leaves);
+    found.push_back(torch::autograd::grad({result}, leaves, {Pattern("gradient", result.sizes()).to(device)}));
+    found.back().push_back(result.detach());
+  }
+  for (size_t i = 0; i < found[0].size(); ++i) EXPECT_TRUE(Close(found[0][i].cpu(), found[1][i], 1e-5)) << i;
+}
+
+TEST(GpuFormTest, PixelShuffleIsPyTorchsAndStaysChannelsLast) {
+  const at::Tensor x = Pattern("x", {2, 12, 4, 6}).contiguous(at::MemoryFormat::ChannelsLast);
+  ExpectSameOnDevice([](const Tensors& in) { return PixelShuffle(in[0]); },
+                     [](const Tensors& in) { return at::pixel_shuffle(in[0], 2); }, {x});
+  ExpectSameOnDevice([](const Tensors& in) { return PixelUnshuffle(in[0]); },
+                     [](const Tensors& in) { return at::pixel_unshuffle(in[0], 2); }, {x});
+  EXPECT_TRUE(PixelShuffle(x.to(MockAccelerator())).is_contiguous(at::MemoryFormat::ChannelsLast));
+  EXPECT_TRUE(PixelUnshuffle(x.to(MockAccelerator())).is_contiguous(at::MemoryFormat::ChannelsLast));
+}
+
+TEST(GpuFormTest, AttentionWithOneKeyHead) {
+  ExpectSameOnDevice(
+      [](const Tensors& in) { return Attention(in[0], in[1], in[2], 0.3); },
+      [](const Tensors& in) { return at::matmul((at::matmul(in[0], in[1].mT()) * 0.3).softmax(3), in[2]); },
+      {Pattern("q", {2, 3, 5, 4}), Pattern("k", {2, 1, 6, 4}), Pattern("v", {2, 1, 6, 4})});
+}
+
+TEST(GpuFormTest, AttentionToProjectedKeys) {
+  const auto head_by_head = [](const Tensors& in) {
+    const auto heads = [](const at::Tensor& x) { return x.unflatten(1, {3, -1}); };
+    return at::matmul(at::matmul(in[0].unsqueeze(1), heads(in[1]).mT()).softmax(3), heads(in[2])).sum(1);
+  };
+  ExpectSameOnDevice([](const Tensors& in) { return AttendToProjected(in[0], in[1], in[2], 3); }, head_by_head,
+                     {Pattern("x", {2, 7, 4}), Pattern("keys", {2, 15, 4}), Pattern("values", {2, 15, 4})});
 }
 
 class AcceleratorTest : public testing::TestWithParam<std::pair<const char*, Arguments>> {
@@ -49,16 +100,19 @@ TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
   ASSERT_OK(Train(MakeTask(config, at::kCPU).value(), Job(), {.folder = root / "cpu"}));
 
   const Job job = {.device = MockAccelerator()};
-  std::vector<int64_t> stalls;  // After each step, and before it is logged.
+  std::vector<int64_t> stalls;  // Before each step, and after the last.
   RunOptions options = {.folder = root / "mock", .max_steps = 6, .stop_requested = [&] {
                           stalls.push_back(MockAcceleratorStalls());
                           return false;
                         }};
   ASSERT_OK(Train(MakeTask(config, job.device).value(), job, options));
-  ASSERT_EQ(stalls.size(), 6);
+  ASSERT_EQ(stalls.size(), 7);
   if (config.parallel().offload() == ParallelConfig::none) {
-    EXPECT_EQ(stalls[4] - stalls[1], 0) << "steps 3, 4 and 5";
-    EXPECT_EQ(stalls[5] - stalls[4], 1) << "logging step 5, and step 6";
+    EXPECT_EQ(stalls[4] - stalls[1], 0) << "steps 2, 3 and 4";
+    EXPECT_EQ(stalls[5] - stalls[4], 1) << "step 5, and logging it";
+  } else {
+    const auto blocks = std::ssize(MakeTask(config, job.device)->network.blocks());
+    EXPECT_LE(stalls[2] - stalls[1], 1 + blocks) << "the decision, and each bucket's gradients";
   }
   options.max_steps = 0;
   ASSERT_OK(Train(MakeTask(config, job.device).value(), job, options));
@@ -100,6 +154,30 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     for (const auto& [name, value] : result) EXPECT_EQ(value.device(), device);
   }
   for (const auto& [name, value] : results[0]) EXPECT_TRUE(Close(results[1].at(name), value, 1e-4)) << name;
+}
+
+TEST_P(AcceleratorTest, RunsOnTheMetaGpuWhereMemoryDoesNotGrowWithTheMicroBatches) {
+  std::vector<int64_t> reserved;
+  for (const int micro_batches : {2, 8}) {
+    ASSERT_OK(
+        ApplyOverrides({"train.micro_batch_size=256", absl::StrCat("train.global_batch_size=", 256 * micro_batches),
+                        "train.bitwise=false", "parallel.offload=none"},
+                       config));
+    const MetaMemory memory;
+    const Job job = {.device = MetaGpu(), .precision = at::kBFloat16};
+    const Task task = MakeTask(config, job.device).value();
+    const std::unique_ptr<Stepper> stepper = Stepper::Create(task, job, Feed().encode, "").value();
+    stepper->Initialize();
+    stepper->Step(1, task.blank_batch(config.train().global_batch_size()), 1);
+    reserved.push_back(memory.allocator().reserved_bytes());
+    if (task.objective->couples_samples()) break;  // Its loss has a logit for each pair of samples.
+  }
+  EXPECT_LE(reserved.back(), reserved.front() + (2 << 20));
+  // That also validates and samples, and in a pipeline.
+  ASSERT_OK(ApplyOverrides({"parallel.pipeline_stages=2", "parallel.zero_stage=1"}, config));
+  const Task task = MakeTask(config, at::kCPU).value();
+  const GpuForecaster forecaster(task, 4, BlankEncoders::Of(task.config, {}).make);
+  EXPECT_GT(forecaster.Of(task.config).activations, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(

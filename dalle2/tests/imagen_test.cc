@@ -89,7 +89,7 @@ TEST_F(ImagenRunTest, WeightsComeFromPythonAndGoBack) {
   const TensorMap original = ReadWeightsFile(files / "imagen.pt").value();
   EXPECT_EQ(back.size(),
             std::ranges::count_if(original, [](const auto& entry) { return entry.first.starts_with("model."); }));
-  for (const auto& [name, tensor] : back) EXPECT_EQ(tensor.sizes(), original.at("model." + name).sizes());
+  for (const auto& [name, tensor] : back) EXPECT_TRUE(at::equal(tensor, original.at("model." + name))) << name;
 }
 
 }  // namespace

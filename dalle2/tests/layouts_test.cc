@@ -93,10 +93,15 @@ TEST_P(LayoutTest, EqualsPlainAutograd) {
       for (const auto& [name, value] : metrics)
         EXPECT_NEAR(Metric(root / "run", name).at(kSteps), value, 2e-5 * value) << name;
       const TensorMap state = SavedState(root / "run");
-      for (const auto& [name, tensor] : expected)
-        ASSERT_TRUE(name.starts_with("weights/") ? Close(state.at(name), tensor, 1e-5, 1)
-                                                 : Close(state.at(name), tensor, 1e-4, 1e-4))
-            << name;
+      for (const auto& [name, tensor] : expected) {
+        if (name.starts_with("weights/")) {
+          ASSERT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << name;
+          continue;
+        }
+        ASSERT_TRUE(Close(state.at(name), tensor, 1e-4, 1e-4)) << name;
+        // Most second moments are below that floor. Their roots have the scale of a gradient.
+        if (name.starts_with("adam_v/")) ASSERT_TRUE(Close(state.at(name).sqrt(), tensor.sqrt(), 1e-4, 1e-4)) << name;
+      }
     }
   }
 }

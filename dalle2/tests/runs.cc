@@ -222,6 +222,11 @@ testing::AssertionResult SameToRounding(const Path& run, const Path& expected) {
   const TensorMap state = SavedState(run);
   for (const auto& [name, tensor] : SavedState(expected)) {
     if (testing::AssertionResult close = Close(state.at(name), tensor, 1e-5, 1); !close) return close << " in " << name;
+    // Adam's moments are far below 1, so they are also compared at their own scale, which is that of a gradient.
+    if (!name.starts_with("adam_")) continue;
+    const double power = name.starts_with("adam_v/") ? 0.5 : 1;
+    if (testing::AssertionResult close = Close(state.at(name).pow(power), tensor.pow(power), 1e-3, 1e-3); !close)
+      return close << " in " << name;
   }
   return testing::AssertionSuccess();
 }

@@ -1,0 +1,62 @@
+// What only a real GPU can show: that its results are the CPU's, and that it repeats them. These tests are tagged
+// `gpu`, and fail on a machine without one:
+//
+//   tools/bazel test --config=cuda --config=gpu //...
+
+#include "dalle2/distributed/job.h"
+#include "dalle2/distributed/state_memory.h"
+#include "dalle2/testing/status.h"
+#include "dalle2/tests/runs.h"
+
+namespace dalle2 {
+namespace {
+
+TEST(GpuTest, CopiesHaveArrivedWhenTheyAreRead) {
+  ASSERT_OK_AND_ASSIGN(const DeviceChoice choice, ChooseDevice(TrainConfig::cuda, 0, Host::Real()));
+  const at::Tensor values = at::arange(1 << 22, at::kFloat);
+  const at::Tensor square = at::ones({4096, 4096}, choice.device);
+  for (int round = 1; round <= 4; ++round) {
+    at::mm(square, square);  // So that the GPU is behind the host.
+    const at::Tensor result = ToDevice(values, choice.device) * round;
+    const at::Tensor copied = round % 2 == 0 ? ToDevice(result, at::kCPU) : Download(result).Wait();
+    EXPECT_TRUE(at::equal(copied, values * round)) << round;
+  }
+}
+
+class GpuFamilyTest : public RunTest, public testing::WithParamInterface<const char*> {
+ protected:
+  GpuFamilyTest() : RunTest(GetParam()) {}
+
+  void ExpectLossesNear(const std::string& run, const std::string& reference, double tolerance) const {
+    const std::map<int, double> losses = Metric(root / run);
+    ASSERT_EQ(losses.size(), 12);
+    for (const auto& [step, expected] : Metric(root / reference))
+      EXPECT_NEAR(losses.at(step), expected, tolerance * expected) << run << ", step " << step;
+  }
+};
+
+TEST_P(GpuFamilyTest, FollowsTheCpuInEachMode) {
+  ASSERT_THAT(Train("cpu", {"train.device=cpu"}), Ends(0, ""));
+  for (const auto& [mode, tolerance] : {std::pair{"train.deterministic=true", 1e-3},
+                                        {"train.deterministic=false", 1e-3},
+                                        {"parallel.offload=cpu", 1e-3},
+                                        {"parallel.offload=disk", 1e-3},
+                                        {"train.precision=amp", 0.05}}) {
+    ASSERT_THAT(Train(mode, {"train.device=cuda", "train.tf32=false", mode}), Ends(0, ""));
+    ExpectLossesNear(mode, "cpu", tolerance);
+  }
+}
+
+TEST_P(GpuFamilyTest, ResumesBitForBit) {
+  const Arguments options = {"train.device=cuda", "train.precision=amp"};
+  ASSERT_THAT(Train("whole", options), Ends(0, ""));
+  ASSERT_THAT(Train("resumed", options + Arguments{"--max_steps=5"}), Ends(0, ""));
+  ASSERT_THAT(Train("resumed", options), Ends(0, "Resuming"));
+  EXPECT_EQ(Metric(root / "resumed"), Metric(root / "whole"));
+  EXPECT_TRUE(SameBits(SavedState(root / "resumed"), SavedState(root / "whole")));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, GpuFamilyTest, testing::ValuesIn(kFamilies));
+
+}  // namespace
+}  // namespace dalle2
