@@ -34,7 +34,7 @@ TEST(MockTest, RefusesMixedDevicesAndCountsStalls) {
 
 TEST(MockTest, ACopyToTheHostHasArrivedWhenToDeviceReturns) {
   const at::Tensor x = at::ones({3}, MockAccelerator());
-  EXPECT_EQ(x.to(at::kCPU, /*non_blocking=*/true).sum().item<float>(), 0);
+  EXPECT_EQ(at::empty({3}).copy_(x, /*non_blocking=*/true).sum().item<float>(), 0);
   EXPECT_EQ(ToDevice(x, at::kCPU).sum().item<float>(), 3);
 }
 
