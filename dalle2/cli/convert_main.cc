@@ -6,15 +6,13 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/cli/dalle_transfer.h"
-#include "dalle2/cli/load_config.h"
-#include "dalle2/cli/weights_transfer.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/convert/export.h"
 #include "dalle2/data/packing.h"
 #include "dalle2/distributed/job.h"
-#include "dalle2/tasks/feed.h"
-#include "dalle2/tasks/judges.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/evaluation/metric_networks.h"
+#include "dalle2/families/make_task.h"
+#include "dalle2/recipes/load_config.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(from, "", "import: a Python trainer's checkpoint, or a pretrained VAE. Nothing in it is executed.");
@@ -28,6 +26,9 @@ DEFINE_bool(no_ema, false, "export: the live weights instead of their moving ave
 DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
 DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
 DEFINE_int32(resize, 0, "shards: shrink each picture's shorter side to this many pixels, and store it as JPEG.");
+#include "dalle2/convert/import.h"
+#include "dalle2/data/collection.h"
+#include "dalle2/encoders/encoders.h"
 
 namespace dalle2 {
 namespace {
@@ -72,14 +73,11 @@ absl::Status PrintConfig(const Strings& overrides) {
 
 absl::Status Import(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("import", {"from", "out"}, {"config"}));
-  const DalleImport request = {FLAGS_from, FLAGS_config, overrides, FLAGS_out};
-  if (IsFolder(request.from) || request.from.filename() == "encoder.pkl" || request.from.filename() == "decoder.pkl")
-    return ImportOpenAiVae(request);
-  ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(request.from));
-  if (IsDalleFile(file)) return ImportDalleFile(request, file);
-  RETURN_IF_ERROR(CheckFlags("import", {"from", "config", "out"}));
-  ASSIGN_OR_RETURN(const Recipe recipe, UsersRecipe(overrides));
-  return ImportWeights(request.from, file, recipe, FLAGS_out);
+  const auto load_recipe = [&]() -> absl::StatusOr<Recipe> {
+    RETURN_IF_ERROR(CheckFlags("import", {"from", "config", "out"}));
+    return UsersRecipe(overrides);
+  };
+  return ImportWeights({FLAGS_from, FLAGS_config, overrides, FLAGS_out, BuildIdentity(), load_recipe});
 }
 
 absl::Status Export(const Strings& rest) {
@@ -126,7 +124,7 @@ absl::Status Fetch(const Strings& overrides) {
   for (Recipe::Stage& stage : stages) {
     EncoderConfig& encoder = *stage.mutable_config()->mutable_encoder();
     encoder.clear_offline();  // That is for the compute nodes.
-    ASSIGN_OR_RETURN(std::vector<Path> found, FetchJudges(stage.config(), ""));
+    ASSIGN_OR_RETURN(std::vector<Path> found, FetchMetricNetworks(stage.config(), ""));
     if (!encoder.clip().empty()) {
       ASSIGN_OR_RETURN(found.emplace_back(), FrozenClip::Fetch(encoder, ""));
     }

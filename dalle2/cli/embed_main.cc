@@ -2,10 +2,10 @@
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/cli/load_config.h"
 #include "dalle2/cli/stop_signals.h"
 #include "dalle2/distributed/local_ranks.h"
-#include "dalle2/tasks/embedding.h"
+#include "dalle2/encoders/embedding.h"
+#include "dalle2/recipes/load_config.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(config, "", "A training config, for its data and encoder sections.");
@@ -17,6 +17,7 @@ DEFINE_string(layout, "",
 DEFINE_bool(text_encodings, false, "ordered: store each token's encoding in place of the caption's embedding.");
 DEFINE_int32(batch_size, 64, "Samples that the encoder takes at once.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+#include "dalle2/families/registry.h"
 
 namespace dalle2 {
 namespace {
@@ -34,8 +35,9 @@ absl::StatusOr<EncoderConfig> ChosenEncoder(const Config& config) {
   bool chosen = false;
   for (const auto& [key, name] :
        {std::pair{"clip", encoder.mutable_clip()}, {"t5", encoder.mutable_t5()}, {"vae", encoder.mutable_vae()}}) {
-    // DALL-E 1's CLIP only ranks what it draws.
-    const bool wanted = FLAGS_encoder.empty() ? !config.has_dalle() || name == &encoder.vae() : FLAGS_encoder == key;
+    // The CLIP of a model that reads image tokens only ranks what the model generates.
+    const bool by_default = !MakeFamily(config)->Inputs().image_tokens || name == &encoder.vae();
+    const bool wanted = FLAGS_encoder.empty() ? by_default : FLAGS_encoder == key;
     if (chosen || !wanted) name->clear();
     chosen = chosen || !name->empty();
   }

@@ -10,8 +10,8 @@
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/distributed/local_ranks.h"
-#include "dalle2/metrics/judge.h"
-#include "dalle2/tasks/scoring.h"
+#include "dalle2/evaluation/evaluate.h"
+#include "dalle2/metrics/feature_extractor.h"
 #include "gflags/gflags.h"
 #include "nlohmann/json.hpp"
 
@@ -23,6 +23,7 @@ DEFINE_string(metrics, "",
 DEFINE_bool(json, false, "Print the results as JSON.");
 DEFINE_bool(no_ema, false, "Use the live weights instead of their moving average.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+#include "dalle2/families/registry.h"
 
 namespace dalle2 {
 namespace {
@@ -109,32 +110,33 @@ absl::Status Print(const Metrics& metrics) {
 absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
   Config config;
   std::vector<Path> checkpoints;
-  std::optional<Chain> chain;
+  std::optional<Cascade> cascade;
   if (!FLAGS_checkpoint.empty()) {
     ASSIGN_OR_RETURN(checkpoints, FindCheckpoints(FLAGS_checkpoint));
     ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(checkpoints[0]));
     config = manifest.config();
   }
   if (checkpoints.size() > 1) {
-    ASSIGN_OR_RETURN(chain, Chain::Open(FLAGS_checkpoint));
-    if (chain->decoders.empty()) return BadInput("none of these stages draws pictures. Give --checkpoint one of them.");
-    config = chain->decoders.back().config;
+    ASSIGN_OR_RETURN(cascade, Cascade::Open(FLAGS_checkpoint));
+    if (cascade->decoders.empty())
+      return BadInput("none of these stages draws pictures. Give --checkpoint one of them.");
+    config = cascade->decoders.back().config;
     config.clear_encoder();
   }
-  RETURN_IF_ERROR(Override(overrides, !config.has_prior() && !config.has_clip(), config));
+  RETURN_IF_ERROR(Override(overrides, MakeFamily(config)->Traits().makes_images(), config));
   RETURN_IF_ERROR(CheckFlags(config.evaluate()));
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
-  if (chain && world.size * FLAGS_nproc > 1)
+  if (cascade && world.size * FLAGS_nproc > 1)
     return BadInput("several stages draw together on one rank only. Start one.");
-  if (chain) chain->decoders.back().config = config;
+  if (cascade) cascade->decoders.back().config = config;
   static const std::atomic<bool> kNeverStopped = false;  // NOLINT(readability-identifier-naming)
   if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, kNeverStopped);
 
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
   const auto score = [&] {
-    if (chain) return ScoreChain(*chain, config, !FLAGS_no_ema, job);
-    return checkpoints.empty() ? ScorePictures(FLAGS_real, FLAGS_generated, config, job)
-                               : ScoreCheckpoint(checkpoints[0], config, !FLAGS_no_ema, job);
+    if (cascade) return EvaluateCascade(*cascade, config, !FLAGS_no_ema, job);
+    return checkpoints.empty() ? EvaluateImages(FLAGS_real, FLAGS_generated, config, job)
+                               : EvaluateCheckpoint(checkpoints[0], config, !FLAGS_no_ema, job);
   };
   ASSIGN_OR_RETURN(const Metrics metrics, score());
   job.group->Close();

@@ -9,12 +9,10 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/cli/load_config.h"
 #include "dalle2/data/dataset.h"
 #include "dalle2/data/survey.h"
 #include "dalle2/distributed/job.h"
-#include "dalle2/tasks/feed.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/recipes/load_config.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/tracking/tracker.h"
 #include "gflags/gflags.h"
@@ -27,6 +25,8 @@ DEFINE_string(dump, "", "A folder for the first 64 samples as the model would se
 DEFINE_int32(batches, 0, "Only time this many training batches, after the first.");
 DEFINE_string(report, "", "Only write the report.html of the run in this folder anew.");
 DEFINE_string(checkpoint, "", "Describe these checkpoints instead, and verify their checksums.");
+#include "dalle2/encoders/open_data.h"
+#include "dalle2/families/registry.h"
 
 namespace dalle2 {
 namespace {
@@ -70,18 +70,16 @@ absl::StatusOr<Description> DescribeCheckpoint(const Path& folder) {
   for (const StoredTensor& stored : manifest.tensors())
     parameters += stored.name().starts_with("weights/") ? c10::multiply_integers(stored.shape()) : 0;
   const Config& config = manifest.config();
-  const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
-  Description report = {
-      {"model", config.decoder().has_upsampler() || config.imagen().has_upsampler() || model == nullptr
-                    ? "upsampler"
-                    : model->name()},
-      {"parameters", parameters},
-      {"step", manifest.step()},
-      {"samples", manifest.step() * config.train().global_batch_size()},
-      {"ema", config.ema().enabled()},
-      {"build", manifest.build()}};
+  const std::shared_ptr<const Family> family = MakeFamily(config);
+  const SamplingTraits traits = family->Traits();
+  Description report = {{"model", traits.from_size > 0 ? "upsampler" : family->name()},
+                        {"parameters", parameters},
+                        {"step", manifest.step()},
+                        {"samples", manifest.step() * config.train().global_batch_size()},
+                        {"ema", config.ema().enabled()},
+                        {"build", manifest.build()}};
   if (manifest.has_val_loss()) report["val_loss"] = manifest.val_loss();
-  if (!config.has_prior()) report["image_size"] = config.data().image_size();
+  if (traits.role != SamplingTraits::Role::kPrior) report["image_size"] = config.data().image_size();
   for (const FrozenModel& frozen : manifest.frozen())
     report[frozen.kind()] = {{"source", frozen.source()},
                              {"fingerprint", absl::StrFormat("%016x", frozen.fingerprint())}};
@@ -146,16 +144,17 @@ absl::StatusOr<Description> TimeBatches(Collection collection, const Config& con
 
 absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
   const Stopwatch since_start;
-  SampleSpec spec = SpecOf(config);
-  spec.captions = FLAGS_batches == 0 || config.model_case() == Config::MODEL_NOT_SET;
   if (!config.data().has_image_size()) config.mutable_data()->set_image_size(256);
+  const std::shared_ptr<const Family> family = MakeFamily(config);
+  SampleSpec spec = family->Inputs().sample;
+  spec.captions = FLAGS_batches == 0 || family->name().empty();
   config.mutable_train()->set_device(TrainConfig::cpu);
   config.mutable_train()->clear_precision();
   config.clear_parallel();
   ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
   RETURN_IF_ERROR(PrepareData(config, scratch));
   // The stage that it names may not be trained yet, and only the size of its input matters here.
-  EncoderConfig encoder = EncodersInUse(config);
+  EncoderConfig encoder = EncodersInUse(*family);
   if (encoder.vae().starts_with("stage:")) encoder.clear_vae();
   if (encoder.clip().starts_with("stage:")) {
     encoder.clear_clip();
@@ -163,7 +162,7 @@ absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
     spec.context_length = ClipConfig::Text().context_length();
     spec.tokenizer = &ClipTokenizer::BuiltIn();
   }
-  ASSIGN_OR_RETURN(OpenedData data, OpenData(config, encoder, spec, scratch));
+  ASSIGN_OR_RETURN(OpenedData data, OpenData(*family, encoder, spec, scratch));
   if (!FLAGS_dump.empty()) {
     std::error_code error;
     // N.png and N.txt could be names of the data's own files.

@@ -11,16 +11,15 @@
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/history.h"
-#include "dalle2/cli/built_in_files.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/cli/load_config.h"
-#include "dalle2/cli/recipe_run.h"
 #include "dalle2/cluster/slurm_script.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/evaluation/metric_networks.h"
+#include "dalle2/families/make_task.h"
 #include "dalle2/io/hub.h"
-#include "dalle2/tasks/feed.h"
-#include "dalle2/tasks/judges.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/recipes/built_in_files.h"
+#include "dalle2/recipes/load_config.h"
+#include "dalle2/recipes/recipe_run.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/score_sheet.h"
 #include "gflags/gflags.h"
@@ -36,6 +35,8 @@ DEFINE_string(account, "", "The project to charge. Default: the site's.");
 DEFINE_string(partition, "", "Default: the site's.");
 DEFINE_bool(print, false, "Print the script instead of submitting it.");
 DEFINE_bool(dry_run, false, "The same as --print.");
+#include "dalle2/encoders/open_data.h"
+#include "dalle2/families/registry.h"
 
 namespace dalle2 {
 namespace {
@@ -110,9 +111,9 @@ absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
   Strings caches = {config.data().index_dir()};
   if (!ScoresOf(config.evaluate()).empty()) {
     // This also downloads them while there is a network.
-    ASSIGN_OR_RETURN(const std::vector<Path> judges, FetchJudges(config, ""));
-    for (const Path& judge : judges) {
-      if (Exists(judge)) names.push_back(IsFolder(judge) ? judge : Absolute(judge).parent_path());
+    ASSIGN_OR_RETURN(const std::vector<Path> networks, FetchMetricNetworks(config, ""));
+    for (const Path& extractor : networks) {
+      if (Exists(extractor)) names.push_back(IsFolder(extractor) ? extractor : Absolute(extractor).parent_path());
     }
     caches.push_back(FeatureCacheFolder(config.evaluate()));
     uses_hub = true;
@@ -175,9 +176,10 @@ absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
   RETURN_IF_ERROR(SettleConfig(task.config, earlier, ranks, output_dir));
-  const bool later = std::ranges::any_of(EncoderNames(EncodersInUse(config)), [&](const std::string& name) {
-    return name.starts_with("stage:") && !FindCheckpoint(ResolveStage(name, output_dir)).ok();
-  });
+  const bool later =
+      std::ranges::any_of(EncoderNames(EncodersInUse(*MakeFamily(config))), [&](const std::string& name) {
+        return name.starts_with("stage:") && !FindCheckpoint(ResolveStage(name, output_dir)).ok();
+      });
   if (IsBuiltInData(config.data().url()) || later) return absl::OkStatus();
   // This also downloads the encoders while there is a network. Compute nodes may mount what a login node does not.
   if (const absl::Status data = task.open_data(output_dir).status(); !data.ok()) {

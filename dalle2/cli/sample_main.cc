@@ -8,10 +8,9 @@
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/cli/load_config.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/tasks/drawing.h"
-#include "dalle2/tasks/picture_output.h"
+#include "dalle2/sampling/generate.h"
+#include "dalle2/sampling/image_output.h"
 #include "dalle2/text/encoding.h"
 #include "gflags/gflags.h"
 
@@ -43,6 +42,7 @@ DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim], in place of 
 DEFINE_string(text_embeds, "", "A .npy of [rows, dim] for the prior, in place of prompts.");
 DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, dim], likewise.");
 DEFINE_string(init_noise, "", "A .npy with the first stage's noise for each picture, in place of the seed's.");
+#include "dalle2/sampling/sampler_settings.h"
 
 namespace dalle2 {
 namespace {
@@ -58,11 +58,10 @@ key=value sets a model's sampler.*, upsampler.sample_noise_level or elucidated s
 train.precision or train.threads. A prior alone writes its embeddings to a .npy.
 )";
 
-constexpr std::array kSamplerKeys = {"decoder.sampler.",      "decoder.upsampler.sample_noise_level=",
-                                     "prior.sampler.",        "dalle.sampler.",
-                                     "imagen.sampler.",       "imagen.upsampler.sample_noise_level=",
-                                     "imagen.elucidated.s_",  "imagen.elucidated.sigma_m",
-                                     "imagen.elucidated.rho="};
+// Whether --best_of is for the first image stage, and not for the prior.
+bool RanksImages(const Cascade& cascade) {
+  return !cascade.decoders.empty() && cascade.decoders[0].traits().clip_candidates > 0;
+}
 
 template <typename T>
 absl::StatusOr<std::vector<T>> Numbers(std::string_view flag, std::string_view list,
@@ -75,14 +74,15 @@ absl::StatusOr<std::vector<T>> Numbers(std::string_view flag, std::string_view l
   return numbers;
 }
 
-// Applies the overrides of samplers to the chain, and the others to `own`.
-absl::Status Override(Strings overrides, Chain& chain, Config& own) {
-  const bool dalle = !chain.decoders.empty() && chain.decoders[0].config.has_dalle();
+// Applies the overrides of samplers to the cascade, and the others to `own`.
+absl::Status Override(Strings overrides, Cascade& cascade, Config& own) {
+  const std::string best_of =
+      (RanksImages(cascade) ? cascade.decoders[0].family()->name() : "prior") + ".sampler.best_of";
   double top_k = 0;
   const bool is_share = absl::SimpleAtod(FLAGS_top_k, &top_k) && top_k < 1;
   for (const auto& [key, value] : {std::pair{"prior.sampler.steps", FLAGS_prior_steps},
                                    {"prior.sampler.cond_scale", FLAGS_prior_cond_scale},
-                                   {dalle ? "dalle.sampler.best_of" : "prior.sampler.best_of", FLAGS_best_of},
+                                   {best_of.c_str(), FLAGS_best_of},
                                    {is_share ? "dalle.sampler.filter_thres" : "dalle.sampler.top_k", FLAGS_top_k},
                                    {"dalle.sampler.temperature", FLAGS_temperature}}) {
     if (!value.empty()) overrides.push_back(absl::StrCat(key, "=", value));
@@ -90,7 +90,7 @@ absl::Status Override(Strings overrides, Chain& chain, Config& own) {
   Strings of_stages;
   for (const std::string& text : overrides) {
     const auto begins = [&](const char* start) { return text.starts_with(start); };
-    if (std::ranges::any_of(kSamplerKeys, begins)) {
+    if (IsSamplingOverride(text)) {
       of_stages.push_back(text);
     } else if (std::ranges::any_of(std::array{"encoder.", "train.device=", "train.precision=", "train.threads="},
                                    begins)) {
@@ -99,19 +99,7 @@ absl::Status Override(Strings overrides, Chain& chain, Config& own) {
       return BadInput("'", text, "' has no meaning for sampling. Put quotes around a prompt. See --help.");
     }
   }
-  Recipe recipe;
-  for (const Chain::Stage* stage : chain.stages()) *recipe.add_stage()->mutable_config() = stage->config;
-  RETURN_IF_ERROR(OverrideStages(of_stages, recipe));
-  for (int i = 0; Chain::Stage* stage : chain.stages()) {
-    // Setting a key in a section must not turn that section on.
-    Config config = recipe.stage(i++).config();
-    if (config.has_decoder() && stage->from_size() == 0) config.mutable_decoder()->clear_upsampler();
-    if (config.has_imagen() && stage->from_size() == 0) config.mutable_imagen()->clear_upsampler();
-    if (config.imagen().has_elucidated() != stage->config.imagen().has_elucidated())
-      return BadInput(stage->folder.string(),
-                      " was not trained as imagen.elucidated, so that section has no meaning for it.");
-    stage->config = config;
-  }
+  RETURN_IF_ERROR(OverrideSampling(of_stages, cascade));
   return CheckBounds(own);
 }
 
@@ -149,44 +137,44 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
   if (FLAGS_checkpoint.empty()) return BadInput("sample needs --checkpoint. See --help.");
   if (std::min({FLAGS_count, FLAGS_batch_size, FLAGS_inpaint_repeats}) < 1)
     return BadInput("--count, --batch_size and --inpaint_repeats must be at least 1.");
-  ASSIGN_OR_RETURN(Chain chain, Chain::Open(FLAGS_checkpoint));
+  ASSIGN_OR_RETURN(Cascade cascade, Cascade::Open(FLAGS_checkpoint));
   Config own;
-  RETURN_IF_ERROR(Override(overrides, chain, own));
+  RETURN_IF_ERROR(Override(overrides, cascade, own));
   ASSIGN_OR_RETURN(const Strings prompts, Prompts());
-  const DrawRequest request = {.prompts = prompts,
-                               .variations_of = FLAGS_image,
-                               .upsample = FLAGS_upsample,
-                               .prime = FLAGS_prime,
-                               .inpaint = FLAGS_inpaint,
-                               .mask = FLAGS_mask,
-                               .image_embeds = FLAGS_image_embeds,
-                               .text_embeds = FLAGS_text_embeds,
-                               .text_encodings = FLAGS_text_encodings,
-                               .init_noise = FLAGS_init_noise,
-                               .count = FLAGS_count,
-                               .batch_size = FLAGS_batch_size,
-                               .inpaint_repeats = FLAGS_inpaint_repeats,
-                               .seed = FLAGS_seed,
-                               .averaged = !FLAGS_no_ema,
-                               .encoder = own.encoder()};
-  ASSIGN_OR_RETURN(const DrawInputs inputs, DrawInputs::Read(request, chain));
-  if (!chain.prior && !absl::StrCat(FLAGS_prior_steps, FLAGS_prior_cond_scale,
-                                    chain.decoders[0].config.has_dalle() ? "" : FLAGS_best_of)
-                           .empty())
+  const GenerationRequest request = {.prompts = prompts,
+                                     .variations_of = FLAGS_image,
+                                     .upsample = FLAGS_upsample,
+                                     .prime = FLAGS_prime,
+                                     .inpaint = FLAGS_inpaint,
+                                     .mask = FLAGS_mask,
+                                     .image_embeds = FLAGS_image_embeds,
+                                     .text_embeds = FLAGS_text_embeds,
+                                     .text_encodings = FLAGS_text_encodings,
+                                     .init_noise = FLAGS_init_noise,
+                                     .count = FLAGS_count,
+                                     .batch_size = FLAGS_batch_size,
+                                     .inpaint_repeats = FLAGS_inpaint_repeats,
+                                     .seed = FLAGS_seed,
+                                     .averaged = !FLAGS_no_ema,
+                                     .encoder = own.encoder()};
+  ASSIGN_OR_RETURN(const GenerationInputs inputs, GenerationInputs::Read(request, cascade));
+  const bool has_prior_flags = !FLAGS_prior_steps.empty() || !FLAGS_prior_cond_scale.empty() ||
+                               (!FLAGS_best_of.empty() && !RanksImages(cascade));
+  if (!cascade.prior && has_prior_flags)
     return BadInput("the prior does not run for these inputs. Leave its flags out.");
   ASSIGN_OR_RETURN(const std::vector<int> steps, Numbers<int>("--steps", FLAGS_steps, absl::SimpleAtoi));
   ASSIGN_OR_RETURN(const std::vector<double> scales,
                    Numbers<double>("--cond_scale", FLAGS_cond_scale, absl::SimpleAtod));
-  RETURN_IF_ERROR(SetDecoderSamplers(steps, scales, chain));
+  RETURN_IF_ERROR(SetDecoderSamplers(steps, scales, cascade));
 
   const Path out = FLAGS_out.empty() ? NewFileName() : Path(FLAGS_out);
-  absl::StatusOr<PictureOutput> output = PictureOutput::Open(out, request);
+  absl::StatusOr<ImageOutput> output = ImageOutput::Open(out, request);
   RETURN_IF_ERROR(At("--out", output.status()));
-  if (chain.decoders.empty() && !output->is_array())
+  if (cascade.decoders.empty() && !output->is_array())
     return BadInput("--checkpoint has no decoder. Add one, or give --out=FILE.npy for the prior's embeddings.");
   ASSIGN_OR_RETURN(const Job job, JoinJob(World(), own));
-  RETURN_IF_ERROR(Draw(chain, request, inputs, job,
-                       [&](int64_t first, const at::Tensor& results) { return output->Add(first, results); }));
+  RETURN_IF_ERROR(Generate(cascade, request, inputs, job,
+                           [&](int64_t first, const at::Tensor& results) { return output->Add(first, results); }));
   RETURN_IF_ERROR(output->Finish());
   LOG(INFO) << "Wrote " << out.string() << ".";
   return kExitDone;

@@ -3,12 +3,12 @@
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/cli/dry_run.h"
-#include "dalle2/cli/load_config.h"
-#include "dalle2/cli/recipe_run.h"
 #include "dalle2/cli/stop_signals.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/distributed/local_ranks.h"
+#include "dalle2/recipes/dry_run.h"
+#include "dalle2/recipes/load_config.h"
+#include "dalle2/recipes/recipe_run.h"
 #include "dalle2/training/trainer.h"
 #include "gflags/gflags.h"
 
@@ -83,7 +83,7 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   ASSIGN_OR_RETURN(const Ending ending, TrainStages(recipe, stages, job, options));
   job.group->Close();
   if (ending == Ending::kDone && world.rank == 0 && FLAGS_stage.empty())
-    RETURN_IF_ERROR(DrawPrompts(recipe, job, options.folder));
+    RETURN_IF_ERROR(GeneratePrompts(recipe, job, options.folder));
   return ending == Ending::kInterrupted ? kExitRunAgain : kExitDone;
 }
 

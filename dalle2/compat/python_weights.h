@@ -19,7 +19,6 @@ struct ModelLayout {
   Config config;  // With the model's defaults written out.
   Shapes shapes;
   std::vector<double> alpha_bar;               // The noise schedule, if Python stores it.
-  Shapes python_only;                          // Parameters that Python has and does not use.
   std::map<std::string, std::string> aliases;  // Further names of shared parameters, with their own.
 };
 

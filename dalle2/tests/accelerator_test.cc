@@ -1,19 +1,19 @@
 // What a GPU would run, on the mock accelerator.
 
 #include "dalle2/config/fields.h"
+#include "dalle2/encoders/blank_encoders.h"
+#include "dalle2/families/make_task.h"
 #include "dalle2/io/npy.h"
 #include "dalle2/kernels/attention.h"
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/kernels/pixel_shuffle.h"
 #include "dalle2/meta/meta_gpu.h"
-#include "dalle2/tasks/blank_encoders.h"
-#include "dalle2/tasks/task_factory.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/mock_accelerator.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
-#include "dalle2/training/forecast.h"
+#include "dalle2/training/memory_estimate.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/trainer.h"
 
@@ -134,16 +134,16 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     const Task task = MakeTask(config, device).value();
     for (const auto& [name, parameter] : task.network.Parameters())
       parameter->value = PatternWeight(name, parameter->shape).to(device);
-    const Feed feed = task.open_data("").value();
-    const TensorMap host = feed.data->Open({.global_batch = 2}).value()->Next()->tensors;
+    const TrainingData training_data = task.open_data("").value();
+    const TensorMap host = training_data.data->Open({.global_batch = 2}).value()->Next()->tensors;
     const Rng rng = Rng(1, device).ForSamples(0, 2);
     const InferFn infer = [&](const TensorMap& in) { return Infer(task.network, in, rng, {device}); };
     const int64_t before = MockAcceleratorStalls();
-    TensorMap batch = feed.encode(ToModelInput(host, device), {device});
+    TensorMap batch = training_data.encode(ToModelInput(host, device), {device});
     TensorMap& result = results.emplace_back(
         task.predict ? task.predict(batch, rng, infer) : infer(task.objective->Prepare(batch, rng, 1, infer).inputs));
     if (task.draw) {
-      result["drawn"] = feed.decode(task.draw(batch, rng, infer));
+      result["drawn"] = training_data.decode(task.draw(batch, rng, infer));
     }
     if (task.draw && !config.encoder().has_vae()) {
       batch.insert(
@@ -166,7 +166,7 @@ TEST_P(AcceleratorTest, RunsOnTheMetaGpuWhereMemoryDoesNotGrowWithTheMicroBatche
     const MetaMemory memory;
     const Job job = {.device = MetaGpu(), .precision = at::kBFloat16};
     const Task task = MakeTask(config, job.device).value();
-    const std::unique_ptr<Stepper> stepper = Stepper::Create(task, job, Feed().encode, "").value();
+    const std::unique_ptr<Stepper> stepper = Stepper::Create(task, job, TrainingData().encode, "").value();
     stepper->Initialize();
     stepper->Step(1, task.blank_batch(config.train().global_batch_size()), 1);
     reserved.push_back(memory.allocator().reserved_bytes());
@@ -176,8 +176,8 @@ TEST_P(AcceleratorTest, RunsOnTheMetaGpuWhereMemoryDoesNotGrowWithTheMicroBatche
   // That also validates and samples, and in a pipeline.
   ASSERT_OK(ApplyOverrides({"parallel.pipeline_stages=2", "parallel.zero_stage=1"}, config));
   const Task task = MakeTask(config, at::kCPU).value();
-  const GpuForecaster forecaster(task, 4, BlankEncoders::Of(task.config, {}).make);
-  EXPECT_GT(forecaster.Of(task.config).activations, 0);
+  const GpuMemoryEstimator estimator(task, 4, BlankEncoders::Of(task.config, {}).make);
+  EXPECT_GT(estimator.Of(task.config).activations, 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(

@@ -1,10 +1,10 @@
 // Shipped configs, and DALLE2-pytorch's JSON.
 
 #include "absl/strings/str_replace.h"
-#include "dalle2/cli/built_in_files.h"
-#include "dalle2/cli/load_config.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/families/make_task.h"
+#include "dalle2/recipes/built_in_files.h"
+#include "dalle2/recipes/load_config.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/training/plan.h"

@@ -1,7 +1,7 @@
 // The real T5s against what `transformers` made of the same captions. It downloads them, so ci/round_trip runs it.
 
 #include "dalle2/config/fields.h"
-#include "dalle2/tasks/frozen_t5.h"
+#include "dalle2/encoders/frozen_t5.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/training/stepper.h"

@@ -2,7 +2,7 @@
 
 #include "dalle2/compat/weights_file.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"

@@ -2,7 +2,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
@@ -43,8 +43,8 @@ class LayoutTest : public RunTest, public testing::WithParamInterface<const char
     Config config;
     CHECK(ParseText(Contents(root / "tiny.textproto"), "", config).ok() && ApplyOverrides(options, config).ok());
     const Task task = MakeTask(config, at::kCPU).value();
-    const Feed feed = task.open_data("").value();
-    const auto source = feed.data->Open({.global_batch = 12}).value();
+    const TrainingData training_data = task.open_data("").value();
+    const auto source = training_data.data->Open({.global_batch = 12}).value();
     TensorMap state;
     for (const NamedParameter& named : task.network.Parameters()) {
       state["weights/" + named.name] = (named.parameter->value = InitialValue(named, 3).requires_grad_()).detach();
@@ -52,8 +52,9 @@ class LayoutTest : public RunTest, public testing::WithParamInterface<const char
     }
     for (int step = 1; step <= kSteps; ++step) {
       const Rng rng = Rng(3).Fork("train").ForSamples(12 * (step - 1), 12);
-      const auto example = task.objective->Prepare(feed.encode(ToModelInput(source->Next()->tensors, at::kCPU), {}),
-                                                   rng, step, InferWith(task.network));
+      const auto example =
+          task.objective->Prepare(training_data.encode(ToModelInput(source->Next()->tensors, at::kCPU), {}), rng, step,
+                                  InferWith(task.network));
       TensorMap out = task.network.Run(example.inputs, rng.Fork("network").WithDropout());
       if (config.has_clip())
         out.insert({{"all/image_embed", out["image_embed"]},

@@ -6,7 +6,7 @@
 #include "dalle2/distributed/c10d_group.h"
 #include "dalle2/distributed/simulated_group.h"
 #include "dalle2/distributed/sockets.h"
-#include "dalle2/tasks/task_factory.h"
+#include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"

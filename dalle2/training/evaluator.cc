@@ -159,7 +159,7 @@ absl::StatusOr<at::Tensor> Evaluator::Draw(const TensorMap& batch, std::string_v
   Tensors parts;
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
     for (const Stepper::Part& part : inputs)
-      parts.push_back(feed_.decode(task_.draw(part.input, part.rng, infer)).cpu());
+      parts.push_back(training_data_.decode(task_.draw(part.input, part.rng, infer)).cpu());
   }));
   return at::cat(parts);
 }
@@ -175,7 +175,7 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
   }
   const bool announce = job_.group->rank() == 0;
   if (!sheet_) {
-    sheet_.emplace(config.evaluate(), feed_.judge, stepper_.data_group(), job_.device,
+    sheet_.emplace(config.evaluate(), training_data_.extractor, stepper_.data_group(), job_.device,
                    absl::StrCat(config.data().url(), config.data().image_size(), " ", samples));
     LOG_IF(WARNING, announce && reading.split == Split::kTrain)
         << "too few samples are held out, so the scores are of training samples. Raise data.splits.val.";
@@ -183,7 +183,7 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
         << "The scores are of all " << samples << " samples of their split.";
   }
   sheet_->Clear();
-  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, (feed_.captioned == nullptr ? data_ : *feed_.captioned).Open(reading));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, (training_data_.captioned == nullptr ? data_ : *training_data_.captioned).Open(reading));
   for (int64_t done = 0; done < samples; done += reading.global_batch) {
     const absl::StatusOr<Batch> batch = source->Next();
     RETURN_IF_ERROR(Agree(*job_.group, batch.status()));

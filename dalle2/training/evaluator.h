@@ -21,11 +21,12 @@ class Evaluator {
  public:
   // `should_stop` is asked between passes of the network. If it says so on any rank, the method that is running returns
   // absl::CancelledError on all.
-  Evaluator(const Task& task, const Job& job, const Feed& feed, Stepper& stepper, std::function<bool()> should_stop)
+  Evaluator(const Task& task, const Job& job, const TrainingData& training_data, Stepper& stepper,
+            std::function<bool()> should_stop)
       : task_(task),
         job_(job),
-        feed_(feed),
-        data_(*feed.data),
+        training_data_(training_data),
+        data_(*training_data.data),
         stepper_(stepper),
         should_stop_(std::move(should_stop)) {}
 
@@ -53,7 +54,7 @@ class Evaluator {
 
   const Task& task_;
   const Job& job_;
-  const Feed& feed_;
+  const TrainingData& training_data_;
   const Dataset& data_;
   Stepper& stepper_;
   std::function<bool()> should_stop_;

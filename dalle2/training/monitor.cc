@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
-#include "dalle2/metrics/judge.h"
+#include "dalle2/metrics/feature_extractor.h"
 
 namespace dalle2 {
 namespace {

@@ -19,13 +19,14 @@ at::Tensor ShareOf(const Communicator& group, const at::Tensor& rows) {
   return rows.index_select(0, at::arange(group.rank() * share, (group.rank() + 1) * share) % rows.size(0));
 }
 
-ScoreSheet::ScoreSheet(EvaluateConfig config, const Judge& judge, Communicator& group, at::Device device,
+ScoreSheet::ScoreSheet(EvaluateConfig config, const FeatureExtractor& extractor, Communicator& group, at::Device device,
                        std::string_view source)
     : config_(std::move(config)),
-      judge_(judge),
+      extractor_(extractor),
       group_(group),
       device_(device),
-      cache_(FeatureCacheFolder(config_) / absl::StrFormat("1_%016x.safetensors", Hash(judge.fingerprint, source))) {}
+      cache_(FeatureCacheFolder(config_) /
+             absl::StrFormat("1_%016x.safetensors", Hash(extractor.fingerprint, source))) {}
 
 TensorMap ScoreSheet::InParts(int64_t rows, const std::function<TensorMap(int64_t, int64_t)>& find) const {
   const at::NoGradGuard no_grad;
@@ -49,8 +50,9 @@ at::Tensor ScoreSheet::AsFile(const at::Tensor& pictures) const {
 }
 
 TensorMap ScoreSheet::Describe(const at::Tensor& pictures) const {
-  return InParts(pictures.size(0),
-                 [&](int64_t begin, int64_t end) { return judge_.describe(AsFile(pictures.slice(0, begin, end))); });
+  return InParts(pictures.size(0), [&](int64_t begin, int64_t end) {
+    return extractor_.describe(AsFile(pictures.slice(0, begin, end)));
+  });
 }
 
 void ScoreSheet::Collect(const std::string& kind, const TensorMap& own, int64_t count) {
@@ -59,21 +61,22 @@ void ScoreSheet::Collect(const std::string& kind, const TensorMap& own, int64_t 
 }
 
 void ScoreSheet::AddReal(const at::Tensor& real, int64_t count) {
-  if (!judge_.describe) return;
+  if (!extractor_.describe) return;
   Collect("real",
           own_real_.emplace_back(cache_.Features(real, [&](const at::Tensor& pictures) { return Describe(pictures); })),
           count);
 }
 
 void ScoreSheet::AddDrawn(const at::Tensor& drawn, int64_t count) {
-  if (judge_.describe) Collect("drawn", Describe(drawn), count);
+  if (extractor_.describe) Collect("drawn", Describe(drawn), count);
 }
 
 void ScoreSheet::AddPairs(const at::Tensor& real, const at::Tensor& drawn, int64_t count) {
   const auto find = [&](int64_t begin, int64_t end) {
-    return TensorMap{{"value", judge_.lpips(AsFile(real.slice(0, begin, end)), AsFile(drawn.slice(0, begin, end)))}};
+    return TensorMap{
+        {"value", extractor_.lpips(AsFile(real.slice(0, begin, end)), AsFile(drawn.slice(0, begin, end)))}};
   };
-  if (judge_.lpips) Collect("lpips", InParts(real.size(0), find), count);
+  if (extractor_.lpips) Collect("lpips", InParts(real.size(0), find), count);
 }
 
 void ScoreSheet::AddCaptioned(const at::Tensor& drawn, const std::vector<std::string>& captions, int64_t count) {
@@ -82,9 +85,9 @@ void ScoreSheet::AddCaptioned(const at::Tensor& drawn, const std::vector<std::st
     at::Tensor captioned = at::empty({end - begin});
     std::ranges::transform(part, captioned.data_ptr<float>(),
                            [](const std::string& caption) { return caption.empty() ? 0 : 1; });
-    return TensorMap{{"value", judge_.cosine(AsFile(drawn.slice(0, begin, end)), part)}, {"captioned", captioned}};
+    return TensorMap{{"value", extractor_.cosine(AsFile(drawn.slice(0, begin, end)), part)}, {"captioned", captioned}};
   };
-  if (judge_.cosine) Collect("cosines", InParts(drawn.size(0), find), count);
+  if (extractor_.cosine) Collect("cosines", InParts(drawn.size(0), find), count);
 }
 
 Metrics ScoreSheet::Finish(bool announce) {

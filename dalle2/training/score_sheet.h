@@ -1,4 +1,5 @@
-// Collects what a judge finds on all ranks, and only then takes statistics. All ranks call each method, in one order.
+// Collects the features of images on all ranks, and only then takes statistics. All ranks call each method, in one
+// order.
 #pragma once
 
 #include <functional>
@@ -9,7 +10,7 @@
 #include <vector>
 
 #include "dalle2/distributed/communicator.h"
-#include "dalle2/metrics/judge.h"
+#include "dalle2/metrics/feature_extractor.h"
 #include "dalle2/tracking/metrics_log.h"
 #include "dalle2/training/feature_cache.h"
 
@@ -23,7 +24,7 @@ Path FeatureCacheFolder(const EvaluateConfig& config);
 class ScoreSheet {
  public:
   // `source` names the real pictures, so that those of other sources do not push them out of the cache.
-  ScoreSheet(EvaluateConfig config, const Judge& judge, Communicator& group, at::Device device,
+  ScoreSheet(EvaluateConfig config, const FeatureExtractor& extractor, Communicator& group, at::Device device,
              std::string_view source);
 
   // Each takes this rank's share of a batch, in [0, 1], of which the first `count` over all ranks are used.
@@ -44,7 +45,7 @@ class ScoreSheet {
   void Collect(const std::string& kind, const TensorMap& own, int64_t count);
 
   EvaluateConfig config_;
-  const Judge& judge_;
+  const FeatureExtractor& extractor_;
   Communicator& group_;
   at::Device device_;
   FeatureCache cache_;

@@ -8,13 +8,13 @@ namespace {
 TEST(ScoreSheetTest, ConvolutionsDoNotUseTf32AndTrainingGetsItBack) {
   at::globalContext().setAllowTF32CuDNN(true);
   std::vector<bool> allowed;
-  Judge judge;
-  judge.describe = [&](const at::Tensor& pictures) {
+  FeatureExtractor extractor;
+  extractor.describe = [&](const at::Tensor& pictures) {
     allowed.push_back(at::globalContext().allowTF32CuDNN(at::Float32Op::CONV));
     return TensorMap{{"features", pictures.flatten(1)}};
   };
   const std::unique_ptr<Communicator> group = GroupOfOne();
-  ScoreSheet(EvaluateConfig(), judge, *group, at::kCPU, "").AddDrawn(at::zeros({1, 3, 2, 2}), 1);
+  ScoreSheet(EvaluateConfig(), extractor, *group, at::kCPU, "").AddDrawn(at::zeros({1, 3, 2, 2}), 1);
   EXPECT_EQ(allowed, std::vector{false});
   EXPECT_TRUE(at::globalContext().allowTF32CuDNN(at::Float32Op::CONV));
 }

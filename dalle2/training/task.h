@@ -1,4 +1,4 @@
-// All that the trainer knows of a model family. //dalle2/tasks makes one from a config.
+// All that the trainer knows of a model family. families/make_task.h makes one from a config.
 #pragma once
 
 #include <functional>
@@ -12,7 +12,7 @@
 #include "dalle2/data/source.h"
 #include "dalle2/distributed/executor.h"
 #include "dalle2/io/file.h"
-#include "dalle2/metrics/judge.h"
+#include "dalle2/metrics/feature_extractor.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {
@@ -21,13 +21,13 @@ namespace dalle2 {
 using Encoder = std::function<TensorMap(TensorMap batch, const Executor::Options& options)>;
 
 // What a model is trained on.
-struct Feed {
+struct TrainingData {
   std::unique_ptr<Dataset> data;
   Encoder encode = [](TensorMap batch, const Executor::Options&) { return batch; };
   // From what a task draws to pictures in [0, 1].
   std::function<at::Tensor(const at::Tensor&)> decode = std::identity();
-  Judge judge;
-  // The same samples with their captions, if the judge needs those and `data` lacks them.
+  FeatureExtractor extractor;
+  // The same samples with their captions, if the extractor needs those and `data` lacks them.
   std::unique_ptr<Dataset> captioned;
   std::vector<FrozenModel> frozen;  // That `encode` runs, or that made the stored embeddings.
 };
@@ -39,7 +39,7 @@ struct Task {
 
   // Rank 0 calls the first, which may write into the run's folder. Then all ranks call the second.
   std::function<absl::Status(const Path& run_folder)> prepare_data;
-  std::function<absl::StatusOr<Feed>(const Path& run_folder)> open_data;
+  std::function<absl::StatusOr<TrainingData>(const Path& run_folder)> open_data;
 
   // The same task, made anew for another device. Its parameters are its own.
   std::function<Task(at::Device)> remake;
@@ -52,7 +52,7 @@ struct Task {
   std::function<void(const TensorMap& batch)> remark_on;
   // What it logs of a step, beside what all do.
   std::function<std::map<std::string, double>(int64_t step)> describe_step;
-  // A picture for each sample of the batch, or what the feed decodes into one.
+  // A picture for each sample of the batch, or what TrainingData::decode turns into one.
   std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> draw;
   // Validation calls the first on held-out samples, and gives all its results, on the host, to the second. That
   // returns named scores, whose means are logged.

@@ -49,21 +49,21 @@ bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && c
 
 class Trainer {
  public:
-  Trainer(const Task& task, const Job& job, const RunOptions& options, const Feed& feed, Plan plan, Monitor monitor,
-          Stepper& stepper, Mirror* mirror)
+  Trainer(const Task& task, const Job& job, const RunOptions& options, const TrainingData& training_data, Plan plan,
+          Monitor monitor, Stepper& stepper, Mirror* mirror)
       : task_(task),
         job_(job),
         group_(*job.group),
         options_(options),
-        data_(*feed.data),
-        frozen_(feed.frozen),
+        data_(*training_data.data),
+        frozen_(training_data.frozen),
 
         plan_(std::move(plan)),
         monitor_(std::move(monitor)),
         record_(task.config, job, options.folder),
         checkpoints_(group_, options.folder, mirror),
         stepper_(stepper),
-        evaluator_(task, job, feed, stepper_, [this] { return stopping_ || options_.stop_requested(); }) {}
+        evaluator_(task, job, training_data, stepper_, [this] { return stopping_ || options_.stop_requested(); }) {}
 
   absl::StatusOr<Ending> Run() {
     const absl::StatusOr<Ending> ending = TakeSteps();
@@ -447,16 +447,18 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   std::optional<Mirror> mirror;
   RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock, mirror));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
-  const absl::StatusOr<Feed> feed = task.open_data(options.folder);
-  RETURN_IF_ERROR(Agree(group, feed.status()));
-  RETURN_IF_ERROR(OnRankZero(group, [&] { return feed->data->Check(); }));
-  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *feed->data));
+  const absl::StatusOr<TrainingData> training_data = task.open_data(options.folder);
+  RETURN_IF_ERROR(Agree(group, training_data.status()));
+  RETURN_IF_ERROR(OnRankZero(group, [&] { return training_data->data->Check(); }));
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *training_data->data));
   LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
             << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
             << " samples, in " << options.folder.string() << ".";
-  ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper, Stepper::Create(task, job, feed->encode, options.folder));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,
+                   Stepper::Create(task, job, training_data->encode, options.folder));
   ASSIGN_OR_RETURN(Monitor monitor, Monitor::Create(task));
-  return Trainer(task, job, options, *feed, std::move(plan), std::move(monitor), *stepper, mirror ? &*mirror : nullptr)
+  return Trainer(task, job, options, *training_data, std::move(plan), std::move(monitor), *stepper,
+                 mirror ? &*mirror : nullptr)
       .Run();
 }
 

@@ -1,0 +1,71 @@
+#include "dalle2/encoders/encoders.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/encoders/pretrained.h"
+#include "dalle2/text/bpe_tokenizer.h"
+
+namespace dalle2 {
+namespace {
+
+absl::Status LoadTokenizer(const std::string& file, SampleSpec& spec, Encoders& encoders) {
+  if (!file.empty()) {
+    const absl::StatusOr<std::string> text = ReadFile(IsFolder(file) ? Path(file) / "tokenizer.json" : Path(file));
+    RETURN_IF_ERROR(At("encoder.tokenizer", text.status()));
+    absl::StatusOr<std::unique_ptr<Tokenizer>> own = MakeBpeTokenizer(*text);
+    RETURN_IF_ERROR(At("encoder.tokenizer: " + file, own.status()));
+    encoders.tokenizer = *std::move(own);
+    spec.tokenizer = encoders.tokenizer.get();
+  }
+  encoders.identity.push_back(Identity("tokenizer", file.empty() ? "OpenAI's" : file, spec.tokenizer->fingerprint()));
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::vector<std::string> EncoderNames(const EncoderConfig& encoder) {
+  std::vector<std::string> names = {encoder.clip(), encoder.t5(), encoder.vae(), encoder.tokenizer()};
+  std::erase(names, "");
+  return names;
+}
+
+absl::StatusOr<Encoders> Encoders::Load(const Family& family, const EncoderConfig& encoder, const Path& run_folder,
+                                        SampleSpec& spec) {
+  Encoders all;
+  if (!encoder.clip().empty()) {
+    ASSIGN_OR_RETURN(all.clip, FrozenClip::Load(encoder, run_folder));
+    RETURN_IF_ERROR(all.clip->ConfigureInputs(spec));
+    all.identity = all.clip->identity();
+  } else if (!encoder.t5().empty()) {
+    ASSIGN_OR_RETURN(all.t5, FrozenT5::Load(encoder));
+    RETURN_IF_ERROR(all.t5->ConfigureInputs(spec));
+    all.identity = all.t5->identity();
+  } else if (family.Inputs().tokenizer && spec.tokenizer != nullptr) {
+    RETURN_IF_ERROR(LoadTokenizer(encoder.tokenizer(), spec, all));
+    RETURN_IF_ERROR(family.CheckTokenizer(*spec.tokenizer));
+  } else if (spec.tokenizer != nullptr) {
+    all.identity = {Identity("tokenizer", "OpenAI's", spec.tokenizer->fingerprint())};
+  }
+  if (encoder.vae().empty()) return all;
+  ASSIGN_OR_RETURN(all.vae, FrozenVae::Load(encoder.vae(), run_folder));
+  RETURN_IF_ERROR(all.vae->CheckFits(family));
+  spec.channels = static_cast<int>(all.vae->shape().channels);
+  all.identity.push_back(all.vae->identity());
+  return all;
+}
+
+TensorMap Encoders::Encode(const Family& family, TensorMap batch, const Executor::Options& options) const {
+  if (clip != nullptr) batch = clip->Encode(std::move(batch), options);
+  if (t5 != nullptr) batch = t5->Encode(std::move(batch), options);
+  if (vae == nullptr) return batch;
+  const at::NoGradGuard no_grad;
+  family.Encode(vae->ForEncoding(options.device, options.precision), batch);
+  return batch;
+}
+
+at::Tensor Encoders::Decode(const Family& family, const at::Tensor& generated) const {
+  if (vae == nullptr) return generated;
+  const at::NoGradGuard no_grad;
+  return family.Decode(vae->On(generated.device()), generated);
+}
+
+}  // namespace dalle2

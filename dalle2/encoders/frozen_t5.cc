@@ -1,0 +1,115 @@
+#include "dalle2/encoders/frozen_t5.h"
+
+#include <set>
+
+#include "dalle2/base/status.h"
+#include "dalle2/compat/weights_file.h"
+#include "dalle2/encoders/pretrained.h"
+#include "dalle2/io/json.h"
+#include "dalle2/io/model_files.h"
+#include "dalle2/model/t5/t5.h"
+#include "dalle2/nn/frozen.h"
+#include "dalle2/text/encoding.h"
+#include "dalle2/text/t5_tokenizer.h"
+
+namespace dalle2 {
+namespace {
+
+std::vector<std::string> ChooseFiles(const std::set<std::string>& names) {
+  std::vector<std::string> chosen = ChooseWeightFiles(names);
+  if (chosen.empty() || !names.contains("config.json") || !names.contains("spiece.model")) return {};
+  chosen.insert(chosen.end(), {"config.json", "spiece.model"});
+  return chosen;
+}
+
+absl::StatusOr<T5Shape> ReadShape(const Path& file) {
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  ASSIGN_OR_RETURN(const nlohmann::json json, ParseShallowJson(DecodeText(text).text));
+  try {
+    const std::string kind = json.value("feed_forward_proj", "relu");
+    if (json.value("model_type", "t5") != "t5" || (kind != "relu" && kind != "gated-gelu"))
+      return BadInput("it is not a T5 with relu or gated-gelu, and only those can be used.");
+    const T5Shape shape = {json.at("vocab_size"),
+                           json.at("d_model"),
+                           json.at("num_heads"),
+                           json.at("d_kv"),
+                           json.at("d_ff"),
+                           json.at("num_layers"),
+                           json.value("relative_attention_num_buckets", 32),
+                           json.value("relative_attention_max_distance", 128),
+                           json.value("layer_norm_epsilon", 1e-6),
+                           kind != "relu"};
+    const auto [least, most] = std::minmax({shape.vocab_size, shape.dim, shape.heads, shape.head_dim, shape.ff_dim,
+                                            shape.layers, shape.buckets / 4, shape.max_distance - shape.buckets / 4});
+    if (least < 1 || most > 10'000'000 || shape.layers > 1000) return BadInput("it has a size that no T5 can have.");
+    return shape;
+  } catch (const nlohmann::json::exception& error) {
+    return BadInput("it is not the config of a T5 (", error.what(), ").");
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Path> FrozenT5::Fetch(const EncoderConfig& encoder) {
+  return FindPretrained("encoder.t5", encoder.t5(), encoder, "", ChooseFiles, ", such as google/t5-v1_1-base");
+}
+
+absl::StatusOr<T5Shape> FrozenT5::ShapeOf(EncoderConfig encoder) {
+  for (const auto& [size, dim, heads, ff_dim, layers] : {std::tuple{"small", 512, 6, 1024, 8},
+                                                         {"base", 768, 12, 2048, 12},
+                                                         {"large", 1024, 16, 2816, 24},
+                                                         {"xl", 2048, 32, 5120, 24},
+                                                         {"xxl", 4096, 64, 10240, 24}}) {
+    if (encoder.t5() == absl::StrCat("google/t5-v1_1-", size) || encoder.t5() == absl::StrCat("google/flan-t5-", size))
+      return T5Shape{32128, dim, heads, 64, ff_dim, layers, 32, 128, 1e-6, /*gated=*/true};
+  }
+  encoder.set_offline(true);
+  ASSIGN_OR_RETURN(const Path folder, Fetch(encoder));
+  return ReadShape(folder / "config.json");
+}
+
+absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConfig& encoder) {
+  ASSIGN_OR_RETURN(const Path folder, Fetch(encoder));
+  const absl::StatusOr<T5Shape> shape = ReadShape(folder / "config.json");
+  RETURN_IF_ERROR(At("encoder.t5: " + (folder / "config.json").string(), shape.status()));
+  std::shared_ptr<FrozenT5> t5(new FrozenT5());
+  ASSIGN_OR_RETURN(const std::string pieces, ReadFile(folder / "spiece.model"));
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = MakeT5Tokenizer(pieces);
+  RETURN_IF_ERROR(At((folder / "spiece.model").string(), tokenizer.status()));
+  t5->tokenizer_ = *std::move(tokenizer);
+  if (t5->tokenizer_->vocab_size() > shape->vocab_size) {
+    return BadInput(folder.string(), " has ", shape->vocab_size, " tokens, and its tokenizer has ",
+                    t5->tokenizer_->vocab_size(), ". Put the model's own spiece.model beside it.");
+  }
+  ASSIGN_OR_RETURN(
+      TensorMap weights,
+      ReadModelFolder(
+          folder, [](std::string_view name) { return name.starts_with("encoder.") || name == "shared.weight"; }));
+  if (const auto table = weights.extract("encoder.embed_tokens.weight"))
+    weights.emplace("shared.weight", table.mapped());
+  t5->dim_ = shape->dim;
+  t5->network_ = BuildT5(*shape);
+  RETURN_IF_ERROR(BindWeights(t5->network_.Parameters(), weights, folder.string()));
+  t5->identity_ = {Identity("T5", encoder.t5(), FingerprintWeights(t5->network_.Parameters(), shape->max_distance)),
+                   Identity("tokenizer", encoder.t5(), t5->tokenizer_->fingerprint())};
+  return t5;
+}
+
+absl::Status FrozenT5::ConfigureInputs(SampleSpec& spec) const {
+  spec.tokenizer = tokenizer_.get();
+  if (spec.text_encoding_dim == 0 || spec.text_encoding_dim == dim_) return absl::OkStatus();
+  return BadInput("encoder.t5's encodings have length ", dim_, ", and the model takes ", spec.text_encoding_dim,
+                  ". Set imagen.unet.text_embed_dim=", dim_, ".");
+}
+
+TensorMap FrozenT5::Encode(TensorMap batch, Executor::Options options) const {
+  const auto tokens = batch.extract("tokens");
+  if (tokens.empty()) return batch;
+  if (options.precision == at::kHalf) options.precision = at::kFloat;
+  MoveWeights(network_.Parameters(), options.device, options.precision);
+  const at::Tensor used = tokens.mapped().slice(1, 0, batch.at("token_counts").max().item<int64_t>());
+  batch.merge(Infer(network_, {{"tokens", used}}, Rng(0, options.device), options));
+  return batch;
+}
+
+}  // namespace dalle2

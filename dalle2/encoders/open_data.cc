@@ -1,0 +1,39 @@
+#include "dalle2/encoders/open_data.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/checkpoint/frozen.h"
+#include "dalle2/data/shapes.h"
+
+namespace dalle2 {
+
+bool IsBuiltInData(std::string_view url) { return url == kShapesUrl; }
+
+absl::Status PrepareData(const Config& config, const Path& run_folder) {
+  return IsBuiltInData(config.data().url())
+             ? WriteShapes(run_folder / "data", /*with_embeddings=*/config.encoder().clip().empty())
+             : absl::OkStatus();
+}
+
+absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, SampleSpec spec,
+                                    const Path& run_folder) {
+  OpenedData opened;
+  ASSIGN_OR_RETURN(opened.encoders, Encoders::Load(family, encoder, run_folder, spec));
+  opened.frozen = opened.encoders.identity;
+  DataConfig data = family.config().data();
+  if (IsBuiltInData(data.url())) data.set_url(run_folder / "data");
+  ASSIGN_OR_RETURN(opened.collection, Collection::Open(data, spec));
+  for (const std::unique_ptr<Layout>& layout : opened.collection.layouts) {
+    const bool has_tokens = std::ranges::count(layout->Frozen(), "VAE", &FrozenModel::kind) > 0;
+    if (const bool wants_tokens = family.Inputs().image_tokens && spec.image_embed_dim > 0;
+        has_tokens != wants_tokens) {
+      return BadInput(
+          wants_tokens
+              ? "data.image_embeddings_url holds no tokens of a VAE. Write them with `dalle2 embed`, or clear it."
+              : "the stored image embeddings are the tokens of a VAE. Give data.image_embeddings_url those of a CLIP.");
+    }
+    RETURN_IF_ERROR(MergeFrozen(layout->Frozen(), "stored embeddings were made by", "the run has", opened.frozen));
+  }
+  return opened;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,147 @@
+#include "dalle2/families/dalle/dalle_format.h"
+
+#include "absl/strings/str_join.h"
+#include "dalle2/base/status.h"
+#include "dalle2/compat/hparams.h"
+#include "dalle2/compat/weights_file.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/encoders/encoders.h"
+#include "dalle2/encoders/pretrained.h"
+#include "dalle2/families/dalle/dalle_family.h"
+#include "dalle2/families/vae/vae_files.h"
+#include "dalle2/families/vae/vae_format.h"
+#include "dalle2/model/dalle/positions.h"
+#include "dalle2/model/dalle/transformer.h"
+#include "dalle2/model/vae/kinds.h"
+#include "dalle2/nn/frozen.h"
+
+namespace dalle2 {
+namespace {
+
+constexpr std::string_view kVersion = "1.6.6";
+
+// The script names shared layers by any text.
+std::string Numbered(const Pickled& ids) {
+  std::map<std::string, size_t> numbers;
+  return absl::StrJoin(ids.items, ",", [&](std::string* out, const Pickled* id) {
+    absl::StrAppend(out, numbers.emplace(AsOverride(*id), numbers.size()).first->second);
+  });
+}
+
+// With the training settings that are the script's defaults. It lacks what the VAE decides.
+absl::StatusOr<Config> DalleConfigOf(const Pickled& hparams) {
+  // Where the file is silent, it is the class that decides.
+  Config config = ScriptDefaults(
+      "dalle { num_text_tokens: 10000 shift_tokens: true rotary_emb: true } train { batch_size_per_rank: 4 } optimizer "
+      "{ lr: 3e-4 }");
+  for (const auto& [key, value] : hparams.entries) {
+    const std::string& name = key->text;
+    if (name == "vae" || name == "sparse_attn" || name == "optimize_for_inference") continue;  // They change no result.
+    RETURN_IF_ERROR(
+        At("its hparams",
+           SetField("dalle." + name, name.starts_with("shared_") ? Numbered(*value) : AsOverride(*value), config)));
+  }
+  return config;
+}
+
+absl::StatusOr<Imported> ImportTransformer(const TorchFile& file, const ModelLayout& layout) {
+  const auto ignores = [&](std::string_view name) {
+    return name.starts_with("vae.") || name == "transformer.pos_emb" || name.ends_with(".master_layout") ||
+           layout.aliases.contains(std::string(name));
+  };
+  ASSIGN_OR_RETURN(Imported imported, ImportNetwork(file, layout,
+                                                    {.optimizer = "opt_state",
+                                                     .project = "DALLE-pytorch",
+                                                     .version = std::string(kVersion),
+                                                     .model = "weights",
+                                                     .ignores = ignores}));
+  if (std::ranges::count(layout.config.dalle().attn_types(), DalleConfig::sparse) > 0)
+    imported.notes.emplace_back(
+        "its sparse layers saw other random blocks under DeepSpeed than they do here. Train them on for a while.");
+  return imported;
+}
+
+c10::IValue DalleCheckpoint(const Config& config, const Config& vae, const TensorMap& state) {
+  const char* pretrained = vae.vae().has_openai() ? "OpenAIDiscreteVAE" : "VQGanVAE";
+  const bool discrete = !vae.vae().has_openai() && !vae.vae().has_vqgan();
+  return DictOf(
+      {{"hparams", Hparams(config.dalle(), {"num_image_tokens", "image_fmap_size", "null_cond_prob", "sampler"})},
+       {"vae_params", discrete ? c10::IValue(VaeHparams(vae)) : c10::IValue()},
+       {"vae_class_name", discrete ? "DiscreteVAE" : pretrained},
+       {"version", std::string(kVersion)},
+       {"epoch", 0},
+       {"weights", DictOf({state.begin(), state.end()})}});
+}
+
+}  // namespace
+
+void DalleFormat::Describe(const Task& task, ModelLayout& layout) const {
+  layout.aliases = DalleAliases(task.config.dalle());
+}
+
+bool DalleFormat::RecognizesWeights(const ImportRequest& request) const {
+  return request.file.ok() && request.file->root()["hparams"]["dim"].kind != Pickled::Kind::kNone;
+}
+
+absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) const {
+  const TorchFile& file = *request.file;
+  if (file.root()["weights"].entries.empty())
+    return BadInput(
+        "it holds no weights, as after a save with ZeRO. Put in those of DeepSpeed's zero_to_fp32.py, under the key "
+        "'weights'.");
+  ASSIGN_OR_RETURN(const TensorMap weights, WeightsIn(file, file.root()["weights"]));
+  ASSIGN_OR_RETURN(const ImportedStage vae, ImportInnerVae(request, weights, file.root()["vae_params"]));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Vae> model, MakeVae(vae.config.vae()));
+  ASSIGN_OR_RETURN(Config config, DalleConfigOf(file.root()["hparams"]));
+  config.mutable_encoder()->set_vae("stage:vae");
+  config.mutable_data()->set_image_size(vae.config.data().image_size());
+  RETURN_IF_ERROR(ApplyOverrides(request.overrides, config));
+  config.mutable_dalle()->set_num_image_tokens(model->shape().tokens);
+  config.mutable_dalle()->set_image_fmap_size(config.data().image_size() / model->shape().stride);
+  ASSIGN_OR_RETURN(const ModelLayout layout, request.lay_out(config));
+  ImportedStage dalle = {.folder = request.out / "dalle", .config = layout.config};
+  ASSIGN_OR_RETURN(dalle.imported, ImportTransformer(file, layout));
+
+  // The file does not name its tokenizer, and only the size tells a wrong one.
+  const DalleFamily family(config);
+  SampleSpec spec = family.Inputs().sample;
+  EncoderConfig text_only;
+  text_only.set_tokenizer(config.encoder().tokenizer());
+  ASSIGN_OR_RETURN(const Encoders text, Encoders::Load(family, text_only, "", spec));
+  LOG_IF(WARNING, spec.tokenizer->vocab_size() != config.dalle().num_text_tokens())
+      << "the tokenizer has fewer tokens than the model. If it is not the model's own, import again with "
+         "encoder.tokenizer.";
+  RETURN_IF_ERROR(BindWeights(model->Parameters(), WithPrefix(vae.imported.state, "weights/"), "it"));
+  dalle.frozen = {text.identity[0], Identity("VAE", "stage:vae", FingerprintWeights(model->Parameters(), 0))};
+
+  ImportedRuns runs = {.stages = {vae, dalle}};
+  Recipe& recipe = runs.recipe.emplace();
+  for (const ImportedStage& stage : runs.stages) {
+    Recipe::Stage& added = *recipe.add_stage();
+    added.set_name(stage.folder.filename());
+    *added.mutable_config() = stage.config;
+  }
+  recipe.mutable_stage(0)->set_skip(true);
+  return runs;
+}
+
+absl::StatusOr<Exported> DalleFormat::Export(const ExportRequest& request) const {
+  const Config& config = request.layout.config;
+  TensorMap state = request.weights;
+  for (const auto& [alias, name] : request.layout.aliases) state[alias] = state.at(name);
+  // Python stores the rotary table beside the weights.
+  if (config.dalle().rotary_emb())
+    state["transformer.pos_emb"] = RotaryAngles(config.dalle()).repeat_interleave(2, 1).unsqueeze(0);
+  ASSIGN_OR_RETURN(const std::shared_ptr<const FrozenVae> vae, request.load_vae());
+  for (const auto& [name, tensor] : vae->weights()) state[PythonVaeName(vae->config().vae(), name)] = tensor;
+  Config vae_config = vae->config();
+  vae_config.mutable_data()->set_image_size(config.data().image_size());
+  LOG_IF(WARNING, vae_config.vae().has_vqgan())
+      << "the VQGAN's discriminator is not kept. In its .yaml, set lossconfig to `target: "
+         "taming.modules.losses.vqperceptual.DummyLoss` alone.";
+  LOG_IF(WARNING, std::ranges::count(config.dalle().attn_types(), DalleConfig::sparse) > 0)
+      << "DeepSpeed's sparse layers see other random blocks than ours.";
+  return Exported{state, DalleCheckpoint(config, vae_config, state)};
+}
+
+}  // namespace dalle2

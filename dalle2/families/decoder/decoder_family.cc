@@ -1,0 +1,115 @@
+#include "dalle2/families/decoder/decoder_family.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/families/decoder/decoder_format.h"
+#include "dalle2/model/unet/decoder.h"
+#include "dalle2/model/unet/lowres.h"
+#include "dalle2/model/unet/unet.h"
+
+namespace dalle2 {
+namespace {
+
+void RemarkOnLengths(const DecoderConfig& config, const TensorMap& batch) {
+  if (!batch.contains("image_embed")) return;
+  const at::Tensor lengths = batch.at("image_embed").norm(2, 1);
+  if ((lengths - 1).abs().max().item<double>() < 0.01) return;
+  LOG(INFO) << "The image embeddings have lengths such as " << lengths.max().item<float>()
+            << (config.normalize_image_embeds()
+                    ? ", and are scaled to 1. decoder.normalize_image_embeds=false keeps them as they are."
+                    : ", and are used as they are. decoder.normalize_image_embeds=true scales them to 1.");
+}
+
+}  // namespace
+
+ModelInputs DecoderFamily::Inputs() const {
+  const DecoderConfig& decoder = config().decoder();
+  const UnetConfig& unet = decoder.unet();
+  return {.sample = {.channels = decoder.has_latent() ? 3 : unet.channels(),
+                     .image_embed_dim = unet.image_embed_dim(),
+                     .text_encoding_dim = unet.cond_on_text_encodings() ? unet.text_embed_dim() : 0},
+          .clip = unet.image_embed_dim() > 0 || unet.cond_on_text_encodings(),
+          .vae = decoder.has_latent()};
+}
+
+absl::StatusOr<Task> DecoderFamily::MakeModel(at::Device device) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder,
+                   Decoder::Create(config().decoder(), config().data().image_size(), device));
+  Task task = {.config = config(), .network = BuildUnet(decoder->config().unet()), .objective = decoder};
+  *task.config.mutable_decoder() = decoder->config();
+  if (decoder->config().has_latent()) {
+    const SampleSpec spec = DecoderFamily(task.config).Inputs().sample;
+    task.blank_batch = [decoder, spec, size = config().data().image_size()](int64_t samples) {
+      TensorMap batch = BlankBatch(spec, size, samples);
+      batch["latent"] = batch["lowres_latent"] = at::zeros(decoder->shape()).repeat({samples, 1, 1, 1});
+      return batch;
+    };
+  }
+  task.remark_on = [decoder](const TensorMap& batch) { RemarkOnLengths(decoder->config(), batch); };
+  task.draw = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    return decoder->Draw(batch, rng, infer);
+  };
+  return task;
+}
+
+absl::Status DecoderFamily::CheckVae(const Vae::Shape& shape) const {
+  const DecoderConfig& decoder = config().decoder();
+  if (!decoder.has_latent()) return absl::OkStatus();
+  if (decoder.latent().stride() == shape.stride && decoder.unet().channels() == shape.latent_dim)
+    return absl::OkStatus();
+  return BadInput("the VAE's latents have another shape than the U-Net's. Set decoder.latent.stride=", shape.stride,
+                  " and decoder.unet.channels=", shape.latent_dim, ".");
+}
+
+void DecoderFamily::Encode(const Vae& vae, TensorMap& batch) const {
+  const DecoderConfig& decoder = config().decoder();
+  const double scale = decoder.latent().scale();
+  if (batch.contains("image")) batch["latent"] = vae.Latent(batch["image"]) * scale;
+  if (!decoder.has_upsampler()) return;
+  // When sampling, the small image comes from the stage before.
+  const auto& upsampler = decoder.upsampler();
+  const at::Tensor small = batch.contains("small")
+                               ? batch["small"]
+                               : ShrinkPictures(batch.at("image"), upsampler.from_size(), upsampler.nearest());
+  const int64_t size = config().data().image_size();
+  batch["lowres_latent"] = vae.Latent(at::upsample_nearest2d(small, {size, size})) * scale;
+}
+
+at::Tensor DecoderFamily::Decode(const Vae& vae, const at::Tensor& generated) const {
+  return vae.DecodeLatent(generated / config().decoder().latent().scale());
+}
+
+SamplingTraits DecoderFamily::Traits() const {
+  return {.from_size = config().decoder().upsampler().from_size(),
+          .follows_prior = true,
+          .is_diffusion = true,
+          .can_be_guided = CanBeGuided(config().decoder()),
+          .keys = {"sampler.", "upsampler.sample_noise_level="}};
+}
+
+absl::StatusOr<Generator> DecoderFamily::MakeGenerator(at::Device device, int inpaint_repeats) const {
+  const int64_t size = config().data().image_size();
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder, Decoder::Create(config().decoder(), size, device));
+  const auto generate = [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    // Each stage of a cascade has its own noise.
+    return decoder->Draw(batch, decoder->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
+  };
+  return Generator{BuildUnet(decoder->config().unet()), generate};
+}
+
+std::vector<int64_t> DecoderFamily::NoiseShape() const {
+  const DecoderConfig& decoder = config().decoder();
+  const int64_t size = config().data().image_size() / (decoder.has_latent() ? decoder.latent().stride() : 1);
+  return {decoder.unet().channels(), size, size};
+}
+
+absl::Status DecoderFamily::SettleSamplingKeys(Config& overridden) const {
+  if (!config().decoder().has_upsampler()) overridden.mutable_decoder()->clear_upsampler();
+  return absl::OkStatus();
+}
+
+const PythonFormat& DecoderFamily::Python() const {
+  static const DecoderFormat format;
+  return format;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,24 @@
+// DALL-E 2's decoder and its upsamplers (Ramesh et al., 2022): a U-Net that denoises pixels, or a VAE's latents.
+#pragma once
+
+#include "dalle2/families/family.h"
+
+namespace dalle2 {
+
+class DecoderFamily : public Family {
+ public:
+  using Family::Family;
+
+  ModelInputs Inputs() const override;
+  absl::StatusOr<Task> MakeModel(at::Device device) const override;
+  absl::Status CheckVae(const Vae::Shape& shape) const override;
+  void Encode(const Vae& vae, TensorMap& batch) const override;
+  at::Tensor Decode(const Vae& vae, const at::Tensor& generated) const override;
+  SamplingTraits Traits() const override;
+  absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const override;
+  std::vector<int64_t> NoiseShape() const override;
+  absl::Status SettleSamplingKeys(Config& overridden) const override;
+  const PythonFormat& Python() const override;
+};
+
+}  // namespace dalle2

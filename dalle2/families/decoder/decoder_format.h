@@ -1,0 +1,20 @@
+// DALLE2-pytorch's Decoder: the JSON config of train_decoder.py, and the weights of its U-Nets.
+#pragma once
+
+#include "dalle2/families/python_format.h"
+
+namespace dalle2 {
+
+class DecoderFormat : public PythonFormat {
+ public:
+  Traits traits() const override { return {.imports_with_config = true, .may_hold_clip = true}; }
+  void Describe(const Task& task, ModelLayout& layout) const override;
+  bool RecognizesJson(const Json& json) const override;
+  absl::StatusOr<Recipe> ReadJson(const Json& json, std::vector<std::string>& notes) const override;
+  int64_t CountNetworks(const TorchFile& file) const override;
+  absl::StatusOr<Imported> ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
+                                            int64_t stage) const override;
+  absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,50 @@
+#include "dalle2/families/family.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/families/python_format.h"
+
+namespace dalle2 {
+
+std::string Family::name() const {
+  const auto* section =
+      Config::GetReflection()->GetOneofFieldDescriptor(config_, Config::descriptor()->FindOneofByName("model"));
+  return section == nullptr ? "" : std::string(section->name());
+}
+
+void Family::Encode(const Vae& vae, TensorMap& batch) const {
+  if (batch.contains("image")) batch["image_tokens"] = vae.Tokenize(batch["image"]);
+}
+
+absl::StatusOr<Generator> Family::MakeGenerator(at::Device /*device*/, int /*inpaint_repeats*/) const {
+  return BadInput("this model generates nothing. Give --checkpoint one that does.");
+}
+
+const PythonFormat& Family::Python() const {
+  static const PythonFormat none;
+  return none;
+}
+
+TensorMap BlankBatch(const SampleSpec& spec, int64_t size, int64_t samples) {
+  TensorMap batch;
+  const auto add = [&](const char* name, at::IntArrayRef shape) {
+    if (c10::multiply_integers(shape) > 0) batch[name] = at::zeros(shape);
+  };
+  add("image", {samples, spec.channels, size, size});
+  add("image_embed", {samples, spec.image_embed_dim});
+  add("text_embed", {samples, spec.text_embed_dim});
+  add("text_encodings", {samples, ClipConfig::Text().context_length(), spec.text_encoding_dim});
+  if (spec.always_tokens) batch["tokens"] = at::zeros({samples, spec.context_length}, at::kLong);
+  return batch;
+}
+
+EncoderConfig EncodersInUse(const Family& family) {
+  const ModelInputs inputs = family.Inputs();
+  EncoderConfig used = family.config().encoder();
+  if (!inputs.clip) used.clear_clip();
+  if (!inputs.t5) used.clear_t5();
+  if (!inputs.vae) used.clear_vae();
+  if (!inputs.tokenizer) used.clear_tokenizer();
+  return used;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,115 @@
+// A model family, such as DALL-E 2's decoder or Imagen. This is all that the rest of the program knows of one:
+// training, sampling, evaluation and conversion never ask which family they have.
+//
+// To add a family, give it a message in Config's `model`, implement this class under families/NAME, and add one line to
+// the switch in registry.cc. docs/development.md has the steps.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/data/layout.h"
+#include "dalle2/model/vae/vae.h"
+#include "dalle2/training/task.h"
+
+namespace dalle2 {
+
+class PythonFormat;
+
+// What a model reads.
+struct ModelInputs {
+  SampleSpec sample;  // Of each sample of the data.
+  // The keys of the config's encoder section that it uses.
+  bool clip = false;
+  bool t5 = false;
+  bool vae = false;
+  bool tokenizer = false;
+  // It reads the VAE's tokens, so what `embed` stores for it are those, and not a CLIP's embeddings.
+  bool image_tokens = false;
+  int64_t t5_tokens = 256;  // The length at which `embed` stores T5's encodings for it.
+};
+
+// What a model's checkpoint is to `sample`, which runs checkpoints as the stages of a cascade.
+struct SamplingTraits {
+  enum class Role {
+    kClip,            // It embeds text and images for the other stages.
+    kAutoencoder,     // It turns the other stages' tokens or latents into images.
+    kPrior,           // It generates the image embedding that the next stage reads.
+    kImageGenerator,  // A base model or an upsampler.
+  };
+
+  // Whether the evaluate section's metrics apply. An autoencoder's images are its reconstructions.
+  bool makes_images() const { return role == Role::kAutoencoder || role == Role::kImageGenerator; }
+
+  Role role = Role::kImageGenerator;
+  int from_size = 0;           // The image size that an upsampler enlarges, and 0 for any other model.
+  bool follows_prior = false;  // It may come after a prior.
+  bool is_diffusion = false;   // It has denoising steps, and starts from noise.
+  bool can_be_guided = false;  // Classifier-free guidance has a condition to drop.
+  // If not 0, it generates that many candidates for each image, and a CLIP picks the nearest to the prompt.
+  int clip_candidates = 0;
+  // The keys in its section that may be set when sampling, by how they begin.
+  std::vector<std::string> keys;
+};
+
+// A network, and the sampling loop around it.
+struct Generator {
+  Network network;
+  // Gives a result for each sample of the batch: an image embedding, an image, or what Family::Decode makes one of.
+  std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> generate;
+};
+
+// A family with one config. The config need not be valid: MakeTask and MakeGenerator check it.
+class Family {
+ public:
+  explicit Family(Config config) : config_(std::move(config)) {}
+  virtual ~Family() = default;
+
+  const Config& config() const { return config_; }
+  // That of its section in the config, such as "decoder". It is "" if the config has no model.
+  std::string name() const;
+
+  // Training. Call MakeTask of make_task.h, which adds the data and the checks that all families share.
+
+  virtual ModelInputs Inputs() const = 0;
+  // The network, the objective and what validation measures, with the model's defaults written into the task's config.
+  virtual absl::StatusOr<Task> MakeModel(at::Device device) const = 0;
+
+  // For a model that uses a frozen VAE or its own tokenizer. An error says which key to set.
+
+  virtual absl::Status CheckVae(const Vae::Shape& /*shape*/) const { return absl::OkStatus(); }
+  virtual absl::Status CheckTokenizer(const Tokenizer& /*tokenizer*/) const { return absl::OkStatus(); }
+  // Adds what the model reads in place of the batch's images. By default that is their tokens.
+  virtual void Encode(const Vae& vae, TensorMap& batch) const;
+  // From what the model generates to images in [0, 1].
+  virtual at::Tensor Decode(const Vae& vae, const at::Tensor& generated) const { return vae.Decode(generated); }
+
+  // Sampling.
+
+  virtual SamplingTraits Traits() const = 0;
+  // `inpaint_repeats` is RePaint's number of passes over each step.
+  virtual absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const;
+  // Of the noise that a diffusion model starts one sample from.
+  virtual std::vector<int64_t> NoiseShape() const { return {}; }
+  // `overridden` is the config after some of Traits().keys were set. Setting a key turns its section on, and this
+  // undoes or refuses that where the model was trained without the section.
+  virtual absl::Status SettleSamplingKeys(Config& /*overridden*/) const { return absl::OkStatus(); }
+
+  // Conversion: the Python trainer's configs and weights.
+
+  // The result lives as long as the program.
+  virtual const PythonFormat& Python() const;
+
+ private:
+  Config config_;
+};
+
+// A batch of zeros with the shapes that `spec` has after encoding. It is the default of Task::blank_batch.
+TensorMap BlankBatch(const SampleSpec& spec, int64_t size, int64_t samples);
+
+// The config's encoder section, less what the model has no use for.
+EncoderConfig EncodersInUse(const Family& family);
+
+}  // namespace dalle2

@@ -1,0 +1,65 @@
+#include "dalle2/families/imagen/imagen_family.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/families/imagen/imagen_format.h"
+#include "dalle2/model/imagen/imagen.h"
+#include "dalle2/model/imagen/unet.h"
+
+namespace dalle2 {
+
+ModelInputs ImagenFamily::Inputs() const {
+  const ImagenUnetConfig& unet = config().imagen().unet();
+  return {.sample = {.channels = unet.channels(),
+                     .text_encoding_dim = unet.cond_on_text() ? unet.text_embed_dim() : 0,
+                     .context_length = unet.max_text_len()},
+          .t5 = unet.cond_on_text(),
+          .t5_tokens = unet.max_text_len()};
+}
+
+absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Imagen> imagen,
+                   Imagen::Create(config().imagen(), config().data().image_size()));
+  Task task = {.config = config(), .network = BuildImagenUnet(imagen->config()), .objective = imagen};
+  *task.config.mutable_imagen() = imagen->config();
+  task.draw = [imagen](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    return imagen->Draw(batch, rng, infer);
+  };
+  return task;
+}
+
+SamplingTraits ImagenFamily::Traits() const {
+  return {
+      .from_size = config().imagen().upsampler().from_size(),
+      .is_diffusion = true,
+      .can_be_guided = CanBeGuided(config().imagen()),
+      .keys = {"sampler.", "upsampler.sample_noise_level=", "elucidated.s_", "elucidated.sigma_m", "elucidated.rho="}};
+}
+
+absl::StatusOr<Generator> ImagenFamily::MakeGenerator(at::Device /*device*/, int inpaint_repeats) const {
+  const int64_t size = config().data().image_size();
+  ASSIGN_OR_RETURN(const std::shared_ptr<const Imagen> imagen, Imagen::Create(config().imagen(), size));
+  const auto generate = [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    // Each stage of a cascade has its own noise.
+    return imagen->Draw(batch, imagen->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
+  };
+  return Generator{BuildImagenUnet(imagen->config()), generate};
+}
+
+std::vector<int64_t> ImagenFamily::NoiseShape() const {
+  const int64_t size = config().data().image_size();
+  return {config().imagen().unet().channels(), size, size};
+}
+
+absl::Status ImagenFamily::SettleSamplingKeys(Config& overridden) const {
+  const ImagenConfig& trained = config().imagen();
+  if (!trained.has_upsampler()) overridden.mutable_imagen()->clear_upsampler();
+  if (overridden.imagen().has_elucidated() == trained.has_elucidated()) return absl::OkStatus();
+  return BadInput("it was not trained as imagen.elucidated, so that section has no meaning for it.");
+}
+
+const PythonFormat& ImagenFamily::Python() const {
+  static const ImagenFormat format;
+  return format;
+}
+
+}  // namespace dalle2

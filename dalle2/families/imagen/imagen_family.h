@@ -1,0 +1,21 @@
+// Imagen (Saharia et al., 2022): a base U-Net or an upsampler, conditioned on T5's encodings.
+#pragma once
+
+#include "dalle2/families/family.h"
+
+namespace dalle2 {
+
+class ImagenFamily : public Family {
+ public:
+  using Family::Family;
+
+  ModelInputs Inputs() const override;
+  absl::StatusOr<Task> MakeModel(at::Device device) const override;
+  SamplingTraits Traits() const override;
+  absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const override;
+  std::vector<int64_t> NoiseShape() const override;
+  absl::Status SettleSamplingKeys(Config& overridden) const override;
+  const PythonFormat& Python() const override;
+};
+
+}  // namespace dalle2

@@ -1,0 +1,50 @@
+#include "dalle2/families/imagen/imagen_format.h"
+
+#include "absl/strings/str_replace.h"
+#include "dalle2/compat/unet_weights.h"
+#include "dalle2/model/imagen/unet.h"
+
+namespace dalle2 {
+namespace {
+
+// The parameters that imagen-pytorch's U-Net has and does not use.
+Shapes UnusedInPython(const ImagenConfig& resolved) {
+  ImagenConfig whole = resolved;
+  whole.mutable_unet()->set_cond_on_text(true);
+  const Network network = BuildImagenUnet(whole);
+  Shapes all;
+  for (const auto& [name, parameter] : network.Parameters()) all[name] = parameter->shape;
+  Shapes unused;
+  for (const auto& [name, shape] : all) {
+    if (!resolved.unet().cond_on_text() && (name.starts_with("null_text_") || name.starts_with("attn_pool.")))
+      unused[name] = shape;
+    // Linear cross-attention has no use for these.
+    for (const char* scale : {"q_scale", "k_scale"}) {
+      if (const std::string other = absl::StrReplaceAll(name, {{"null_kv", scale}}); !all.contains(other))
+        unused[other] = {shape[1]};
+    }
+  }
+  return unused;
+}
+
+PythonNames NamesOf(const ModelLayout& layout, int64_t stage) {
+  PythonNames names = UnetNames(stage, UnusedInPython(layout.config.imagen()));
+  names.project = "imagen-pytorch";
+  names.version = "2.1.0";
+  return names;
+}
+
+}  // namespace
+
+int64_t ImagenFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file); }
+
+absl::StatusOr<Imported> ImagenFormat::ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
+                                                        int64_t stage) const {
+  return ImportNetwork(file, layout, NamesOf(layout, stage));
+}
+
+absl::StatusOr<Exported> ImagenFormat::Export(const ExportRequest& request) const {
+  return Exported{UnetStateDict(NamesOf(request.layout, request.stage), request.weights)};
+}
+
+}  // namespace dalle2

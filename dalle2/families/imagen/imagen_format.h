@@ -1,0 +1,17 @@
+// The weights of imagen-pytorch's U-Nets.
+#pragma once
+
+#include "dalle2/families/python_format.h"
+
+namespace dalle2 {
+
+class ImagenFormat : public PythonFormat {
+ public:
+  Traits traits() const override { return {.imports_with_config = true}; }
+  int64_t CountNetworks(const TorchFile& file) const override;
+  absl::StatusOr<Imported> ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
+                                            int64_t stage) const override;
+  absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
+};
+
+}  // namespace dalle2

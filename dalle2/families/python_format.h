@@ -1,0 +1,99 @@
+// How a family's configs and weights are stored by the Python trainer that it comes from. `dalle2 convert` and the
+// config loader are written against this class. A family overrides the parts that its trainer has.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/base/status.h"
+#include "dalle2/compat/json_section.h"
+#include "dalle2/compat/python_weights.h"
+#include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/training/task.h"
+
+namespace dalle2 {
+
+class FrozenVae;
+
+struct ImportRequest {
+  Path from;
+  const absl::StatusOr<TorchFile>& file;  // An error if `from` is not a file that torch.save wrote.
+  Path config;                            // May be empty.
+  std::vector<std::string> overrides;
+  Path out;
+  std::function<absl::StatusOr<ModelLayout>(const Config&)> lay_out;  // LayOut of make_task.h.
+};
+
+// A run that is yet to be written.
+struct ImportedStage {
+  Path folder;
+  Config config;
+  Imported imported;
+  std::vector<FrozenModel> frozen = {};
+};
+
+struct ImportedRuns {
+  std::vector<ImportedStage> stages;
+  std::optional<Recipe> recipe = {};  // If the stages are those of a recipe.
+};
+
+struct ExportRequest {
+  ModelLayout layout;
+  TensorMap weights;
+  int64_t stage = 0;                                                           // Its place in the cascade, from 0.
+  std::function<absl::StatusOr<std::shared_ptr<const FrozenVae>>()> load_vae;  // The one that it was trained with.
+};
+
+struct Exported {
+  TensorMap state_dict;         // Python's model loads it with strict=True.
+  c10::IValue checkpoint = {};  // What the Python trainer gives to torch.save, if Traits::exports_checkpoint.
+};
+
+class PythonFormat {
+ public:
+  struct Traits {
+    bool imports_with_config = false;  // ImportWithConfig works.
+    bool exports_checkpoint = false;   // As a .pt, beside the state_dict as a .safetensors.
+    bool may_hold_clip = false;        // Python's model keeps its frozen CLIP in its own state_dict.
+  };
+
+  virtual ~PythonFormat() = default;
+
+  virtual Traits traits() const { return {}; }
+  // Adds what Python stores beside the parameters, such as the noise schedule.
+  virtual void Describe(const Task& /*task*/, ModelLayout& /*layout*/) const {}
+
+  // JSON configs. ReadJson adds a line to `notes` for each key that has no effect here.
+
+  virtual bool RecognizesJson(const Json& /*json*/) const { return false; }
+  virtual absl::StatusOr<Recipe> ReadJson(const Json& /*json*/, std::vector<std::string>& /*notes*/) const {
+    return Unsupported();
+  }
+
+  // Weights that need the user's config.
+
+  virtual int64_t CountNetworks(const TorchFile& /*file*/) const { return 0; }
+  virtual absl::StatusOr<Imported> ImportWithConfig(const TorchFile& /*file*/, const ModelLayout& /*layout*/,
+                                                    int64_t /*stage*/) const {
+    return Unsupported();
+  }
+
+  // Weights that carry their own config.
+
+  virtual bool RecognizesWeights(const ImportRequest& /*request*/) const { return false; }
+  virtual absl::StatusOr<ImportedRuns> Import(const ImportRequest& /*request*/) const { return Unsupported(); }
+
+  // Export. CheckExport comes before the weights are read. Export warns of all that Python will do differently.
+
+  virtual absl::Status CheckExport(const Config& /*config*/) const { return absl::OkStatus(); }
+  virtual absl::StatusOr<Exported> Export(const ExportRequest& /*request*/) const { return Unsupported(); }
+
+ private:
+  static absl::Status Unsupported() { return BadInput("this model has no such Python format."); }
+};
+
+}  // namespace dalle2

@@ -1,0 +1,65 @@
+#include "dalle2/families/training_data.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/data/dataset.h"
+#include "dalle2/encoders/open_data.h"
+#include "dalle2/evaluation/metric_networks.h"
+
+namespace dalle2 {
+namespace {
+
+absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family>& family, const Path& run_folder) {
+  const Config& config = family->config();
+  const SampleSpec spec = family->Inputs().sample;
+  ASSIGN_OR_RETURN(OpenedData opened, OpenData(*family, EncodersInUse(*family), spec, run_folder));
+  const Encoders& encoders = opened.encoders;
+  TrainingData training_data = {.frozen = opened.frozen};
+  training_data.encode = [family, encoders, keeps_encodings = spec.text_encoding_dim > 0](
+                             TensorMap batch, const Executor::Options& options) {
+    batch = encoders.Encode(*family, std::move(batch), options);
+    if (!keeps_encodings) batch.erase("text_encodings");
+    return batch;
+  };
+  const EncoderConfig& named = config.encoder();
+  // A recipe may name the later stages' encoders for all of its stages, the autoencoder's too.
+  const bool is_autoencoder = family->Traits().role == SamplingTraits::Role::kAutoencoder;
+  for (const auto& [key, unused] : {std::pair{"t5", named.has_t5() && !encoders.t5},
+                                    {"vae", named.has_vae() && !encoders.vae},
+                                    {"tokenizer", named.has_tokenizer() && !encoders.tokenizer}})
+    LOG_IF(WARNING, unused && !is_autoencoder) << "encoder." << key << " has no effect on this model.";
+  training_data.decode = [family, encoders](const at::Tensor& drawn) { return encoders.Decode(*family, drawn); };
+  const SampleSpec& given = opened.collection.layouts[0]->spec();
+  if ((encoders.clip != nullptr || encoders.t5 != nullptr) && (given.always_clip_image || given.always_tokens)) {
+    LOG(INFO) << (encoders.t5 == nullptr ? "CLIP" : "T5") << " encodes the "
+              << (given.always_clip_image ? "pictures " : "")
+              << (given.always_clip_image && given.always_tokens ? "and the " : "")
+              << (given.always_tokens ? "captions " : "") << "as they are read.";
+  }
+  ASSIGN_OR_RETURN(training_data.extractor, LoadMetricNetworks(config, run_folder));
+  // Captions take room in the shuffle's windows, so reading them for training too could change its order.
+  if (config.evaluate().has_clip_score() && !given.reads_captions()) {
+    SampleSpec more = given;
+    more.captions = true;
+    ASSIGN_OR_RETURN(Collection captioned, Collection::Open(opened.collection.context->config, more));
+    ASSIGN_OR_RETURN(training_data.captioned, MakeDataset(std::move(captioned), config.seed()));
+  }
+  ASSIGN_OR_RETURN(training_data.data, MakeDataset(std::move(opened.collection), config.seed()));
+  return training_data;
+}
+
+}  // namespace
+
+absl::Status AddTrainingData(const std::shared_ptr<const Family>& family, Task& task) {
+  const Config& config = family->config();
+  const ModelInputs inputs = family->Inputs();
+  if (inputs.vae && config.encoder().vae().empty())
+    return BadInput(
+        "encoder.vae is not set. Give the folder of a run that trained a VAE, or that `dalle2 convert import` made of "
+        "one.");
+  task.prepare_data = [family](const Path& folder) { return PrepareData(family->config(), folder); };
+  task.open_data = [family](const Path& folder) { return OpenTrainingData(family, folder); };
+  if (!task.blank_batch) task.blank_batch = std::bind_front(BlankBatch, inputs.sample, config.data().image_size());
+  return CheckDataConfig(config.data(), inputs.sample);
+}
+
+}  // namespace dalle2

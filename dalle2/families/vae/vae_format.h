@@ -1,0 +1,28 @@
+// The VAEs of DALLE-pytorch's train_vae.py, of OpenAI and of taming-transformers. Each is imported as a run.
+#pragma once
+
+#include "dalle2/compat/hparams.h"
+#include "dalle2/families/python_format.h"
+
+namespace dalle2 {
+
+class VaeFormat : public PythonFormat {
+ public:
+  Traits traits() const override { return {.exports_checkpoint = true}; }
+  bool RecognizesWeights(const ImportRequest& request) const override;
+  absl::StatusOr<ImportedRuns> Import(const ImportRequest& request) const override;
+  absl::Status CheckExport(const Config& config) const override;
+  absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
+};
+
+// For DALL-E 1, whose files hold their VAE too.
+
+// `weights` are those of the whole DALL-E, and `hparams` is its file's vae_params.
+absl::StatusOr<ImportedStage> ImportInnerVae(const ImportRequest& request, const TensorMap& weights,
+                                             const Pickled& hparams);
+PythonDict VaeHparams(const Config& config);
+
+// The entries whose names begin with `prefix`, without it.
+TensorMap WithPrefix(const TensorMap& weights, std::string_view prefix);
+
+}  // namespace dalle2

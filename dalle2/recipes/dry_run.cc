@@ -1,0 +1,108 @@
+#include "dalle2/recipes/dry_run.h"
+
+#include <cmath>
+#include <iostream>
+
+#include "absl/strings/str_format.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/encoders/blank_encoders.h"
+#include "dalle2/families/make_task.h"
+#include "dalle2/meta/meta_gpu.h"
+#include "dalle2/training/memory_estimate.h"
+#include "dalle2/training/run_folder.h"
+
+namespace dalle2 {
+namespace {
+
+const char* PrecisionName(at::ScalarType precision) {
+  if (precision == at::kFloat) return "fp32";
+  return precision == at::kHalf ? "fp16" : "bf16";
+}
+
+std::string Bytes(double bytes) { return FormatBytes(std::llround(bytes)); }
+
+// The libraries' pages that this process has touched. Measuring the blocks runs much the same code as training.
+double ProgramBytes() {
+  const std::string status = ReadFile("/proc/self/status").value_or("");
+  const size_t line = status.find("RssFile:");
+  constexpr double kHeap = 128 << 20;
+  return kHeap + (line == std::string::npos ? 0 : 1024 * std::stod(status.substr(line + 8)));
+}
+
+void PrintEstimate(const MemoryEstimate& estimate, at::ScalarType precision) {
+  // One decimal would round a small figure down by more than its margin.
+  const double gib = estimate.device() / (1 << 30);
+  const std::string total = gib < 1 ? Bytes(estimate.device()) : absl::StrFormat("%.2f GiB", gib);
+  std::cout << "  device: " << total << " (state " << Bytes(estimate.state) << ", buffers " << Bytes(estimate.buffers)
+            << ", activations in " << PrecisionName(precision) << " and the rest " << Bytes(estimate.activations)
+            << ")\n"
+            << "  host: " << Bytes(estimate.host) << " offloaded, and " << Bytes(estimate.saving) << " while saving\n";
+  if (estimate.disk > 0) std::cout << "  disk: " << Bytes(estimate.disk) << "\n";
+  std::cout << "  sent in a step: " << Bytes(estimate.sent) << "\n";
+}
+
+// The CPU's kernels keep less than a GPU's, and only running them shows how much. A model for which that would take
+// long gets the GPU's figures in fp32.
+double PeakOnCpu(const Task& task, const MeshShape& shape, double forward_flops) {
+  constexpr double kMostFlops = 100e9;
+  const at::Device device = forward_flops < kMostFlops ? at::Device(at::kCPU) : MetaGpu();
+  const MemoryEstimate estimate = Predict(task.network, MeasureBlocks(task, {device}), task.config, shape);
+  return estimate.device() + estimate.host + ProgramBytes();
+}
+
+void SuggestLayout(const GpuMemoryEstimator& estimator, const ParallelConfig& given, double device_gib) {
+  // The rest is for CUDA's context, NCCL's buffers and cuDNN's workspaces.
+  const auto fit = estimator.LightestFit(0.85 * device_gib * (1 << 30));
+  std::cout << "for " << device_gib << " GiB: ";
+  if (!fit) {
+    std::cout << "no layout fits. Use more ranks.\n";
+    return;
+  }
+  const auto& [config, estimate] = *fit;
+  const ParallelConfig& parallel = config.parallel();
+  std::cout << "train.micro_batch_size=" << config.train().micro_batch_size()
+            << " parallel.zero_stage=" << parallel.zero_stage()
+            << " parallel.recompute=" << (parallel.recompute() ? "true" : "false")
+            << " parallel.offload=" << ParallelConfig::Offload_Name(parallel.offload());
+  // The search leaves these out, and an empty value clears a key.
+  if (given.has_pipeline_stages()) std::cout << " parallel.pipeline_stages=";
+  if (given.has_shard_ranks()) std::cout << " parallel.shard_ranks=";
+  if (given.has_offload_dir()) std::cout << " parallel.offload_dir=";
+  std::cout << "\n";
+  PrintEstimate(estimate, estimator.precision());
+}
+
+}  // namespace
+
+absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, int ranks, double device_gib) {
+  ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
+  RETURN_IF_ERROR(SettleConfig(task.config, std::nullopt, ranks, ""));
+  const Config& config = task.config;
+  ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
+  const int64_t parameters = task.network.ParameterCount();
+  if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
+  std::cout << "parameters: " << WithCommas(parameters) << " in " << task.network.Parameters().size() << " tensors and "
+            << task.network.blocks().size() << " blocks\n"
+            << "batch: " << config.train().global_batch_size() << " samples on " << ranks
+            << (ranks == 1 ? " rank" : " ranks") << ", " << MicroBatchSize(config, shape) << " at a time\n"
+            << "each checkpoint: " << FormatBytes(4 * parameters * (config.ema().enabled() ? 4 : 3)) << "\n"
+            << std::flush;
+
+  const BlankEncoders encoders = BlankEncoders::Of(config, recipe);
+  const GpuMemoryEstimator estimator(task, ranks, encoders.make);
+  double forward_flops = 0;
+  for (const BlockCost& cost : estimator.costs()) forward_flops += cost.flops.each;
+  std::cout << absl::StrFormat("computation: %.3g GFLOP a sample, forward and backward\n", 3 * forward_flops / 1e9)
+            << "each rank";
+  for (const std::string& key : encoders.counted) std::cout << ", with " << key;
+  for (const std::string& key : encoders.unknown) std::cout << ", without " << key << ", whose config is not here";
+  std::cout << ":\n";
+  PrintEstimate(estimator.Of(config), estimator.precision());
+  std::cout << "  peak on a CPU between saves, with the program:  " << Bytes(PeakOnCpu(task, shape, forward_flops))
+            << "\n";
+  if (device_gib > 0) SuggestLayout(estimator, config.parallel(), device_gib);
+  return absl::OkStatus();
+}
+
+}  // namespace dalle2

@@ -1,0 +1,181 @@
+#include "dalle2/recipes/load_config.h"
+
+#include <set>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
+#include "dalle2/base/logging.h"
+#include "dalle2/base/status.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/families/python_format.h"
+#include "dalle2/families/registry.h"
+#include "dalle2/recipes/built_in_files.h"
+#include "dalle2/text/encoding.h"
+
+namespace dalle2 {
+namespace {
+
+constexpr int64_t kLongestConfig = 16 << 20;
+
+Recipe OneStage(const Config& config) {
+  Recipe recipe;
+  *recipe.add_stage()->mutable_config() = config;
+  return recipe;
+}
+
+absl::StatusOr<Recipe> FromJson(std::string_view text, std::vector<std::string>& notes) {
+  ASSIGN_OR_RETURN(const Json json, ParseJson(text));
+  for (const std::shared_ptr<const Family>& family : AllFamilies()) {
+    if (family->Python().RecognizesJson(json)) return family->Python().ReadJson(json, notes);
+  }
+  return BadInput("it is not the JSON config of a Python trainer.");
+}
+
+absl::StatusOr<Recipe> FromText(std::string_view text, const Path& file) {
+  // The two have no key in common, so the first tells which it is.
+  std::string_view first;
+  for (const std::string_view line : SplitLines(text)) {
+    if (first.empty() && !line.starts_with('#')) first = line.substr(0, line.find_first_of(" \t:{<"));
+  }
+  if (Recipe::descriptor()->FindFieldByName(first) == nullptr) {
+    Config config;
+    RETURN_IF_ERROR(ParseText(text, file.string(), config));
+    return OneStage(config);
+  }
+  Recipe recipe;
+  RETURN_IF_ERROR(ParseText(text, file.string(), recipe));
+  if (recipe.stage().empty()) return BadInput(file.string(), " is a recipe with no stage { ... }.");
+  std::set<std::string> names = {"samples"};
+  for (Recipe::Stage& stage : *recipe.mutable_stage()) {
+    const bool plain =
+        std::ranges::all_of(stage.name(), [](char c) { return absl::ascii_isalnum(c) || c == '-' || c == '_'; });
+    if (stage.name().empty() || !plain || !names.insert(stage.name()).second) {
+      return BadInput(
+          file.string(), ": '", stage.name(),
+          "' cannot name a stage. Each needs a name of its own, of letters, digits, - and _, other than samples.");
+    }
+    Config whole = recipe.all();
+    whole.MergeFrom(stage.config());
+    *stage.mutable_config() = whole;
+  }
+  recipe.clear_all();
+  return recipe;
+}
+
+absl::Status Override(const std::vector<std::string>& overrides, Config& config) {
+  const Config before = config;
+  RETURN_IF_ERROR(ApplyOverrides(overrides, config));
+  // Each of these pairs says one thing in two ways. The one that the command line gives wins.
+  TrainConfig& train = *config.mutable_train();
+  const TrainConfig& old = before.train();
+  if (train.has_epochs() && train.epochs() != old.epochs() && train.steps() == old.steps()) train.clear_steps();
+  if (train.has_batch_size_per_rank() && train.batch_size_per_rank() != old.batch_size_per_rank() &&
+      train.global_batch_size() == old.global_batch_size())
+    train.clear_global_batch_size();
+  DataConfig& data = *config.mutable_data();
+  if (data.has_url() && !before.data().has_url() && !before.data().sources().empty()) data.clear_sources();
+  if (!data.sources().empty() && before.data().sources().empty() && data.url() == before.data().url()) data.clear_url();
+  return absl::OkStatus();
+}
+
+bool Fits(std::string_view text, const Config& config) {
+  const auto* field = Config::descriptor()->FindFieldByName(text.substr(0, text.find_first_of(".=")));
+  if (field == nullptr) return true;
+  const std::shared_ptr<const Family> family = MakeFamily(config);
+  if (field->name() == "evaluate") return family->Traits().makes_images();
+  const bool names_a_model = field->containing_oneof() != nullptr;
+  return !names_a_model || family->name().empty() || family->name() == field->name();
+}
+
+absl::Status NoSuchStage(std::string_view name, const Recipe& recipe) {
+  if (IsSingleConfig(recipe)) return BadInput("there is no stage ", name, ": the config is not a recipe.");
+  return BadInput(
+      "there is no stage ", name, ". The recipe has ",
+      absl::StrJoin(recipe.stage(), ", ", [](std::string* out, const Recipe::Stage& stage) { *out += stage.name(); }),
+      ".");
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ReadConfigText(const Path& file) {
+  if (const auto built_in = BuiltInFiles().find(file); built_in != BuiltInFiles().end() && !Exists(file))
+    return std::string(built_in->second);
+  std::error_code error;
+  if (const auto size = std::filesystem::file_size(file, error); !error && size > kLongestConfig)
+    return BadInput(file.string(), " has over 16 MiB, and no config does.");
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file));
+  DecodedText decoded = DecodeText(bytes);
+  if (absl::StrContains(decoded.text, '\0'))
+    return BadInput(file.string(), " is not text. Give a config, saved as UTF-8.");
+  LOG_IF(WARNING, decoded.errors > 0) << file.string() << " has bytes that are not UTF-8. Save it as UTF-8.";
+  return std::move(decoded.text);
+}
+
+absl::Status OverrideStages(const std::vector<std::string>& overrides, Recipe& recipe) {
+  std::vector<std::vector<std::string>> own(recipe.stage_size());
+  for (std::string_view text : overrides) {
+    std::string_view name;
+    if (const size_t colon = text.find(':'); colon < text.find('=') && absl::StrContains(text, '=')) {
+      name = text.substr(0, colon);
+      text.remove_prefix(colon + 1);
+      if (std::ranges::count(recipe.stage(), name, &Recipe::Stage::name) == 0) return NoSuchStage(name, recipe);
+    }
+    bool used = false;
+    for (int i = 0; i < recipe.stage_size(); ++i) {
+      if ((!name.empty() && name != recipe.stage(i).name()) || !Fits(text, recipe.stage(i).config())) continue;
+      own[i].emplace_back(text);
+      used = true;
+    }
+    if (!used) return BadInput(text.substr(0, text.find('=')), " is for another kind of model than is there.");
+  }
+  for (int i = 0; i < recipe.stage_size(); ++i)
+    RETURN_IF_ERROR(Override(own[i], *recipe.mutable_stage(i)->mutable_config()));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Recipe> LoadRecipe(const Path& file, const std::vector<std::string>& overrides,
+                                  std::vector<std::string>& notes) {
+  const std::string demo = absl::StrCat("configs/", kDemoName, ".textproto");
+  const absl::StatusOr<std::string> text = file.empty() ? std::string(BuiltInFiles().at(demo)) : ReadConfigText(file);
+  RETURN_IF_ERROR(At("--config", text.status()));
+  const bool json =
+      absl::StripLeadingAsciiWhitespace(*text).starts_with('{') || absl::EndsWithIgnoreCase(file.string(), ".json");
+  absl::StatusOr<Recipe> recipe = json ? FromJson(*text, notes) : FromText(*text, file);
+  RETURN_IF_ERROR(json ? At(file.string(), recipe.status()) : recipe.status());
+  RETURN_IF_ERROR(OverrideStages(overrides, *recipe));
+  return recipe;
+}
+
+absl::StatusOr<std::vector<Recipe::Stage>> StagesToRun(const Recipe& recipe, const std::string& name) {
+  std::vector<Recipe::Stage> stages;
+  for (Recipe::Stage stage : recipe.stage()) {
+    if (name.empty() ? stage.skip() : stage.name() != name) continue;
+    // A mirror has a folder for each stage, as the output has.
+    if (const CheckpointConfig checkpoint = stage.config().checkpoint();
+        checkpoint.has_mirror_url() && !stage.name().empty()) {
+      stage.mutable_config()->mutable_checkpoint()->set_mirror_url(
+          absl::StrCat(absl::StripSuffix(checkpoint.mirror_url(), "/"), "/", stage.name()));
+    }
+    stages.push_back(std::move(stage));
+  }
+  if (!stages.empty()) return stages;
+  return name.empty() ? BadInput("every stage is skipped. Name one with --stage.") : NoSuchStage(name, recipe);
+}
+
+absl::StatusOr<Config> LoadOneConfig(const Path& file, const std::string& stage,
+                                     const std::vector<std::string>& overrides) {
+  std::vector<std::string> notes;
+  ASSIGN_OR_RETURN(Recipe recipe, file.empty() ? OneStage({}) : LoadRecipe(file, {}, notes));
+  RETURN_IF_ERROR(OverrideStages(overrides, recipe));
+  for (const std::string& note : notes) LOG(WARNING) << note;
+  ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, stage));
+  LOG_IF(INFO, stages.size() > 1) << "Using stage " << stages[0].name() << ". --stage names another.";
+  RETURN_IF_ERROR(CheckBounds(stages[0].config()));
+  return stages[0].config();
+}
+
+Path DefaultRunFolder(const Path& file) { return Path("runs") / (file.empty() ? Path(kDemoName) : file.stem()); }
+
+}  // namespace dalle2

@@ -1,0 +1,65 @@
+#include "dalle2/sampling/image_output.h"
+
+#include <unistd.h>
+
+#include <cmath>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "dalle2/base/status.h"
+#include "dalle2/io/npy.h"
+#include "dalle2/text/encoding.h"
+#include "dalle2/tracking/pictures.h"
+
+namespace dalle2 {
+
+absl::StatusOr<ImageOutput> ImageOutput::Open(const Path& path, const GenerationRequest& request) {
+  const std::string extension = absl::AsciiStrToLower(path.extension().string());
+  const bool one_file = extension == ".png" || extension == ".npy";
+  if (extension == ".jpg" || extension == ".jpeg" || extension == ".webp")
+    return BadInput("pictures are written as .png.");
+  if (one_file && IsFolder(path)) return BadInput(path.string(), " is a folder. Give another name.");
+  const Path folder = one_file ? path.parent_path() : path;
+  RETURN_IF_ERROR(MakeFolders(folder));
+  if (access(folder.empty() ? "." : folder.c_str(), W_OK) != 0) return FileError("write to", folder, errno);
+  return ImageOutput(path, one_file ? extension : "", request);
+}
+
+std::string ImageOutput::PromptOf(int64_t picture) const {
+  return DecodeText(request_->prompts[picture / request_->count % request_->prompts.size()]).text;
+}
+
+std::map<std::string, std::string> ImageOutput::Notes(int64_t first, int64_t count) const {
+  std::map<std::string, std::string> notes = {{"Software", "dalle2"}, {"seed", absl::StrCat(request_->seed)}};
+  if (count == 1) notes["index"] = absl::StrCat(first);
+  for (int64_t i = first; i < first + count && !request_->prompts.empty(); i += request_->count)
+    absl::StrAppend(&notes["prompt"], i == first ? "" : "\n", PromptOf(i));
+  return notes;
+}
+
+absl::Status ImageOutput::Add(int64_t first, const at::Tensor& pictures) {
+  if (!extension_.empty()) kept_.push_back(pictures);
+  for (int64_t i = 0; i < pictures.size(0) && extension_.empty(); ++i) {
+    RETURN_IF_ERROR(WritePicture(path_ / absl::StrFormat("%05d.png", first + i), pictures[i], Notes(first + i, 1)));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ImageOutput::Finish() const {
+  if (kept_.empty()) return absl::OkStatus();
+  const at::Tensor all = at::cat(kept_).contiguous();
+  if (is_array())
+    return WriteFileAtomically(path_,
+                               EncodeNpy(all.sizes().vec(), {all.data_ptr<float>(), static_cast<size_t>(all.numel())}));
+  const int64_t count = all.size(0);
+  if (count == 1) return WritePicture(path_, all[0], Notes(0, 1));
+  // A row for each condition, where that makes a readable grid.
+  const int64_t usual = std::max<int64_t>(8, std::llround(std::sqrt(count)));
+  const int64_t columns = request_->count >= 4 && request_->count <= 32 ? request_->count : std::min(count, usual);
+  std::vector<std::string> labels;
+  for (int64_t i = 0; i < count && !request_->prompts.empty(); ++i) labels.push_back(PromptOf(i));
+  return WritePicture(path_, labels.empty() ? MakeGrid(all, columns) : MakeLabelledGrid(all, labels, columns),
+                      Notes(0, count));
+}
+
+}  // namespace dalle2

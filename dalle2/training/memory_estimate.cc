@@ -1,0 +1,160 @@
+#include "dalle2/training/memory_estimate.h"
+
+#include <cmath>
+#include <set>
+#include <span>
+
+#include "dalle2/distributed/buckets.h"
+#include "dalle2/meta/meta_gpu.h"
+#include "dalle2/training/gpu_peak.h"
+
+namespace dalle2 {
+namespace {
+
+// For what the simulation leaves out: the pool of the stream that uploads batches, some operators' temporaries, and the
+// fragmentation of later steps.
+constexpr double kMargin = 1.06;
+constexpr double kMarginBytes = 32 << 20;
+
+// `amp` is bf16, as on an A100 or later, unless the config asks for the CPU.
+at::ScalarType GpuPrecision(const TrainConfig& train) {
+  if (train.precision() == TrainConfig::fp32) return at::kFloat;
+  if (train.precision() == TrainConfig::amp && train.device() == TrainConfig::cpu) return at::kFloat;
+  return train.precision() == TrainConfig::fp16 ? at::kHalf : at::kBFloat16;
+}
+
+double Activations(const std::vector<BlockCost>& costs, BlockRange blocks, const Config& config, int64_t micro_batch,
+                   int64_t in_flight) {
+  double kept = 0;
+  double largest = 0;
+  for (const BlockCost& cost : std::span(costs).subspan(blocks.begin, blocks.end - blocks.begin)) {
+    kept += (config.parallel().recompute() ? cost.output_bytes : cost.kept_bytes).At(micro_batch);
+    largest = std::max(largest, cost.kept_bytes.At(micro_batch));
+  }
+  return kept * static_cast<double>(in_flight) + largest * (config.parallel().recompute() ? 2 : 1);
+}
+
+double BytesAcross(const Network& network, const std::vector<BlockCost>& costs, size_t cut, int64_t samples) {
+  double bytes = 0;
+  const std::vector<std::string> names = cut < costs.size() ? ValuesAcross(network, cut) : std::vector<std::string>();
+  for (size_t i = 0; i < cut; ++i) {
+    const std::vector<std::string>& writes = network.blocks()[i].writes;
+    if (std::ranges::find_first_of(writes, names) != writes.end()) bytes += costs[i].output_bytes.At(samples);
+  }
+  return bytes;
+}
+
+MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
+                            const MeshShape& shape, BlockRange blocks, int stage) {
+  const ParallelConfig& parallel = config.parallel();
+  double whole = 0;  // One fp32 copy of the stage's parameters.
+  double bucket = 0;
+  for (const BucketPlan& plan :
+       PlanBuckets(network, blocks, std::llround(parallel.bucket_mib() * (1 << 20)), shape.data)) {
+    whole += 4 * static_cast<double>(plan.length);
+    bucket = std::max(bucket, 4 * static_cast<double>(plan.length));
+  }
+  const int zero = parallel.zero_stage();
+  const bool bitwise = config.train().bitwise();
+  const bool offloads = parallel.offload() != ParallelConfig::none;
+  const double shard = whole / shape.shards;
+  const int64_t share = config.train().global_batch_size() / shape.data;
+  const int64_t micro_batch = MicroBatchSize(config, shape);
+  const int64_t passes = (share + micro_batch - 1) / micro_batch;
+  const double slow_copies = config.ema().enabled() ? 3 : 2;
+
+  MemoryEstimate estimate;
+  estimate.state = (zero < 3 ? whole : 0) + (zero < 2 && !bitwise ? whole : shard);
+  const double optimizer = shard * (slow_copies + (zero == 3 || offloads ? 1 : 0));
+  (parallel.offload() == ParallelConfig::disk ? estimate.disk : offloads ? estimate.host : estimate.state) += optimizer;
+  // A block's fresh gradients, those that are on their way, and the weights of this bucket and the next.
+  estimate.buffers =
+      bucket * (1 + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0) + (zero == 3 ? 2 : 0));
+  // The simulation has two micro-batches, so one partial sum of train.bitwise, and keeps all state on the device.
+  if (bitwise) estimate.buffers += whole / shape.data * std::log2(passes);
+  if (bitwise && passes > 2) estimate.unsimulated += whole / shape.data * (std::log2(passes) - 1);
+  if (offloads) estimate.unsimulated -= shard * (slow_copies + (zero == 3 ? 1 : 0));
+  estimate.activations =
+      Activations(costs, blocks, config, micro_batch, std::min<int64_t>(shape.stages - stage, passes));
+  if (parallel.offload() != ParallelConfig::disk) estimate.saving = (slow_copies + 1) * whole / shape.data;
+
+  const auto others = [](int ranks) { return (ranks - 1.0) / ranks; };
+  const double wire = parallel.reduce_in_16_bits() ? 0.5 : 1;
+  const double sums = zero >= 2 || bitwise ? static_cast<double>(passes) : 1;
+  const double gathers = zero == 3 ? 2 * static_cast<double>(passes) : 1;
+  estimate.sent = bitwise ? whole * others(shape.data) * (sums + gathers)
+                          : whole * others(shape.shards) * (wire * sums + gathers) +
+                                2 * wire * shard * others(shape.data / shape.shards);
+  estimate.sent += static_cast<double>(passes) * (BytesAcross(network, costs, blocks.begin, micro_batch) +
+                                                  BytesAcross(network, costs, blocks.end, micro_batch));
+  return estimate;
+}
+
+}  // namespace
+
+MemoryEstimate Predict(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
+                       const MeshShape& shape) {
+  const std::vector<BlockRange> stages = CutStages(costs, shape.stages, MicroBatchSize(config, shape));
+  MemoryEstimate worst;
+  for (int stage = 0; stage < shape.stages; ++stage)
+    worst = std::ranges::max(worst, PredictStage(network, costs, config, shape, stages[stage], stage), {},
+                             &MemoryEstimate::device);
+  return worst;
+}
+
+GpuMemoryEstimator::GpuMemoryEstimator(const Task& task, int ranks, std::function<Encoder()> make_encoder)
+    : task_(task),
+      ranks_(ranks),
+      make_encoder_(std::move(make_encoder)),
+      precision_(GpuPrecision(task.config.train())),
+      costs_(MeasureBlocks(task, {MetaGpu(), precision_})) {}
+
+MemoryEstimate GpuMemoryEstimator::Of(const Config& config) const {
+  const MeshShape shape = MeshShape::Of(config, ranks_).value();
+  MemoryEstimate estimate = Predict(task_.network, costs_, config, shape);
+  const auto simulated = static_cast<double>(SimulateGpuPeak(task_, config, shape, precision_, make_encoder_));
+  const double peak = kMargin * (simulated + estimate.unsimulated) + kMarginBytes;
+  estimate.buffers = std::min(estimate.buffers, peak - estimate.state);
+  estimate.activations = peak - estimate.state - estimate.buffers;
+  return estimate;
+}
+
+std::optional<std::pair<Config, MemoryEstimate>> GpuMemoryEstimator::LightestFit(double bytes) const {
+  Config config = task_.config;
+  if (config.train().global_batch_size() % ranks_ != 0) return std::nullopt;
+  const int share = config.train().global_batch_size() / ranks_;
+  std::set<std::string> too_large;  // The search meets some layouts twice.
+  ParallelConfig& parallel = *config.mutable_parallel();
+  parallel.clear_pipeline_stages();
+  parallel.clear_shard_ranks();
+  parallel.clear_offload_dir();
+  // Smaller micro-batches cost little until they are very small. Then each switch costs more than the one before.
+  for (const int least : {std::min(share, 8), 1}) {
+    for (const auto& [zero, recompute, offload] : {std::tuple{0, false, false},
+                                                   {1, false, false},
+                                                   {2, false, false},
+                                                   {3, false, false},
+                                                   {1, true, false},
+                                                   {3, true, false},
+                                                   {2, true, true},
+                                                   {3, true, true}}) {
+      parallel.set_zero_stage(ranks_ == 1 && !offload ? 0 : zero);
+      parallel.set_recompute(recompute);
+      parallel.set_offload(offload ? ParallelConfig::cpu : ParallelConfig::none);
+      if (offload && least > 1) continue;
+      for (int micro_batch = share; micro_batch >= least; micro_batch /= 2) {
+        if (!config.train().bitwise()) config.mutable_train()->set_micro_batch_size(micro_batch);
+        const absl::StatusOr<MeshShape> shape = MeshShape::Of(config, ranks_);
+        if (!shape.ok()) continue;
+        // The arithmetic is too low, and far quicker than a simulation.
+        const MemoryEstimate rough = Predict(task_.network, costs_, config, *shape);
+        if (rough.state + rough.activations > bytes) continue;
+        if (!too_large.insert(config.SerializeAsString()).second) continue;
+        if (const MemoryEstimate estimate = Of(config); estimate.device() <= bytes) return std::pair(config, estimate);
+      }
+    }
+  }
+  return std::nullopt;
+}
+
+}  // namespace dalle2
