@@ -33,7 +33,7 @@ at::Tensor PixelLogLikelihood(const at::Tensor& x, const Gaussian& p) {
 at::Tensor VariationalBound(const DiffusionProcess& process, const at::Tensor& output,
                             const DiffusionExample& example) {
   const auto& [x0, t, noise, noisy] = example;
-  const Gaussian model = process.Reverse(output, process.EstimateStart(output.detach(), noisy, t), noisy, t);
+  const Gaussian model = process.Reverse(output, process.Level(t, noisy).EstimateX0(noisy, output.detach()), noisy, t);
   const at::Tensor kl = MeanPerSample(KlDivergence(process.Posterior(x0, noisy, t), model));
   return at::where(t == 0, -MeanPerSample(PixelLogLikelihood(x0, model)), kl) / std::numbers::ln2;
 }
@@ -48,7 +48,7 @@ at::Tensor MeanError(DiffusionConfig::Loss type, const at::Tensor& prediction, c
 
 at::Tensor DiffusionLoss(const DiffusionProcess& process, const at::Tensor& output, const DiffusionExample& example) {
   const DiffusionConfig& config = process.config();
-  const at::Tensor target = process.Target(example.x0, example.t, example.noise);
+  const at::Tensor target = process.Level(example.t, example.x0).Target(example.x0, example.noise);
   const at::Tensor error = MeanError(config.loss_type(), process.Prediction(output), target);
   at::Tensor loss = error * process.LossWeight(example.t);
   if (config.learned_variance()) loss = loss + config.vb_loss_weight() * VariationalBound(process, output, example);

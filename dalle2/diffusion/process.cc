@@ -75,27 +75,17 @@ at::Tensor DiffusionProcess::At(Table table, const at::Tensor& t, const at::Tens
   return PerSample(tables_[table].index_select(0, t), like);
 }
 
-at::Tensor DiffusionProcess::AddNoise(const at::Tensor& x0, const at::Tensor& t, const at::Tensor& noise) const {
-  return At(kSignal, t, x0) * x0 + At(kNoise, t, x0) * noise;
-}
-
-at::Tensor DiffusionProcess::Target(const at::Tensor& x0, const at::Tensor& t, const at::Tensor& noise) const {
-  if (config_.prediction() == DiffusionConfig::noise) return noise;
-  if (config_.prediction() == DiffusionConfig::x_start) return x0;
-  return At(kSignal, t, x0) * noise - At(kNoise, t, x0) * x0;  // Salimans and Ho (2022), appendix D.
+NoiseLevel DiffusionProcess::Level(const at::Tensor& t, const at::Tensor& like) const {
+  NoiseLevel level = {ParameterizationOf(config_.prediction()), At(kSignal, t, like), At(kNoise, t, like), t};
+  if (level.parameterization == Parameterization::kNoise) {
+    level.inverse_alpha = At(kInverseSignal, t, like);
+    level.sigma_over_alpha = At(kNoiseOverSignal, t, like);
+  }
+  return level;
 }
 
 at::Tensor DiffusionProcess::Prediction(const at::Tensor& output) const {
   return (config_.learned_variance() ? output.slice(1, 0, output.size(1) / 2) : output).to(at::kFloat);
-}
-
-at::Tensor DiffusionProcess::EstimateStart(const at::Tensor& output, const at::Tensor& noisy,
-                                           const at::Tensor& t) const {
-  at::Tensor prediction = Prediction(output);
-  if (config_.prediction() == DiffusionConfig::x_start) return prediction;
-  if (config_.prediction() == DiffusionConfig::v)
-    return At(kSignal, t, noisy) * noisy - At(kNoise, t, noisy) * prediction;
-  return At(kInverseSignal, t, noisy) * noisy - At(kNoiseOverSignal, t, noisy) * prediction;
 }
 
 DiffusionProcess::Gaussian DiffusionProcess::Posterior(const at::Tensor& x0, const at::Tensor& noisy,

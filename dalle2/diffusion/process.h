@@ -6,6 +6,7 @@
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/config/config.pb.h"
+#include "dalle2/diffusion/noise_level.h"
 
 namespace dalle2 {
 
@@ -23,17 +24,11 @@ class DiffusionProcess {
   // The share of the signal's variance that is left at step t.
   double alpha_bar(int64_t t) const { return alpha_bar_[t]; }
 
-  // A draw from q(x_t | x_0).
-  at::Tensor AddNoise(const at::Tensor& x0, const at::Tensor& t, const at::Tensor& noise) const;
-
-  // What the network should output: the noise, x_0 or v.
-  at::Tensor Target(const at::Tensor& x0, const at::Tensor& t, const at::Tensor& noise) const;
+  // The level of each sample's timestep, shaped to broadcast over `like`.
+  NoiseLevel Level(const at::Tensor& t, const at::Tensor& like) const;
 
   // With a learned variance the network's output has two halves along dimension 1. This is the first.
   at::Tensor Prediction(const at::Tensor& output) const;
-
-  // The x_0 that the network's output implies.
-  at::Tensor EstimateStart(const at::Tensor& output, const at::Tensor& noisy, const at::Tensor& t) const;
 
   // q(x_{t-1} | x_t, x_0).
   Gaussian Posterior(const at::Tensor& x0, const at::Tensor& noisy, const at::Tensor& t) const;

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "dalle2/base/status.h"
+#include "dalle2/diffusion/continuous.h"
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/model/imagen/unet.h"
 #include "dalle2/model/unet/lowres.h"
@@ -18,6 +19,8 @@ absl::StatusOr<std::unique_ptr<Imagen>> Imagen::Create(ImagenConfig config, int6
                     ", but guidance needs a stage that is trained both with and without text. Set it to 1, or train "
                     "with imagen.cond_drop_prob above 0.");
   }
+  if (config.sampler().ddim_eta() != 0 && config.sampler().solver() != ImagenSamplerConfig::ddim)
+    return BadInput("imagen.sampler.ddim_eta is for DDIM. Set imagen.sampler.solver=ddim, or leave it out.");
   if (config.elucidated().sigma_min() >= config.elucidated().sigma_max())
     return BadInput("imagen.elucidated.sigma_min must be below its sigma_max.");
   if (config.upsampler().sample_noise_level() > config.upsampler().max_noise_level())
@@ -41,8 +44,8 @@ at::Tensor Imagen::Enlarged(const TensorMap& batch) const {
 TensorMap Imagen::Lowres(const at::Tensor& large, const at::Tensor& time, const at::Tensor& noise) const {
   ContinuousConfig process;
   process.set_noise_schedule(config_.upsampler().noise_schedule());
-  const NoiseLevel level = NoiseLevel::AtTime(process, time);
-  return {{"lowres", level.AddNoise(large, noise)}, {"lowres_noise_level", level.condition.flatten()}};
+  const NoiseLevel level = LevelAtTime(process, time);
+  return {{"lowres", level.AddNoise(large, noise)}, {"lowres_noise_level", level.condition}};
 }
 
 Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
@@ -68,20 +71,22 @@ Objective::Example Imagen::PrepareWith(const TensorMap& batch, const Draws& draw
   };
   const ElucidatedConfig& edm = config_.elucidated();
   const NoiseLevel level = config_.has_elucidated()
-                               ? NoiseLevel::AtSigma(edm, (edm.p_mean() + edm.p_std() * draws.level).exp())
-                               : NoiseLevel::AtTime(config_.diffusion(), draws.level);
+                               ? LevelAtSigma(edm, (edm.p_mean() + edm.p_std() * draws.level).exp())
+                               : LevelAtTime(config_.diffusion(), draws.level);
   const at::Tensor x0 = cropped(batch.at("image")) * 2 - 1;
   const at::Tensor noisy = level.AddNoise(x0, draws.noise);
+  const at::Tensor weight =
+      config_.has_elucidated() ? at::ones_like(draws.level) : LossWeight(config_.diffusion(), level);
   Example example = {Text(batch, draws.keep_text),
-                     {{"target", level.Target(x0, draws.noise)}, {"weight", level.weight.flatten()}},
+                     {{"target", level.Target(x0, draws.noise)}, {"weight", weight}},
                      config_.has_elucidated() ? ((draws.level / std::numbers::sqrt2).erf() + 1) / 2 : draws.level};
   TensorMap& inputs = example.inputs;
-  inputs.insert({{"noisy", noisy * level.input}, {"time", level.condition.flatten()}});
+  inputs.insert({{"noisy", level.NetworkInput(noisy)}, {"time", level.condition}});
   if (config_.has_upsampler()) inputs.merge(Lowres(cropped(Enlarged(batch)), draws.lowres_time, draws.lowres_noise));
   if (config_.unet().self_cond()) {
     inputs["self_cond"] = at::zeros_like(noisy);
     // What the sampler will feed back: a bounded estimate of x_0.
-    if (draws.self_condition) inputs["self_cond"] = level.EstimateStart(noisy, infer(inputs).at("output")).clamp(-1, 1);
+    if (draws.self_condition) inputs["self_cond"] = level.EstimateX0(noisy, infer(inputs).at("output")).clamp(-1, 1);
   }
   return example;
 }
@@ -112,17 +117,10 @@ at::Tensor Imagen::DrawWith(const TensorMap& batch, const at::Tensor& start, con
   const ImagenSamplerConfig& sampler = config_.sampler();
   const Denoiser denoiser = GuidedDenoiser(infer, kept, dropped, sampler.cond_scale(), config_.unet().self_cond(),
                                            sampler.keep_parallel_frac());
-  const Estimator estimate = [&](const at::Tensor& noisy, const NoiseLevel& level, const at::Tensor& last_start) {
-    const at::Tensor x0 =
-        level.EstimateStart(noisy, denoiser(noisy * level.input, level.condition.flatten(), last_start));
-    return Threshold(
-        x0, sampler.dynamic_thresholding() ? std::optional(sampler.dynamic_thresholding_percentile()) : std::nullopt);
-  };
-  const KnownPart known = KnownPartOf(batch, image_size_, inpaint_repeats);
-  const auto steps = [&](int usual) { return sampler.has_steps() ? sampler.steps() : usual; };
-  const at::Tensor drawn = config_.has_elucidated()
-                               ? SampleByHeun(config_.elucidated(), steps(32), estimate, start, noise, known)
-                               : SampleAncestrally(config_.diffusion(), steps(1000), estimate, start, noise, known);
+  const Sampler steps = config_.has_elucidated() ? ImagenSampler(sampler, config_.elucidated())
+                                                 : ImagenSampler(sampler, config_.diffusion());
+  const at::Tensor drawn =
+      SampleLoop(steps, denoiser, start, noise, InpaintCondition::Of(batch, image_size_, inpaint_repeats));
   return (drawn + 1) / 2;
 }
 

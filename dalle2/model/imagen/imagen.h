@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
-#include "dalle2/diffusion/continuous.h"
+#include "dalle2/diffusion/samplers.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {

@@ -40,6 +40,8 @@ absl::Status CheckProcess(const PriorConfig& config) {
     return BadInput("prior.sampler.steps and validation_steps must be at most prior.diffusion.timesteps, ",
                     diffusion.timesteps(), ".");
   }
+  if (sampler.solver() == SamplerConfig::dpm_solver && sampler.has_ddim_eta() && sampler.ddim_eta() != 0)
+    return BadInput("dpm_solver adds no noise, so prior.sampler.ddim_eta has no meaning for it. Set it to 0.");
   if (sampler.cond_scale() != 1 && (config.text_cond_drop_prob() == 0 || config.image_cond_drop_prob() == 0)) {
     return BadInput("prior.sampler.cond_scale is ", sampler.cond_scale(),
                     ", but guidance needs a prior that is trained with prior.text_cond_drop_prob and "
@@ -91,7 +93,8 @@ Objective::Example Prior::Prepare(const TensorMap& batch, const Rng& rng, int64_
 
 Objective::Example Prior::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
   const at::Tensor x0 = Stored(batch.at("image_embed")) * config_.image_embed_scale();
-  const at::Tensor noisy = process_.AddNoise(x0, draws.time, draws.noise);
+  const NoiseLevel level = process_.Level(draws.time, x0);
+  const at::Tensor noisy = level.AddNoise(x0, draws.noise);
   Example example = {Conditions(batch, draws.keep_image, draws.keep_text),
                      {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}},
                      (draws.time + 0.5) / config_.diffusion().timesteps()};
@@ -102,7 +105,7 @@ Objective::Example Prior::PrepareWith(const TensorMap& batch, const Draws& draws
     // What the sampler will feed back: the estimate of x_0, made with all conditions.
     TensorMap inputs = example.inputs;
     inputs["keep_image"] = inputs["keep_text"] = at::ones_like(draws.keep_text);
-    const at::Tensor estimate = process_.EstimateStart(infer(inputs).at("output"), noisy, draws.time);
+    const at::Tensor estimate = level.EstimateX0(noisy, infer(inputs).at("output"));
     example.inputs["self_cond"] =
         config_.diffusion().prediction() == DiffusionConfig::noise ? estimate.clamp(-1, 1) : estimate;
   }
@@ -139,8 +142,7 @@ at::Tensor Prior::PredictWith(const TensorMap& batch, const PriorSamplerConfig& 
   const double scale = config_.image_embed_scale();
   const Denoiser denoiser =
       GuidedDenoiser(infer, repeated(keep), repeated(~keep), sampler.cond_scale(), config_.net().self_cond());
-  const at::Tensor x =
-      Denoise(process_, EmbeddingSampler(sampler, config_.diffusion().timesteps(), scale), denoiser, start, noise);
+  const at::Tensor x = SampleLoop(PriorSampler(sampler, process_, scale), denoiser, start, noise);
   const at::Tensor candidates =
       (sampler.sampling_final_clamp_l2norm() ? L2Normalize(x) : x / scale).unflatten(0, {-1, best_of});
   const at::Tensor best = Cosine(candidates, text.unsqueeze(1)).argmax(1).view({-1, 1, 1});

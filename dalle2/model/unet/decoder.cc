@@ -119,7 +119,8 @@ Objective::Example Decoder::PrepareWith(const TensorMap& batch, const Draws& dra
     lowres = latent ? lowres_->Noised(batch.at("lowres_latent"), draws.lowres.noise_level, draws.lowres.noise)
                     : lowres_->ForTraining(image, draws.lowres);
   }
-  const at::Tensor noisy = process_.AddNoise(x0, draws.time, draws.noise);
+  const NoiseLevel level = process_.Level(draws.time, x0);
+  const at::Tensor noisy = level.AddNoise(x0, draws.noise);
   const auto inputs = [&](const at::Tensor& keep_image, const at::Tensor& keep_text) {
     TensorMap values = Conditions(batch, keep_image, keep_text);
     values.insert(lowres.begin(), lowres.end());
@@ -135,7 +136,7 @@ Objective::Example Decoder::PrepareWith(const TensorMap& batch, const Draws& dra
     // What the sampler will feed back: the clipped estimate of x_0, made with all conditions.
     const at::Tensor all = at::ones_like(draws.keep_image);
     const at::Tensor output = infer(inputs(all, all)).at("output");
-    const at::Tensor estimate = process_.EstimateStart(output, noisy, draws.time);
+    const at::Tensor estimate = level.EstimateX0(noisy, output);
     example.inputs["self_cond"] = latent ? estimate : estimate.clamp(-1, 1);
   }
   return example;
@@ -171,10 +172,10 @@ at::Tensor Decoder::DrawWith(const TensorMap& batch, const at::Tensor& start, co
   }
   const Denoiser denoiser =
       GuidedDenoiser(infer, kept, dropped, config_.sampler().cond_scale(), config_.unet().self_cond());
-  Sampler sampler = PictureSampler(config_.sampler(), config_.diffusion().timesteps());
+  Sampler sampler = DecoderSampler(config_.sampler(), process_);
   if (config_.has_latent()) sampler.bound = std::identity();
   const at::Tensor drawn =
-      Denoise(process_, sampler, denoiser, start, noise, KnownPartOf(batch, image_size_, inpaint_repeats));
+      SampleLoop(sampler, denoiser, start, noise, InpaintCondition::Of(batch, image_size_, inpaint_repeats));
   return config_.has_latent() ? drawn : (drawn + 1) / 2;
 }
 

@@ -11,7 +11,7 @@
 #include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/diffusion/process.h"
-#include "dalle2/diffusion/sampler.h"
+#include "dalle2/diffusion/samplers.h"
 #include "dalle2/model/unet/lowres.h"
 #include "dalle2/nn/network.h"
 

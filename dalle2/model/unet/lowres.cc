@@ -84,7 +84,7 @@ at::Tensor LowresConditioner::Enlarged(const at::Tensor& small) const {
 
 TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& level, const at::Tensor& noise) const {
   if (!noised_) return {{"lowres", large}};
-  return {{"lowres", process_.AddNoise(large, level, noise)}, {"lowres_noise_level", level}};
+  return {{"lowres", process_.Level(level, large).AddNoise(large, noise)}, {"lowres_noise_level", level}};
 }
 
 TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const Draws& draws) const {
