@@ -66,14 +66,9 @@ absl::Status Override(const Strings& overrides, bool draws, Config& config) {
   config.mutable_train()->clear_threads();
   config.mutable_train()->clear_bitwise();
   for (const std::string& text : overrides) {
-    const auto begins = [&](const char* start) { return text.starts_with(start); };
-    const bool any = std::ranges::any_of(
-        std::array{"evaluate", "data.", "encoder.", "train.device=", "train.precision=", "train.threads="}, begins);
-    const bool own = std::ranges::any_of(std::array{"validation.samples=", "parallel.",
-                                                    "train.global_batch_size=", "train.micro_batch_size="},
-                                         begins) ||
-                     text.find(".sampler") < text.find('=');
-    if (!any && (!own || FLAGS_checkpoint.empty())) return BadInput("'", text, "' has no meaning here. See --help.");
+    if (KeyHasOption(text, *Config::descriptor(), "for_evaluate")) continue;
+    if (!FLAGS_checkpoint.empty() && KeyHasOption(text, *Config::descriptor(), "for_evaluate_checkpoint")) continue;
+    return BadInput("'", text, "' has no meaning here. See --help.");
   }
   RETURN_IF_ERROR(ApplyOverrides(overrides, config));
   RETURN_IF_ERROR(CheckBounds(config));

@@ -1,5 +1,3 @@
-#include <array>
-
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -89,14 +87,14 @@ absl::Status Override(Strings overrides, Cascade& cascade, Config& own) {
   }
   Strings of_stages;
   for (const std::string& text : overrides) {
-    const auto begins = [&](const char* start) { return text.starts_with(start); };
-    if (IsSamplingOverride(text)) {
-      of_stages.push_back(text);
-    } else if (std::ranges::any_of(std::array{"encoder.", "train.device=", "train.precision=", "train.threads="},
-                                   begins)) {
-      RETURN_IF_ERROR(ApplyOverrides({text}, own));
-    } else {
+    if (!KeyHasOption(text, *Config::descriptor(), "for_sample"))
       return BadInput("'", text, "' has no meaning for sampling. Put quotes around a prompt. See --help.");
+    const auto* section = Config::descriptor()->FindFieldByName(text.substr(0, text.find_first_of(".=")));
+    const bool is_of_a_model = section->containing_oneof() != nullptr;
+    if (is_of_a_model) {
+      of_stages.push_back(text);
+    } else {
+      RETURN_IF_ERROR(ApplyOverrides({text}, own));
     }
   }
   RETURN_IF_ERROR(OverrideSampling(of_stages, cascade));

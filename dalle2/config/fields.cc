@@ -276,6 +276,18 @@ void RewriteUrls(Message& message, const std::function<std::string(std::string_v
   }
 }
 
+bool KeyHasOption(std::string_view text, const google::protobuf::Descriptor& type, std::string_view option) {
+  const FieldDescriptor* extension = type.file()->pool()->FindExtensionByName(absl::StrCat("dalle2.", option));
+  const google::protobuf::Descriptor* section = &type;
+  for (const std::string_view name : absl::StrSplit(text.substr(0, text.find('=')), '.')) {
+    const FieldDescriptor* field = section == nullptr ? nullptr : section->FindFieldByName(name);
+    if (field == nullptr) return false;
+    if (google::protobuf::FieldOptions::GetReflection()->GetBool(field->options(), extension)) return true;
+    section = field->message_type();
+  }
+  return false;
+}
+
 absl::Status CheckBounds(const Message& message) { return CheckBoundsUnder(message, ""); }
 
 std::vector<std::string> LastingDifferences(const Message& before, const Message& now) {

@@ -24,6 +24,10 @@ absl::Status SetField(std::string_view key, std::string_view value, google::prot
 // Applies each "key=value".
 absl::Status ApplyOverrides(const std::vector<std::string>& overrides, google::protobuf::Message& message);
 
+// Whether the key of this "key=value", or a section that holds it, has a bool option of options.proto, such as
+// "for_sample".
+bool KeyHasOption(std::string_view text, const google::protobuf::Descriptor& type, std::string_view option);
+
 // Replaces each field that is marked is_url.
 void RewriteUrls(google::protobuf::Message& message, const std::function<std::string(std::string_view)>& rewrite);
 

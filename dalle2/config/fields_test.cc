@@ -74,5 +74,13 @@ TEST(DifferencesTest, ListsOnlyWhatChangesTheRun) {
               ElementsAre("seed: 1, now 2", "data.random_crop: absent, now present"));
 }
 
+TEST(OptionTest, AKeyHasTheOptionsOfItsSections) {
+  for (const char* text : {"decoder.sampler.steps=3", "imagen.elucidated.rho=5", "encoder.clip=a=b", "train.threads=2"})
+    EXPECT_TRUE(KeyHasOption(text, *Config::descriptor(), "for_sample")) << text;
+  for (const char* text :
+       {"decoder.unet.dim=3", "imagen.elucidated.sigma_data=1", "train={}", "seed.x=1", "a red circle"})
+    EXPECT_FALSE(KeyHasOption(text, *Config::descriptor(), "for_sample")) << text;
+}
+
 }  // namespace
 }  // namespace dalle2

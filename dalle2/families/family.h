@@ -50,8 +50,6 @@ struct SamplingTraits {
   bool can_be_guided = false;  // Classifier-free guidance has a condition to drop.
   // If not 0, it generates that many candidates for each image, and a CLIP picks the nearest to the prompt.
   int clip_candidates = 0;
-  // The keys in its section that may be set when sampling, by how they begin.
-  std::vector<std::string> keys;
 };
 
 // A network, and the sampling loop around it.
@@ -93,8 +91,8 @@ class Family {
   virtual absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const;
   // Of the noise that a diffusion model starts one sample from.
   virtual std::vector<int64_t> NoiseShape() const { return {}; }
-  // `overridden` is the config after some of Traits().keys were set. Setting a key turns its section on, and this
-  // undoes or refuses that where the model was trained without the section.
+  // `overridden` is the config after some of its keys that are marked for_sample were set. Setting a key turns its
+  // section on, and this undoes or refuses that where the model was trained without the section.
   virtual absl::Status SettleSamplingKeys(Config& /*overridden*/) const { return absl::OkStatus(); }
 
   // Conversion: the Python trainer's configs and weights.

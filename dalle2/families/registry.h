@@ -11,7 +11,7 @@ namespace dalle2 {
 // A config with no model gets a family that reads whatever the data holds, and cannot be trained.
 std::shared_ptr<const Family> MakeFamily(const Config& config);
 
-// Each family, with an empty section as its config. They can say which files and keys are theirs.
+// Each family, with an empty section as its config. They can say which files are theirs.
 std::vector<std::shared_ptr<const Family>> AllFamilies();
 
 }  // namespace dalle2

@@ -7,15 +7,6 @@
 
 namespace dalle2 {
 
-bool IsSamplingOverride(std::string_view text) {
-  for (const std::shared_ptr<const Family>& family : AllFamilies()) {
-    for (const std::string& key : family->Traits().keys) {
-      if (text.starts_with(absl::StrCat(family->name(), ".", key))) return true;
-    }
-  }
-  return false;
-}
-
 absl::Status OverrideSampling(const std::vector<std::string>& overrides, Cascade& cascade) {
   Recipe recipe;
   for (const Cascade::Stage* stage : cascade.stages()) *recipe.add_stage()->mutable_config() = stage->config;

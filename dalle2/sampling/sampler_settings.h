@@ -2,7 +2,6 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -10,10 +9,7 @@
 
 namespace dalle2 {
 
-// Whether this "key=value" sets a key that some family lets `sample` change.
-bool IsSamplingOverride(std::string_view text);
-
-// Applies such overrides, each to the stages that have its key.
+// Applies each "key=value" of a model's section to the stages that have that model.
 absl::Status OverrideSampling(const std::vector<std::string>& overrides, Cascade& cascade);
 
 // Sets the image stages' steps and guidance. Each list has one value for each, or one for all. A single scale passes

@@ -87,7 +87,7 @@ void DalleFamily::Encode(const Vae& vae, TensorMap& batch) const {
 }
 
 SamplingTraits DalleFamily::Traits() const {
-  return {.can_be_guided = true, .clip_candidates = config().dalle().sampler().best_of(), .keys = {"sampler."}};
+  return {.can_be_guided = true, .clip_candidates = config().dalle().sampler().best_of()};
 }
 
 absl::StatusOr<Generator> DalleFamily::MakeGenerator(at::Device /*device*/, int /*inpaint_repeats*/) const {

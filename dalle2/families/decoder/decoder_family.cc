@@ -82,8 +82,7 @@ SamplingTraits DecoderFamily::Traits() const {
   return {.from_size = config().decoder().upsampler().from_size(),
           .follows_prior = true,
           .is_diffusion = true,
-          .can_be_guided = CanBeGuided(config().decoder()),
-          .keys = {"sampler.", "upsampler.sample_noise_level="}};
+          .can_be_guided = CanBeGuided(config().decoder())};
 }
 
 absl::StatusOr<Generator> DecoderFamily::MakeGenerator(at::Device device, int inpaint_repeats) const {

@@ -28,11 +28,9 @@ absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
 }
 
 SamplingTraits ImagenFamily::Traits() const {
-  return {
-      .from_size = config().imagen().upsampler().from_size(),
-      .is_diffusion = true,
-      .can_be_guided = CanBeGuided(config().imagen()),
-      .keys = {"sampler.", "upsampler.sample_noise_level=", "elucidated.s_", "elucidated.sigma_m", "elucidated.rho="}};
+  return {.from_size = config().imagen().upsampler().from_size(),
+          .is_diffusion = true,
+          .can_be_guided = CanBeGuided(config().imagen())};
 }
 
 absl::StatusOr<Generator> ImagenFamily::MakeGenerator(at::Device /*device*/, int inpaint_repeats) const {

@@ -73,7 +73,7 @@ absl::StatusOr<Task> PriorFamily::MakeModel(at::Device device) const {
 }
 
 SamplingTraits PriorFamily::Traits() const {
-  return {.role = SamplingTraits::Role::kPrior, .is_diffusion = true, .can_be_guided = true, .keys = {"sampler."}};
+  return {.role = SamplingTraits::Role::kPrior, .is_diffusion = true, .can_be_guided = true};
 }
 
 absl::StatusOr<Generator> PriorFamily::MakeGenerator(at::Device device, int /*inpaint_repeats*/) const {
