@@ -10,7 +10,7 @@
 #include "crc32c/crc32c.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/url.h"
+#include "dalle2/io/transport/url.h"
 
 namespace dalle2 {
 namespace {

@@ -9,7 +9,7 @@
 #include "dalle2/base/torch.h"
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/io/file.h"
-#include "dalle2/io/safetensors.h"
+#include "dalle2/io/formats/safetensors.h"
 
 namespace dalle2 {
 

@@ -8,7 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
-#include "dalle2/io/storage.h"
+#include "dalle2/io/transport/storage.h"
 
 namespace dalle2 {
 

@@ -5,7 +5,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/url.h"
+#include "dalle2/io/transport/url.h"
 
 namespace dalle2 {
 

@@ -12,8 +12,8 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/commit.h"
-#include "dalle2/distributed/communicator.h"
-#include "dalle2/distributed/gpu.h"
+#include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/distributed/platform/gpu.h"
 #include "gflags/gflags.h"
 #include "torch/version.h"
 

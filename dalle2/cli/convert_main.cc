@@ -8,7 +8,7 @@
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/convert/export.h"
-#include "dalle2/data/packing.h"
+#include "dalle2/data/tar/packing.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/make_task.h"

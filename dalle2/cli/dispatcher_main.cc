@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/strings.h"
-#include "dalle2/distributed/host.h"
+#include "dalle2/distributed/platform/host.h"
 
 namespace dalle2 {
 namespace {

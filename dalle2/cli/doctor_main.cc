@@ -5,7 +5,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/cluster/doctor.h"
-#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/distributed/platform/local_ranks.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(output_dir, ".", "The folder that a run would write to.");

@@ -3,7 +3,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/cli/stop_signals.h"
-#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/distributed/platform/local_ranks.h"
 #include "dalle2/encoders/embedding.h"
 #include "dalle2/recipes/load_config.h"
 #include "gflags/gflags.h"

@@ -9,7 +9,7 @@
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/distributed/platform/local_ranks.h"
 #include "dalle2/evaluation/evaluate.h"
 #include "dalle2/metrics/feature_extractor.h"
 #include "gflags/gflags.h"

@@ -9,7 +9,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/cli/command.h"
-#include "dalle2/data/dataset.h"
+#include "dalle2/data/loader/dataset.h"
 #include "dalle2/data/survey.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/recipes/load_config.h"

@@ -16,7 +16,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/make_task.h"
-#include "dalle2/io/hub.h"
+#include "dalle2/io/transport/hub.h"
 #include "dalle2/recipes/built_in_files.h"
 #include "dalle2/recipes/load_config.h"
 #include "dalle2/recipes/recipe_run.h"

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <csignal>
 
-#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/distributed/platform/local_ranks.h"
 
 namespace dalle2 {
 namespace {

@@ -5,7 +5,7 @@
 #include "dalle2/cli/command.h"
 #include "dalle2/cli/stop_signals.h"
 #include "dalle2/distributed/job.h"
-#include "dalle2/distributed/local_ranks.h"
+#include "dalle2/distributed/platform/local_ranks.h"
 #include "dalle2/recipes/dry_run.h"
 #include "dalle2/recipes/load_config.h"
 #include "dalle2/recipes/recipe_run.h"

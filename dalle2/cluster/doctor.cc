@@ -11,10 +11,10 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/cluster/node_checks.h"
-#include "dalle2/distributed/c10d_group.h"
-#include "dalle2/distributed/driver.h"
+#include "dalle2/distributed/comm/c10d_group.h"
+#include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/distributed/job.h"
-#include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/platform/driver.h"
 #include "dalle2/tracking/progress.h"
 
 namespace dalle2 {

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "dalle2/distributed/world.h"
+#include "dalle2/distributed/comm/world.h"
 #include "dalle2/io/file.h"
 
 namespace dalle2 {

@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "dalle2/distributed/efa.h"
-#include "dalle2/distributed/host.h"
+#include "dalle2/distributed/platform/efa.h"
+#include "dalle2/distributed/platform/host.h"
 
 namespace dalle2 {
 

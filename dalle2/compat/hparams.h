@@ -8,7 +8,7 @@
 
 #include "dalle2/base/torch.h"
 #include "dalle2/config/config.pb.h"
-#include "dalle2/io/pickle.h"
+#include "dalle2/io/formats/pickle.h"
 
 namespace dalle2 {
 

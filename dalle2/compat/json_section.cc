@@ -7,7 +7,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/json.h"
+#include "dalle2/io/formats/json.h"
 
 namespace dalle2 {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/zip.h"
+#include "dalle2/io/formats/zip.h"
 
 namespace dalle2 {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/io/file.h"
-#include "dalle2/io/pickle.h"
+#include "dalle2/io/formats/pickle.h"
 
 namespace dalle2 {
 

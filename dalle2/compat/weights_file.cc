@@ -4,8 +4,8 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/compat/torch_file.h"
-#include "dalle2/io/model_files.h"
-#include "dalle2/io/safetensors.h"
+#include "dalle2/io/formats/model_files.h"
+#include "dalle2/io/formats/safetensors.h"
 
 namespace dalle2 {
 namespace {

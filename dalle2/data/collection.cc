@@ -3,9 +3,9 @@
 #include "absl/strings/match.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/file_names.h"
-#include "dalle2/data/folder_layout.h"
-#include "dalle2/data/row_layout.h"
-#include "dalle2/data/tar_layout.h"
+#include "dalle2/data/folder/folder_layout.h"
+#include "dalle2/data/rows/row_layout.h"
+#include "dalle2/data/tar/tar_layout.h"
 #include "dalle2/text/encoding.h"
 
 namespace dalle2 {

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "dalle2/io/storage.h"
+#include "dalle2/io/transport/storage.h"
 
 namespace dalle2 {
 

@@ -15,7 +15,7 @@
 #include "dalle2/config/config.pb.h"
 #include "dalle2/data/skip_log.h"
 #include "dalle2/data/split.h"
-#include "dalle2/io/storage.h"
+#include "dalle2/io/transport/storage.h"
 #include "dalle2/text/tokenizer.h"
 
 namespace dalle2 {

@@ -5,7 +5,7 @@
 
 #include "dalle2/config/fields.h"
 #include "dalle2/data/captions.h"
-#include "dalle2/data/dataset.h"
+#include "dalle2/data/loader/dataset.h"
 #include "dalle2/data/shuffle.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/shard_set.h"

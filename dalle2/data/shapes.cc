@@ -7,9 +7,9 @@
 #include "absl/strings/str_format.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/image.h"
-#include "dalle2/io/npy.h"
-#include "dalle2/io/tar.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/tar.h"
+#include "dalle2/io/image/image.h"
 
 namespace dalle2 {
 namespace {

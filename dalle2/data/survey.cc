@@ -5,8 +5,8 @@
 #include "dalle2/base/parallel.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/scan.h"
-#include "dalle2/io/image.h"
-#include "dalle2/io/npy.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/image/image.h"
 
 namespace dalle2 {
 namespace {

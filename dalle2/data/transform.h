@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
-#include "dalle2/io/image.h"
+#include "dalle2/io/image/image.h"
 
 namespace dalle2 {
 

@@ -5,12 +5,12 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
-#include "dalle2/distributed/c10d_group.h"
-#include "dalle2/distributed/cores.h"
-#include "dalle2/distributed/driver.h"
-#include "dalle2/distributed/efa.h"
-#include "dalle2/distributed/host_memory.h"
-#include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/comm/c10d_group.h"
+#include "dalle2/distributed/comm/sockets.h"
+#include "dalle2/distributed/platform/cores.h"
+#include "dalle2/distributed/platform/driver.h"
+#include "dalle2/distributed/platform/efa.h"
+#include "dalle2/distributed/platform/host_memory.h"
 
 namespace dalle2 {
 namespace {

@@ -8,10 +8,10 @@
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/config/config.pb.h"
-#include "dalle2/distributed/communicator.h"
-#include "dalle2/distributed/gpu.h"
-#include "dalle2/distributed/host.h"
-#include "dalle2/distributed/world.h"
+#include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/distributed/comm/world.h"
+#include "dalle2/distributed/platform/gpu.h"
+#include "dalle2/distributed/platform/host.h"
 
 namespace dalle2 {
 

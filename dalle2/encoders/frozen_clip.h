@@ -9,7 +9,7 @@
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/data/layout.h"
-#include "dalle2/distributed/executor.h"
+#include "dalle2/distributed/parallel/executor.h"
 #include "dalle2/text/clip_tokenizer.h"
 
 namespace dalle2 {

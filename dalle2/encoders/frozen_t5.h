@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/data/layout.h"
-#include "dalle2/distributed/executor.h"
+#include "dalle2/distributed/parallel/executor.h"
 #include "dalle2/model/t5/t5.h"
 
 namespace dalle2 {

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
-#include "dalle2/io/hub.h"
+#include "dalle2/io/transport/hub.h"
 
 namespace dalle2 {
 

@@ -1,7 +1,7 @@
 #include "dalle2/families/training_data.h"
 
 #include "dalle2/base/status.h"
-#include "dalle2/data/dataset.h"
+#include "dalle2/data/loader/dataset.h"
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/evaluation/metric_networks.h"
 

@@ -1,8 +1,8 @@
 // The files in testdata/ come from NumPy, Pillow and Python's tarfile, through tools/write_format_samples.py.
 
-#include "dalle2/io/image.h"
-#include "dalle2/io/npy.h"
-#include "dalle2/io/tar.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/tar.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 

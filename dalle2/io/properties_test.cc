@@ -5,9 +5,9 @@
 #include <random>
 #include <set>
 
-#include "dalle2/io/npy.h"
-#include "dalle2/io/safetensors.h"
-#include "dalle2/io/tar.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/safetensors.h"
+#include "dalle2/io/formats/tar.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/fuzz_targets.h"
 #include "dalle2/testing/status.h"

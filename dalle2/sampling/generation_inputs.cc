@@ -5,7 +5,7 @@
 #include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/transform.h"
-#include "dalle2/io/npy.h"
+#include "dalle2/io/formats/npy.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {

@@ -7,7 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/npy.h"
+#include "dalle2/io/formats/npy.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/tracking/pictures.h"
 

@@ -6,11 +6,11 @@
 #include <numeric>
 
 #include "dalle2/base/logging.h"
-#include "dalle2/io/image.h"
-#include "dalle2/io/npy.h"
-#include "dalle2/io/pickle.h"
-#include "dalle2/io/safetensors.h"
-#include "dalle2/io/tar.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/pickle.h"
+#include "dalle2/io/formats/safetensors.h"
+#include "dalle2/io/formats/tar.h"
+#include "dalle2/io/image/image.h"
 
 namespace dalle2 {
 namespace {

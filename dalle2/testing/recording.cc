@@ -6,7 +6,7 @@
 #include "absl/strings/str_split.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/safetensors.h"
+#include "dalle2/io/formats/safetensors.h"
 
 namespace dalle2 {
 namespace {

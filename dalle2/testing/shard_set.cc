@@ -2,9 +2,9 @@
 
 #include "absl/strings/str_format.h"
 #include "dalle2/base/logging.h"
-#include "dalle2/io/image.h"
-#include "dalle2/io/npy.h"
-#include "dalle2/io/tar.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/tar.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 
 namespace dalle2 {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/comm/sockets.h"
 
 namespace dalle2 {
 

@@ -3,7 +3,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/encoders/blank_encoders.h"
 #include "dalle2/families/make_task.h"
-#include "dalle2/io/npy.h"
+#include "dalle2/io/formats/npy.h"
 #include "dalle2/kernels/attention.h"
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/kernels/pixel_shuffle.h"

@@ -4,8 +4,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
-#include "dalle2/io/image.h"
-#include "dalle2/io/tar.h"
+#include "dalle2/io/formats/tar.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"

@@ -8,7 +8,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/encoders/frozen_clip.h"
 #include "dalle2/encoders/frozen_vae.h"
-#include "dalle2/io/image.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"

@@ -1,12 +1,12 @@
 // The block-by-block executor, on flat buffers and over Gloo, against plain autograd on the whole batch.
 
-#include "dalle2/distributed/executor.h"
+#include "dalle2/distributed/parallel/executor.h"
 
 #include <thread>
 
 #include "dalle2/config/fields.h"
-#include "dalle2/distributed/c10d_group.h"
-#include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/comm/c10d_group.h"
+#include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/unet.h"
 #include "dalle2/testing/recording.h"

@@ -4,7 +4,7 @@
 //   tools/bazel test --config=cuda --config=gpu //...
 
 #include "dalle2/distributed/job.h"
-#include "dalle2/distributed/state_memory.h"
+#include "dalle2/distributed/parallel/state_memory.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 

@@ -5,7 +5,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/npy.h"
+#include "dalle2/io/formats/npy.h"
 #include "dalle2/model/clip/clip.h"
 #include "dalle2/model/clip/towers.h"
 #include "dalle2/model/t5/t5.h"

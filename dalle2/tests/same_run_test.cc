@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "dalle2/checkpoint/history.h"
-#include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"

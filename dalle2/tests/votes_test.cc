@@ -3,9 +3,9 @@
 #include <thread>
 
 #include "dalle2/config/fields.h"
-#include "dalle2/distributed/c10d_group.h"
-#include "dalle2/distributed/simulated_group.h"
-#include "dalle2/distributed/sockets.h"
+#include "dalle2/distributed/comm/c10d_group.h"
+#include "dalle2/distributed/comm/simulated_group.h"
+#include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"

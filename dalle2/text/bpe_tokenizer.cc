@@ -8,7 +8,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/json.h"
+#include "dalle2/io/formats/json.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/text/text_rules.h"
 

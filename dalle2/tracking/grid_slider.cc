@@ -6,7 +6,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/strings.h"
-#include "dalle2/io/image.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/tracking/metrics_reader.h"
 
 namespace dalle2 {

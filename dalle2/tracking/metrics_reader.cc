@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "absl/strings/str_cat.h"
-#include "dalle2/io/json.h"
+#include "dalle2/io/formats/json.h"
 
 namespace dalle2 {
 namespace {

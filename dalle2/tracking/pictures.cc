@@ -1,7 +1,7 @@
 #include "dalle2/tracking/pictures.h"
 
 #include "dalle2/base/status.h"
-#include "dalle2/io/image.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/tracking/label.h"
 
 namespace dalle2 {

@@ -5,7 +5,7 @@
 #include "absl/strings/str_split.h"
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/json.h"
+#include "dalle2/io/formats/json.h"
 
 namespace dalle2 {
 namespace {

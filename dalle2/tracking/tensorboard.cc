@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "crc32c/crc32c.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/image.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/tracking/run_events.h"
 #include "dalle2/tracking/tensorboard_event.pb.h"
 

@@ -2,7 +2,7 @@
 #include <random>
 
 #include "dalle2/base/status.h"
-#include "dalle2/io/image.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tracking/run_events.h"

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "dalle2/distributed/pipeline.h"
+#include "dalle2/distributed/parallel/pipeline.h"
 #include "dalle2/training/task.h"
 
 namespace dalle2 {

@@ -3,7 +3,7 @@
 #include "crc32c/crc32c.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/checkpoint/checkpoint.h"
-#include "dalle2/io/safetensors.h"
+#include "dalle2/io/formats/safetensors.h"
 
 namespace dalle2 {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <future>
 
-#include "dalle2/distributed/simulated_group.h"
+#include "dalle2/distributed/comm/simulated_group.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/training/stepper.h"
 

@@ -4,7 +4,7 @@
 
 #include <functional>
 
-#include "dalle2/distributed/mesh.h"
+#include "dalle2/distributed/parallel/mesh.h"
 #include "dalle2/training/task.h"
 
 namespace dalle2 {

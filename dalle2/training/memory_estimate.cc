@@ -4,7 +4,7 @@
 #include <set>
 #include <span>
 
-#include "dalle2/distributed/buckets.h"
+#include "dalle2/distributed/parallel/buckets.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/training/gpu_peak.h"
 

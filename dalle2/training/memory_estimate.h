@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "dalle2/distributed/mesh.h"
+#include "dalle2/distributed/parallel/mesh.h"
 #include "dalle2/training/block_costs.h"
 
 namespace dalle2 {

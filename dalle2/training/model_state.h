@@ -4,7 +4,7 @@
 #include <functional>
 #include <vector>
 
-#include "dalle2/distributed/parameter_store.h"
+#include "dalle2/distributed/parallel/parameter_store.h"
 #include "dalle2/optim/adamw.h"
 
 namespace dalle2 {

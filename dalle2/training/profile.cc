@@ -8,7 +8,7 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/strings.h"
-#include "dalle2/distributed/mesh.h"
+#include "dalle2/distributed/parallel/mesh.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"

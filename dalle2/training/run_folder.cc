@@ -9,8 +9,8 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/distributed/mesh.h"
-#include "dalle2/io/url.h"
+#include "dalle2/distributed/parallel/mesh.h"
+#include "dalle2/io/transport/url.h"
 
 namespace dalle2 {
 namespace {

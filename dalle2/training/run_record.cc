@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/io/url.h"
+#include "dalle2/io/transport/url.h"
 #include "dalle2/tracking/run_events.h"
 #include "dalle2/training/run_folder.h"
 #include "google/protobuf/json/json.h"

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "dalle2/distributed/communicator.h"
+#include "dalle2/distributed/comm/communicator.h"
 #include "dalle2/metrics/feature_extractor.h"
 #include "dalle2/tracking/metrics_log.h"
 #include "dalle2/training/feature_cache.h"

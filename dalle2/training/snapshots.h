@@ -8,7 +8,7 @@
 #include "dalle2/base/torch.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/config/checkpoint.pb.h"
-#include "dalle2/distributed/communicator.h"
+#include "dalle2/distributed/comm/communicator.h"
 
 namespace dalle2 {
 

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "dalle2/distributed/executor.h"
 #include "dalle2/distributed/job.h"
+#include "dalle2/distributed/parallel/executor.h"
 #include "dalle2/optim/loss_scaler.h"
 #include "dalle2/training/model_state.h"
 #include "dalle2/training/task.h"

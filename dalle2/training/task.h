@@ -10,7 +10,7 @@
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/data/source.h"
-#include "dalle2/distributed/executor.h"
+#include "dalle2/distributed/parallel/executor.h"
 #include "dalle2/io/file.h"
 #include "dalle2/metrics/feature_extractor.h"
 #include "dalle2/nn/network.h"

@@ -1,7 +1,7 @@
 // For losses and scores that look across the global batch. `own` has a row for each sample of this rank's share.
 #pragma once
 
-#include "dalle2/distributed/communicator.h"
+#include "dalle2/distributed/comm/communicator.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {

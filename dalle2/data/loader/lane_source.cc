@@ -1,0 +1,176 @@
+#include "dalle2/data/loader/lane_source.h"
+
+#include <deque>
+#include <ranges>
+#include <thread>
+
+#include "absl/synchronization/mutex.h"
+#include "c10/core/thread_pool.h"
+#include "dalle2/base/hash.h"
+#include "dalle2/base/status.h"
+#include "dalle2/data/sample.h"
+
+namespace dalle2 {
+namespace {
+
+class LaneSource : public Source {
+ public:
+  LaneSource(std::vector<LanePlan> plans, Reading reading)
+      : plans_(std::move(plans)),
+        context_(*plans_[0].context),
+        spec_(plans_[0].layout->spec()),
+        reading_(std::move(reading)),
+        share_(reading_.global_batch / reading_.ranks),
+        first_slot_(reading_.rank * share_),
+        readers_(std::max(reading_.threads, 4), -1, UseOneComputeThread),
+        decoders_(reading_.threads, -1, UseOneComputeThread) {
+    for (const LanePlan& plan : plans_) {
+      const int last = LaneOfSlot(first_slot_ + share_ - 1, plan.lanes - 1, reading_.global_batch, plan.lanes);
+      for (int lane = LaneOfSlot(first_slot_, 0, reading_.global_batch, plan.lanes); lane <= last; ++lane) {
+        DataCursor::Lane start;
+        start.set_index(plan.source * kMostLanes + lane);
+        for (const DataCursor::Lane& saved : reading_.cursor.lanes()) {
+          if (saved.index() == start.index()) start = saved;
+        }
+        lanes_.try_emplace(start.index(), plan, start,
+                           [this](std::function<void()> task) { readers_.run(std::move(task)); });
+      }
+    }
+    picker_ = std::thread(&LaneSource::PickBatches, this);
+  }
+
+  ~LaneSource() override {
+    {
+      const absl::MutexLock lock(mutex_);
+      stopping_ = true;
+    }
+    picker_.join();
+  }
+
+  absl::StatusOr<Batch> Next() override {
+    absl::StatusOr<Pending> pending;
+    {
+      const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty(); };
+      const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+      RETURN_IF_ERROR(queue_.front().status());
+      pending = std::move(queue_.front());
+      queue_.pop_front();
+    }
+    // From the last, so that this thread wakes once.
+    for (auto& slot : std::views::reverse(pending->slots)) {
+      ASSIGN_OR_RETURN(const SkipCount skips, slot.get());
+      skips_.Add(skips);
+    }
+    if (reading_.training) RETURN_IF_ERROR(context_.skipped.CheckShare(skips_, context_.config.max_skipped_share()));
+    return std::move(pending->batch);
+  }
+
+ private:
+  struct Pending {
+    Batch batch;
+    std::vector<std::future<absl::StatusOr<SkipCount>>> slots;
+  };
+
+  void PickBatches() {
+    const auto wanted = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+      return stopping_ || std::ssize(queue_) < context_.config.prefetch();
+    };
+    for (int64_t number = reading_.batches_done;; ++number) {
+      {
+        const absl::MutexLock lock(mutex_, absl::Condition(&wanted));
+        if (stopping_) return;
+      }
+      absl::StatusOr<Pending> pending;
+      try {
+        pending = PickBatch(number);
+      } catch (const std::exception& error) {
+        pending = Failure("while reading data: ", error.what());
+      }
+      const absl::MutexLock lock(mutex_);
+      if (!queue_.emplace_back(std::move(pending)).ok()) return;
+    }
+  }
+
+  const LanePlan& PlanOf(int64_t ordinal) const {
+    double total = 0;
+    for (const LanePlan& plan : plans_) total += plan.weight;
+    double place = total * UnitInterval(Hash(Hash(plans_[0].seed, "mix"), ordinal));
+    for (const LanePlan& plan : plans_) {
+      place -= plan.weight;
+      if (place < 0) return plan;
+    }
+    return plans_.back();
+  }
+
+  absl::StatusOr<Pending> PickBatch(int64_t number) {
+    Pending pending = {.batch = {.tensors = EmptyBatch(share_, spec_, context_.config)}};
+    if (!reading_.training && spec_.reads_captions())
+      pending.batch.tensors["caption"] = at::zeros({share_, kCaptionBytes}, at::kChar);
+    const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
+    for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
+      const int64_t ordinal = number * reading_.global_batch + slot;
+      const LanePlan& plan = PlanOf(ordinal);
+      const auto lane =
+          lanes_.find(plan.source * kMostLanes + LaneOfSlot(slot, number, reading_.global_batch, plan.lanes));
+      if (lane == lanes_.end()) continue;
+      // A lane that also feeds a neighbour moves on for its slots too, but only our own are decoded.
+      ASSIGN_OR_RETURN(const Lane::Pick pick, lane->second.Take());
+      const int64_t row = slot - first_slot_;
+      if (row < 0 || row >= share_) continue;
+      const auto task = std::make_shared<std::packaged_task<absl::StatusOr<SkipCount>()>>(
+          [this, pick, ordinal, tensors, row] { return Fill(pick, ordinal, *tensors, row); });
+      pending.slots.push_back(task->get_future());
+      decoders_.run([task] { (*task)(); });
+    }
+    pending.batch.cursor.set_fingerprint(reading_.cursor.fingerprint());
+    pending.batch.cursor.set_shards(reading_.cursor.shards());
+    for (const auto& [index, lane] : lanes_) *pending.batch.cursor.add_lanes() = lane.cursor();
+    return pending;
+  }
+
+  // A picture that fails to decode gives its slot to a sample from the far side of its window. Closing the gap instead
+  // would move all later samples, and each rank would have to decode the other ranks' pictures to know its own.
+  // Returns what was read and skipped for this slot.
+  absl::StatusOr<SkipCount> Fill(const Lane::Pick& pick, int64_t ordinal, const TensorMap& tensors, int64_t row) const {
+    const std::vector<Record>& records = pick.window->records;
+    const auto seed = reading_.training ? std::optional(Hash(Hash(plans_[0].seed, "augment"), ordinal)) : std::nullopt;
+    const SkipCounter counter;
+    for (size_t attempt = 0; attempt <= 2 * records.size(); ++attempt) {
+      const size_t index = attempt == 0 ? pick.index : (pick.index + records.size() / 2 + attempt - 1) % records.size();
+      // Damage may lie outside the centre that was tried when the window was read, so the last round takes the centre.
+      const std::optional<uint64_t> augment = attempt <= records.size() ? seed : std::nullopt;
+      ASSIGN_OR_RETURN(const auto facts, FillRow(records[index], spec_, context_, augment, tensors, row));
+      if (!facts) continue;
+      SkipCount skips = pick.skips;
+      skips.Add(counter.count());
+      return skips;
+    }
+    return BadInput("files of data.url went away while they were read. Skipped: ", context_.skipped.Summary());
+  }
+
+  const std::vector<LanePlan> plans_;
+  const DataContext& context_;
+  const SampleSpec& spec_;
+  const Reading reading_;
+  const int64_t share_;
+  const int64_t first_slot_;
+  std::map<int, Lane> lanes_;
+  SkipCount skips_;  // Of the batches that Next() has returned.
+
+  absl::Mutex mutex_;
+  std::deque<absl::StatusOr<Pending>> queue_ ABSL_GUARDED_BY(mutex_);
+  bool stopping_ ABSL_GUARDED_BY(mutex_) = false;
+
+  // Last, so that they stop before what their tasks use is destroyed.
+  c10::ThreadPool readers_;
+  c10::ThreadPool decoders_;
+  std::thread picker_;
+};
+
+}  // namespace
+
+std::unique_ptr<Source> StartLaneSource(std::vector<LanePlan> plans, Reading reading) {
+  return std::make_unique<LaneSource>(std::move(plans), std::move(reading));
+}
+
+}  // namespace dalle2

@@ -1,0 +1,167 @@
+#include "dalle2/distributed/parallel/executor.h"
+
+#include "absl/cleanup/cleanup.h"
+#include "c10/core/AutogradState.h"
+#include "dalle2/base/timeline.h"
+#include "dalle2/nn/autocast.h"
+
+namespace dalle2 {
+namespace {
+
+using enum ParameterStore::Direction;
+
+// The gradient for each of `inputs`. It is undefined where one needs none or has no effect.
+Tensors Differentiate(const Tensors& outputs, const Tensors& output_gradients, const Tensors& inputs) {
+  Tensors wanted;
+  std::ranges::copy_if(inputs, std::back_inserter(wanted), [](const at::Tensor& x) { return x.requires_grad(); });
+  Tensors result(inputs.size());
+  if (outputs.empty() || wanted.empty()) return result;
+  const Tensors found = torch::autograd::grad(outputs, wanted, output_gradients, /*retain_graph=*/false,
+                                              /*create_graph=*/false, /*allow_unused=*/true);
+  for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
+    if (inputs[i].requires_grad()) result[i] = found[next++];
+  }
+  return result;
+}
+
+void AddByName(const std::vector<std::string>& names, const Tensors& gradients, TensorMap& sums) {
+  for (size_t i = 0; i < names.size(); ++i) {
+    if (!gradients[i].defined()) continue;
+    at::Tensor& sum = sums[names[i]];
+    sum = sum.defined() ? sum + gradients[i] : gradients[i];
+  }
+}
+
+}  // namespace
+
+Executor::Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
+                   const Options& options)
+    : network_(network),
+      blocks_(blocks),
+      pipeline_(pipeline),
+      store_(store),
+      options_(options),
+      incoming_(ValuesAcross(network, blocks.begin)),
+      outgoing_(ValuesAcross(network, blocks.end)),
+      outputs_(ValuesAcross(network, network.blocks().size())) {
+  for (const Block& block : network.blocks()) computed_.insert(block.writes.begin(), block.writes.end());
+}
+
+TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng, const Executor::Options& options) {
+  const at::NoGradGuard no_grad;
+  const AutocastScope autocast(options.device, options.precision);
+  return network.Run(inputs, rng);
+}
+
+// With the stage at that distance, if there is one.
+void Executor::Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const {
+  const int peer = pipeline_.rank() + offset;
+  if (peer < 0 || peer >= pipeline_.size()) return;
+  const TimeSpan span("communication", "pipeline");
+  ExchangeValues(pipeline_, peer, names, options_.device, out, in);
+}
+
+TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
+  const at::NoGradGuard no_grad;
+  Exchange(-1, incoming_, nullptr, &values);
+  for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
+    store_.Acquire(i, kForward);
+    const Tensors outputs = RunBlock(i, network_.TakeInputs(i, values), rng);
+    store_.Release(i, kForward);
+    for (size_t j = 0; j < outputs.size(); ++j) values[network_.blocks()[i].writes[j]] = outputs[j];
+  }
+  Exchange(1, outgoing_, &values, nullptr);
+  Exchange(1, outputs_, nullptr, &values);
+  TensorMap outputs;
+  for (const std::string& name : outputs_) outputs[name] = values.at(name);
+  Exchange(-1, outputs_, &values, nullptr);
+  return outputs;
+}
+
+Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const {
+  const AutocastScope autocast(options_.device, options_.precision);
+  const Block& block = network_.blocks()[index];
+  const TimeSpan span("forward", block.name);
+  return block.forward(inputs, rng.Fork(block.name));
+}
+
+at::Tensor Executor::Cut(const std::string& name, const at::Tensor& value) const {
+  return value.detach().requires_grad_(computed_.contains(name) && value.is_floating_point());
+}
+
+void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) {
+  // Autograd would hand each block's backward pass to the device's own thread, and wake this one again after it.
+  c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  const absl::Cleanup restore = [&, was = autograd.get_multithreading_enabled()] {
+    autograd.set_multithreading_enabled(was);
+  };
+  autograd.set_multithreading_enabled(false);
+
+  std::vector<MicroBatchState> states(count);
+  for (const auto& [kind, own, receives] : Schedule(pipeline_.rank(), pipeline_.size(), count)) {
+    const auto part = [&](int index, TensorMap MicroBatchState::* member) {
+      return index == Action::kNone ? nullptr : &(states[index].*member);
+    };
+    if (kind == Action::Kind::kForward) Forward(make_work(own), states[own]);
+    if (kind == Action::Kind::kBackward) Backward(states[own], {own, count});
+    if (kind == Action::Kind::kWithNext)
+      Exchange(1, outgoing_, part(own, &MicroBatchState::values), part(receives, &MicroBatchState::gradients));
+    if (kind == Action::Kind::kWithPrevious)
+      Exchange(-1, incoming_, part(own, &MicroBatchState::gradients), part(receives, &MicroBatchState::values));
+  }
+}
+
+void Executor::Forward(Work made, MicroBatchState& state) const {
+  TensorMap& values = state.values;
+  values.merge(made.inputs);
+  const Work& work = state.work.emplace(std::move(made));
+  for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
+    const Block& block = network_.blocks()[i];
+    Pass& pass = state.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
+    for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = Cut(block.reads[j], pass.inputs[j]);
+    const at::AutoGradMode keep_graph(!options_.recompute);
+    store_.Acquire(i, kForward);
+    pass.outputs = RunBlock(i, pass.inputs, work.rng);
+    store_.Release(i, kForward);
+    for (size_t j = 0; j < pass.outputs.size(); ++j) values[block.writes[j]] = pass.outputs[j];
+  }
+}
+
+void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
+  const Work work = *std::exchange(state.work, std::nullopt);
+  if (blocks_.end == network_.blocks().size()) {
+    TensorMap named;
+    Tensors outputs;
+    for (const std::string& name : outputs_) outputs.push_back(named[name] = Cut(name, state.values.at(name)));
+    AddByName(outputs_, Differentiate({work.loss(named)}, {}, outputs), state.gradients);
+  }
+  state.values.clear();
+  for (size_t i = blocks_.end; i-- > blocks_.begin; state.passes.pop_back()) {
+    Pass& pass = state.passes.back();
+    store_.Acquire(i, kBackward);
+    if (options_.recompute) pass.outputs = RunBlock(i, pass.inputs, work.rng);
+    const Tensors gradients = ParameterGradients(i, std::move(pass), state.gradients);
+    store_.Release(i, kBackward);
+    store_.AddGradients(i, gradients, micro_batch);
+  }
+}
+
+// It also trades the gradients of the block's outputs for those of its inputs.
+Tensors Executor::ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const {
+  const Block& block = network_.blocks()[index];
+  const TimeSpan span("backward", block.name);
+  Tensors outputs;
+  Tensors output_gradients;
+  for (size_t j = 0; j < block.writes.size(); ++j) {
+    const auto gradient = gradients.extract(block.writes[j]);
+    if (gradient.empty() || !pass.outputs[j].requires_grad()) continue;
+    outputs.push_back(pass.outputs[j]);
+    output_gradients.push_back(gradient.mapped());
+  }
+  for (const NamedParameter& named : block.parameters) pass.inputs.push_back(named.parameter->value);
+  const Tensors found = Differentiate(outputs, output_gradients, pass.inputs);
+  AddByName(block.reads, found, gradients);
+  return {found.begin() + std::ssize(block.reads), found.end()};
+}
+
+}  // namespace dalle2

@@ -1,0 +1,78 @@
+// Runs a network one block at a time, forward and backward. LibTorch's C++ modules have no hooks, so this loop is where
+// weights are gathered, where gradients start to travel, where activations are recomputed, and where a pipeline is cut.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "dalle2/base/rng.h"
+#include "dalle2/distributed/parallel/parameter_store.h"
+#include "dalle2/distributed/parallel/pipeline.h"
+
+namespace dalle2 {
+
+class Executor {
+ public:
+  struct Options {
+    at::Device device = at::kCPU;
+    at::ScalarType precision = at::kFloat;  // Of the blocks' convolutions and matrix products.
+    bool recompute = false;
+  };
+  // A micro-batch. Every stage of a pipeline has all of the inputs.
+  struct Work {
+    TensorMap inputs;
+    Rng rng;
+    // From the network's outputs to the scalar to differentiate. It runs in fp32, on the last stage.
+    std::function<at::Tensor(const TensorMap&)> loss;
+  };
+
+  // `blocks` are those of this rank's stage.
+  Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
+           const Options& options);
+
+  // All stages call it, and all get the outputs.
+  TensorMap Infer(TensorMap values, const Rng& rng) const;
+
+  // Puts the gradient of the sum of `count` micro-batches' losses into the store. `make_work` is asked for each in
+  // turn, just before its forward pass, so only those that are in flight take memory. In a pipeline it must not call
+  // Infer.
+  void Accumulate(int count, const std::function<Work(int index)>& make_work);
+
+ private:
+  // One block's graph, cut off from its neighbours'.
+  struct Pass {
+    Tensors inputs;
+    Tensors outputs;
+  };
+  struct MicroBatchState {
+    std::optional<Work> work;
+    TensorMap values;
+    TensorMap gradients;
+    std::vector<Pass> passes;
+  };
+
+  Tensors RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const;
+  void Forward(Work made, MicroBatchState& state) const;
+  void Backward(MicroBatchState& state, MicroBatch micro_batch);
+  Tensors ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const;
+  at::Tensor Cut(const std::string& name, const at::Tensor& value) const;
+  void Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const;
+
+  const Network& network_;
+  BlockRange blocks_;
+  Communicator& pipeline_;
+  ParameterStore& store_;
+  Options options_;
+  std::set<std::string> computed_;  // The values that blocks write.
+  std::vector<std::string> incoming_;
+  std::vector<std::string> outgoing_;
+  std::vector<std::string> outputs_;
+};
+
+// Runs the network without gradients, on whatever weights it is bound to.
+TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng, const Executor::Options& options);
+
+}  // namespace dalle2

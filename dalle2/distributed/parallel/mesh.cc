@@ -1,0 +1,87 @@
+#include "dalle2/distributed/parallel/mesh.h"
+
+#include "dalle2/base/status.h"
+
+namespace dalle2 {
+namespace {
+
+absl::Status CheckBitwise(const Config& config, const MeshShape& shape) {
+  const TrainConfig& train = config.train();
+  if (!train.has_micro_batch_size() || !train.has_threads() || !train.has_global_batch_size()) {
+    return BadInput(
+        "train.bitwise needs train.global_batch_size, train.micro_batch_size and train.threads to be set, since other "
+        "values give other bits.");
+  }
+  if (!train.deterministic())
+    return BadInput(
+        "train.bitwise needs deterministic kernels. Leave out train.deterministic=false, or train.bitwise.");
+  const auto leaves = static_cast<unsigned>(train.global_batch_size() / train.micro_batch_size());
+  if (train.global_batch_size() % train.micro_batch_size() != 0 || !std::has_single_bit(leaves) ||
+      leaves % shape.data != 0) {
+    return BadInput(
+        "train.bitwise needs a batch of 1, 2, 4, 8, ... micro-batches, and a number of ranks that divides that. There "
+        "are ",
+        train.global_batch_size(), " samples in micro-batches of ", train.micro_batch_size(), " on ", shape.data,
+        " ranks.");
+  }
+  if (shape.stages > 1 || config.parallel().reduce_in_16_bits() ||
+      (config.parallel().zero_stage() > 0 && shape.shards != shape.data)) {
+    return BadInput(
+        "train.bitwise does not go with parallel.pipeline_stages, shard_ranks or reduce_in_16_bits. Leave out one or "
+        "the other.");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<MeshShape> MeshShape::Of(const Config& config, int ranks) {
+  const ParallelConfig& parallel = config.parallel();
+  MeshShape shape = {.stages = parallel.pipeline_stages(), .data = ranks / parallel.pipeline_stages()};
+  if (ranks % shape.stages != 0)
+    return BadInput("parallel.pipeline_stages is ", shape.stages, ", and there are ", ranks,
+                    " ranks. Start a multiple of it.");
+  if (shape.stages > 1 && parallel.zero_stage() > 1) {
+    return BadInput(
+        "parallel.zero_stage ", parallel.zero_stage(),
+        " would communicate for each of a pipeline's micro-batches. With parallel.pipeline_stages it must be 0 or 1.");
+  }
+  if (parallel.has_shard_ranks() && parallel.zero_stage() == 0)
+    return BadInput("parallel.shard_ranks needs parallel.zero_stage to be 1, 2 or 3.");
+  if (parallel.zero_stage() > 0) shape.shards = parallel.has_shard_ranks() ? parallel.shard_ranks() : shape.data;
+  if (shape.data % shape.shards != 0)
+    return BadInput("parallel.shard_ranks is ", shape.shards, ". It must divide the ", shape.data,
+                    " ranks that share a batch.");
+  if (parallel.has_offload_dir() && parallel.offload() != ParallelConfig::disk)
+    return BadInput("parallel.offload_dir needs parallel.offload=disk.");
+  if (config.train().bitwise()) RETURN_IF_ERROR(CheckBitwise(config, shape));
+  return shape;
+}
+
+int64_t MicroBatchSize(const Config& config, const MeshShape& shape) {
+  const TrainConfig& train = config.train();
+  const int share = train.global_batch_size() / shape.data;
+  if (train.has_micro_batch_size()) return std::min(train.micro_batch_size(), share);
+  // That is what fits a rank's memory, also when fewer ranks go on with the run.
+  const int most = train.has_batch_size_per_rank() ? std::min(train.batch_size_per_rank(), share) : share;
+  // With four micro-batches for each stage, a pipeline stands idle for under a fifth of the time.
+  return shape.stages == 1 ? most : std::clamp(share / (4 * shape.stages), 1, most);
+}
+
+Mesh Mesh::Create(Communicator& world, const MeshShape& shape, at::Device device) {
+  const auto group = [&](int count, int stride) -> Communicator& {
+    const int first = world.rank() - world.rank() / stride % count * stride;
+    std::vector<int> ranks(count);
+    for (int i = 0; i < count; ++i) ranks[i] = first + i * stride;
+    return world.Subgroup(ranks);
+  };
+  const Mesh mesh = {group(shape.stages, shape.data), group(shape.data, 1), group(shape.shards, 1),
+                     group(shape.data / shape.shards, shape.shards)};
+  // NCCL sets up a group at its first call, and all of the group's ranks must come to that. A pipeline's first call is
+  // between two stages, which would wait for the others for ever. NCCL also takes its buffers now, while there is room.
+  for (Communicator* each : {&world, &mesh.pipeline, &mesh.data, &mesh.shards, &mesh.replicas})
+    each->AllReduce(at::zeros({1}, device))();
+  return mesh;
+}
+
+}  // namespace dalle2

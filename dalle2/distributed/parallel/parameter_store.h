@@ -1,0 +1,89 @@
+// Holds the weights and gradients of a pipeline stage's blocks in a few flat fp32 buffers, the buckets. It does the
+// work of DDP and of FSDP. A rank owns and updates a shard of each bucket, its master weights, which under ZeRO
+// (Rajbhandari et al., 2020) is only a part. Every parameter is a view of its bucket.
+//
+// Protocol. All ranks make the same calls in the same order, since most of them start or wait for a collective.
+//   1. Fill masters(), by Initialize() or from a checkpoint, and call Publish().
+//   2. Forward: Acquire(), run the block, Release(), from the first block to the last. Under ZeRO-3, Acquire() waits
+//   for
+//      the bucket's all-gather and starts the next bucket's, and Release() frees a bucket that is no longer needed.
+//   3. Backward: the same from the last block to the first, with AddGradients() for each. A bucket's reduction starts
+//      when its first block has its gradients, and overlaps the rest of backward.
+//   4. After the last micro-batch, WaitForGradients(). Only then are gradients() and GradientNorm() valid.
+//   5. The optimizer updates masters(), and Publish() makes the network use them. The next step begins at 2.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "dalle2/distributed/parallel/buckets.h"
+#include "dalle2/distributed/parallel/gradient_sum.h"
+#include "dalle2/distributed/parallel/state_memory.h"
+
+namespace dalle2 {
+
+class ParameterStore {
+ public:
+  // Binds the parameters, which are zero until Publish. The mesh and the memory must outlive it.
+  ParameterStore(std::vector<BucketPlan> plans, const Mesh& mesh, const GradientSum::Options& options,
+                 at::Device device, StateMemory& memory);
+
+  // What this rank owns of each bucket. Other state, such as Adam's moments, is laid out in the same way.
+  const Tensors& masters() const { return masters_; }
+  Tensors gradients() const;
+  // How many of a shard's first elements have weight decay.
+  int64_t Decaying(size_t bucket) const;
+  // The parts of the parameters in such shards, each named `prefix` + its name.
+  Pieces PiecesOf(const Tensors& shards, const std::string& prefix) const;
+
+  // Fills the master weights.
+  void Initialize(uint64_t seed);
+  // Makes the network compute with them, after they have changed.
+  void Publish() { Publish(masters_); }
+  // Makes it compute with other shards for a while.
+  void With(const Tensors& shards, const std::function<void()>& work);
+
+  // A block's weights can be read only between these two. Blocks must come in their order, or in its reverse.
+  enum class Direction { kForward, kBackward };
+  void Acquire(size_t block, Direction direction);
+  void Release(size_t block, Direction direction);
+
+  // Takes a gradient for each of the block's parameters, where undefined means zero. Blocks come last to first.
+  void AddGradients(size_t block, const Tensors& gradients, MicroBatch micro_batch);
+  // After the last micro-batch, waits until the gradients are the sums over all ranks.
+  void WaitForGradients();
+  // Over all stages, and with the same bits however the shards are cut. A scalar on the device.
+  at::Tensor GradientNorm() const;
+
+ private:
+  struct Bucket {
+    void WaitForWeights();
+
+    BucketPlan plan;
+    GradientSum gradients;
+    at::Tensor weights;             // Under ZeRO-3 its memory is there only while it is needed.
+    Communicator::Wait all_gather;  // Null unless one is pending.
+    bool present = true;            // Whether `weights` has its memory.
+  };
+
+  size_t BucketOf(size_t block) const;
+  at::Tensor OwnPart(const Bucket& bucket) const;
+  void Publish(const Tensors& shards);
+  void Fetch(size_t index);
+  void Drop(Bucket& bucket) const;
+  void WaitForOldestReduce();
+
+  const Mesh& mesh_;
+  GradientSum::Options options_;
+
+  StateMemory& memory_;
+  std::deque<Bucket> buckets_;
+  Tensors masters_;  // Views of the weights, unless they are offloaded or under ZeRO-3.
+  Tensors source_;   // What the weights are gathered from.
+  std::deque<GradientSum::PendingReduce> sums_;
+  std::deque<GradientSum::PendingReduce> later_sums_;  // Their second steps, which are waited for at the end.
+};
+
+}  // namespace dalle2
