@@ -36,7 +36,7 @@ absl::StatusOr<EncoderConfig> ChosenEncoder(const Config& config) {
   for (const auto& [key, name] :
        {std::pair{"clip", encoder.mutable_clip()}, {"t5", encoder.mutable_t5()}, {"vae", encoder.mutable_vae()}}) {
     // The CLIP of a model that reads image tokens only ranks what the model generates.
-    const bool by_default = !MakeFamily(config)->Inputs().image_tokens || name == &encoder.vae();
+    const bool by_default = !MakeFamily(config)->Inputs().sample.embed_is_tokens || name == &encoder.vae();
     const bool wanted = FLAGS_encoder.empty() ? by_default : FLAGS_encoder == key;
     if (chosen || !wanted) name->clear();
     chosen = chosen || !name->empty();

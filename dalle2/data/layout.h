@@ -30,6 +30,7 @@ struct SampleSpec {
 
   int channels = 3;  // Of the picture.
   int64_t image_embed_dim = 0;
+  bool embed_is_tokens = false;  // The stored "embedding" is a VAE's codes, and the batch gets them as image_tokens.
   int64_t text_embed_dim = 0;
   int64_t text_encoding_dim = 0;   // Of each token.
   int64_t text_tokens = 0;         // Of stored encodings. A layout finds it out.

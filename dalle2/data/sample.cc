@@ -1,9 +1,12 @@
 #include "dalle2/data/sample.h"
 
+#include <cmath>
+
 #include "dalle2/base/status.h"
 #include "dalle2/data/captions.h"
 #include "dalle2/data/transform.h"
 #include "dalle2/text/encoding.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -21,31 +24,43 @@ absl::Status FillPictures(const Record& record, const SampleSpec& spec, const Da
   facts.height = image.height();
   facts.format = image.format();
   if (spec.channels > 0)
-    RETURN_IF_ERROR(FitPicture(image, config, spec.channels, seed, RowOf<uint8_t>(batch, "image", row)));
-  return spec.always_clip_image ? FitForClip(image, spec.clip_image_size, RowOf<uint8_t>(batch, "clip_image", row))
+    RETURN_IF_ERROR(FitPicture(image, config, spec.channels, seed, RowOf<uint8_t>(batch, keys::kImage, row)));
+  return spec.always_clip_image ? FitForClip(image, spec.clip_image_size, RowOf<uint8_t>(batch, keys::kClipImage, row))
                                 : absl::OkStatus();
+}
+
+void FillEmbeddings(const Record& record, const SampleSpec& spec, const TensorMap& batch, int64_t row) {
+  const auto copy = [&](const std::vector<float>& values, const char* key) {
+    if (!values.empty()) std::ranges::copy(values, RowOf<float>(batch, key, row));
+  };
+  copy(record.text_embed, keys::kTextEmbed);
+  copy(record.text_encodings, keys::kTextEncodings);
+  if (spec.embed_is_tokens && !record.image_embed.empty()) {
+    // Stored tokens are floats that count from 1, because a row of zeros marks a missing sample.
+    const auto token = [](float stored) { return std::llround(stored) - 1; };
+    std::ranges::transform(record.image_embed, RowOf<int64_t>(batch, keys::kImageTokens, row), token);
+  } else {
+    copy(record.image_embed, keys::kImageEmbed);
+  }
 }
 
 }  // namespace
 
-std::vector<std::string> CaptionsOf(const TensorMap& batch) {
-  std::vector<std::string> captions;
-  for (int64_t row = 0; batch.contains("caption") && row < batch.at("caption").size(0); ++row)
-    captions.emplace_back(reinterpret_cast<const char*>(RowOf<int8_t>(batch, "caption", row)));
-  return captions;
-}
-
 TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config) {
   TensorMap batch;
   if (spec.channels > 0)
-    batch["image"] = at::empty({samples, config.image_size(), config.image_size(), spec.channels}, at::kByte);
+    batch[keys::kImage] = at::empty({samples, config.image_size(), config.image_size(), spec.channels}, at::kByte);
   if (spec.always_clip_image)
-    batch["clip_image"] = at::empty({samples, spec.clip_image_size, spec.clip_image_size, 3}, at::kByte);
-  if (spec.always_tokens) batch["tokens"] = at::empty({samples, spec.context_length}, at::kLong);
-  if (spec.image_embed_dim > 0) batch["image_embed"] = at::empty({samples, spec.image_embed_dim});
-  if (spec.text_embed_dim > 0) batch["text_embed"] = at::empty({samples, spec.text_embed_dim});
+    batch[keys::kClipImage] = at::empty({samples, spec.clip_image_size, spec.clip_image_size, 3}, at::kByte);
+  if (spec.always_tokens) batch[keys::kTokens] = at::empty({samples, spec.context_length}, at::kLong);
+  if (spec.image_embed_dim > 0 && spec.embed_is_tokens) {
+    batch[keys::kImageTokens] = at::empty({samples, spec.image_embed_dim}, at::kLong);
+  } else if (spec.image_embed_dim > 0) {
+    batch[keys::kImageEmbed] = at::empty({samples, spec.image_embed_dim});
+  }
+  if (spec.text_embed_dim > 0) batch[keys::kTextEmbed] = at::empty({samples, spec.text_embed_dim});
   if (spec.text_encoding_dim > 0)
-    batch["text_encodings"] = at::empty({samples, spec.text_tokens, spec.text_encoding_dim});
+    batch[keys::kTextEncodings] = at::empty({samples, spec.text_tokens, spec.text_encoding_dim});
   return batch;
 }
 
@@ -68,16 +83,12 @@ absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const S
     if (const absl::Status filled = FillPictures(record, spec, context.config, seed, batch, row, facts); !filled.ok())
       return SkipPicture(record, filled, context);
   }
-  if (batch.contains("caption"))
-    std::ranges::copy(CutText(facts.caption, kCaptionBytes - 1), RowOf<int8_t>(batch, "caption", row));
+  if (batch.contains(keys::kCaption))
+    std::ranges::copy(CutText(facts.caption, kCaptionBytes - 1), RowOf<int8_t>(batch, keys::kCaption, row));
   if (spec.always_tokens)
     facts.caption_cut = !spec.tokenizer->Encode(
-        facts.caption, {RowOf<int64_t>(batch, "tokens", row), static_cast<size_t>(spec.context_length)});
-  for (const auto& [name, values] : {std::pair{"image_embed", &record.image_embed},
-                                     {"text_embed", &record.text_embed},
-                                     {"text_encodings", &record.text_encodings}}) {
-    if (!values->empty()) std::ranges::copy(*values, RowOf<float>(batch, name, row));
-  }
+        facts.caption, {RowOf<int64_t>(batch, keys::kTokens, row), static_cast<size_t>(spec.context_length)});
+  FillEmbeddings(record, spec, batch, row);
   return facts;
 }
 

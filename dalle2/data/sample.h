@@ -1,11 +1,4 @@
-// From a record to a row of a batch. A batch holds those of these that its spec asks for:
-//   image           uint8 [samples, image_size, image_size, channels]
-//   clip_image      uint8 [samples, clip_image_size, clip_image_size, 3], never augmented
-//   tokens          int64 [samples, context_length]
-//   image_embed     [samples, image_embed_dim]
-//   text_embed      [samples, text_embed_dim]
-//   text_encodings  [samples, text_tokens, text_encoding_dim]
-//   caption         int8 [samples, kCaptionBytes], padded with zeros. Only in batches that are not for training.
+// From a record to a row of a batch, whose keys are in batch.h.
 #pragma once
 
 #include <optional>
@@ -18,11 +11,6 @@
 #include "dalle2/data/layout.h"
 
 namespace dalle2 {
-
-inline constexpr int64_t kCaptionBytes = 1024;
-
-// Of a batch, or none.
-std::vector<std::string> CaptionsOf(const TensorMap& batch);
 
 TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config);
 

@@ -14,7 +14,7 @@
 namespace dalle2 {
 
 struct Batch {
-  // This rank's share, on the host. sample.h says what it holds.
+  // This rank's share, on the host. batch.h says what it holds.
   TensorMap tensors;
   // The position after this batch, of the lanes that this rank reads. The ranks' lanes together are the whole cursor.
   DataCursor cursor;

@@ -7,12 +7,13 @@
 #include "dalle2/data/scan.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/io/image/image.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
 
 absl::Status WriteSample(const Scanned& scanned, int64_t row, const std::string& stem) {
-  for (const char* name : {"image", "clip_image"}) {
+  for (const char* name : {keys::kImage, keys::kClipImage}) {
     if (!scanned.batch.contains(name)) continue;
     const at::Tensor pixels = scanned.batch.at(name)[row];
     const uint8_t* data = pixels.data_ptr<uint8_t>();
@@ -21,8 +22,10 @@ absl::Status WriteSample(const Scanned& scanned, int64_t row, const std::string&
         stem + ".png", EncodePng({side, side, static_cast<int>(pixels.size(2)), {data, data + pixels.numel()}})));
     break;
   }
-  if (scanned.batch.contains("image_embed")) {
-    const at::Tensor embed = scanned.batch.at("image_embed")[row];
+  const bool has_tokens = scanned.batch.contains(keys::kImageTokens);
+  if (has_tokens || scanned.batch.contains(keys::kImageEmbed)) {
+    // Tokens are written as they are stored.
+    const at::Tensor embed = has_tokens ? scanned.batch.at(keys::kImageTokens)[row].to(at::kFloat) + 1 : scanned.batch.at(keys::kImageEmbed)[row];
     RETURN_IF_ERROR(WriteFileAtomically(
         stem + ".npy", EncodeNpy(embed.sizes().vec(), {embed.data_ptr<float>(), static_cast<size_t>(embed.numel())})));
   }

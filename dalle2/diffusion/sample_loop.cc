@@ -1,4 +1,5 @@
 #include "dalle2/diffusion/sample_loop.h"
+#include "dalle2/data/batch.h"
 
 #include <algorithm>
 #include <cmath>
@@ -20,11 +21,11 @@ at::Tensor Renoise(const Sampler& sampler, const at::Tensor& x, const Scales& no
 }  // namespace
 
 InpaintCondition InpaintCondition::Of(const TensorMap& batch, int64_t size, int repeats) {
-  if (!batch.contains("inpaint")) return {};
+  if (!batch.contains(keys::kInpaintImage)) return {};
   const auto resized = [&](const char* name) {
     return at::upsample_nearest2d(batch.at(name).to(at::kFloat), {size, size});
   };
-  return {resized("inpaint") * 2 - 1, resized("inpaint_keep") > 0, repeats};
+  return {resized(keys::kInpaintImage) * 2 - 1, resized(keys::kInpaintKeep) > 0, repeats};
 }
 
 at::Tensor SampleLoop(const Sampler& sampler, const Denoiser& denoiser, const at::Tensor& start,

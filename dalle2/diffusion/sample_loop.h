@@ -75,7 +75,7 @@ struct Sampler {
 
 // The part of an image that is given, for inpainting by RePaint (Lugmayr et al., 2022).
 struct InpaintCondition {
-  // From the batch's `inpaint` and `inpaint_keep`, if it has them.
+  // From the batch's inpaint_image and inpaint_keep, if it has them.
   static InpaintCondition Of(const TensorMap& batch, int64_t size, int repeats);
 
   at::Tensor values;

@@ -20,6 +20,7 @@
 #include "dalle2/text/encoding.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/stepper.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -149,7 +150,7 @@ class UnitEmbedder {
     if (!scanned.ok() || scanned->facts.empty()) return scanned.status();
     TensorMap encoded = data_.encoders.Encode(*MakeFamily({}), ToModelInput(scanned->batch, job_.device),
                                               {job_.device, job_.precision});
-    if (encoded.contains("image_tokens")) encoded["image_tokens"] += 1;
+    if (encoded.contains(keys::kImageTokens)) encoded[keys::kImageTokens] += 1;
     for (Column& column : columns_) column.parts.push_back(encoded.at(column.value).to(column.type).cpu());
     for (const SampleFacts& facts : scanned->facts) {
       keys_.push_back(ToUtf8(ToCodePoints(facts.key)));

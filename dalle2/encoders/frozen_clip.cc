@@ -18,6 +18,7 @@
 #include "dalle2/model/clip/towers.h"
 #include "dalle2/nn/frozen.h"
 #include "dalle2/nn/layers.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -127,9 +128,9 @@ at::Tensor FrozenClip::Similarity(const at::Tensor& pictures, const at::Tensor& 
 }
 
 TensorMap FrozenClip::Encode(TensorMap batch, const Executor::Options& options) const {
-  if (const auto image = batch.extract("clip_image"))
+  if (const auto image = batch.extract(keys::kClipImage))
     batch.merge(RunTower(image_tower_, {{"image", image.mapped()}}, options));
-  if (const auto tokens = batch.extract("tokens"))
+  if (const auto tokens = batch.extract(keys::kTokens))
     batch.merge(RunTower(text_tower_, {{"tokens", tokens.mapped()}}, options));
   return batch;
 }

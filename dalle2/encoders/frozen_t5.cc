@@ -11,6 +11,7 @@
 #include "dalle2/nn/frozen.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/text/t5_tokenizer.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -103,11 +104,11 @@ absl::Status FrozenT5::ConfigureInputs(SampleSpec& spec) const {
 }
 
 TensorMap FrozenT5::Encode(TensorMap batch, Executor::Options options) const {
-  const auto tokens = batch.extract("tokens");
+  const auto tokens = batch.extract(keys::kTokens);
   if (tokens.empty()) return batch;
   if (options.precision == at::kHalf) options.precision = at::kFloat;
   MoveWeights(network_.Parameters(), options.device, options.precision);
-  const at::Tensor used = tokens.mapped().slice(1, 0, batch.at("token_counts").max().item<int64_t>());
+  const at::Tensor used = tokens.mapped().slice(1, 0, batch.at(keys::kTokenCounts).max().item<int64_t>());
   batch.merge(Infer(network_, {{"tokens", used}}, Rng(0, options.device), options));
   return batch;
 }

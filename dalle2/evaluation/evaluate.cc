@@ -15,6 +15,7 @@
 #include "dalle2/sampling/generate.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/run_folder.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -23,7 +24,7 @@ constexpr int64_t kBatch = 64;
 
 Path RunFolderOf(const Path& checkpoint) { return (checkpoint / "../..").lexically_normal(); }
 
-at::Tensor PicturesIn(const TensorMap& batch) { return ToModelInput(batch, at::kCPU).at("image"); }
+at::Tensor PicturesIn(const TensorMap& batch) { return ToModelInput(batch, at::kCPU).at(keys::kImage); }
 
 absl::StatusOr<Collection> OpenPictures(std::string_view flag, const std::string& url, DataConfig data) {
   data.set_url(url);
@@ -109,13 +110,13 @@ class ImageEvaluator {
   void AddReal(const Scanned& real) {
     sheet_.AddReal(ShareOf(group_, PicturesIn(real.batch)), std::ssize(real.facts));
     for (int64_t row = 0; const SampleFacts& facts : real.facts)
-      real_[Stem(facts.key)] = {pairs_ ? real.batch.at("image")[row++] : at::Tensor(), facts.caption};
+      real_[Stem(facts.key)] = {pairs_ ? real.batch.at(keys::kImage)[row++] : at::Tensor(), facts.caption};
   }
 
-  void AddDrawn(const Scanned& drawn) {
+  void AddGenerated(const Scanned& drawn) {
     const at::Tensor pictures = PicturesIn(drawn.batch);
     const int64_t count = pictures.size(0);
-    sheet_.AddDrawn(ShareOf(group_, pictures), count);
+    sheet_.AddGenerated(ShareOf(group_, pictures), count);
     std::vector<std::string> captions;
     const at::Tensor own = ShareOf(group_, at::arange(count));
     for (const int64_t row : std::span(own.data_ptr<int64_t>(), own.numel())) {
@@ -133,7 +134,7 @@ class ImageEvaluator {
       right.push_back(pictures[row]);
     }
     if (!left.empty())
-      sheet_.AddPairs(ShareOf(group_, PicturesIn({{"image", at::stack(left)}})), ShareOf(group_, at::stack(right)),
+      sheet_.AddPairs(ShareOf(group_, PicturesIn({{keys::kImage, at::stack(left)}})), ShareOf(group_, at::stack(right)),
                       std::ssize(left));
   }
 
@@ -203,7 +204,7 @@ absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, const Config& config, 
     const int64_t rows = drawn.size(0);
     const at::Tensor pictures = PicturesIn(SliceBatch(real.tensors, first, first + rows));
     sheet.AddReal(pictures, rows);
-    sheet.AddDrawn(drawn, rows);
+    sheet.AddGenerated(drawn, rows);
     sheet.AddPairs(pictures, drawn, rows);
     sheet.AddCaptioned(drawn, {request.prompts.begin() + first, request.prompts.begin() + first + rows}, rows);
     return absl::OkStatus();
@@ -234,7 +235,7 @@ absl::StatusOr<Metrics> EvaluateImages(const std::string& real, const std::strin
     metrics.emplace_back("real", count);
   }
   ASSIGN_OR_RETURN(const int64_t count,
-                   VisitPictures(drawn, most, job, [&](const Scanned& batch) { scorer.AddDrawn(batch); }));
+                   VisitPictures(drawn, most, job, [&](const Scanned& batch) { scorer.AddGenerated(batch); }));
   metrics.emplace_back("generated", count);
   std::ranges::move(scorer.Finish(), std::back_inserter(metrics));
   return metrics;

@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/families/python_format.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 
@@ -12,7 +13,7 @@ std::string Family::name() const {
 }
 
 void Family::Encode(const Vae& vae, TensorMap& batch) const {
-  if (batch.contains("image")) batch["image_tokens"] = vae.Tokenize(batch["image"]);
+  if (batch.contains(keys::kImage)) batch[keys::kImageTokens] = vae.Tokenize(batch[keys::kImage]);
 }
 
 absl::StatusOr<Generator> Family::MakeGenerator(at::Device /*device*/, int /*inpaint_repeats*/) const {
@@ -29,11 +30,11 @@ TensorMap BlankBatch(const SampleSpec& spec, int64_t size, int64_t samples) {
   const auto add = [&](const char* name, at::IntArrayRef shape) {
     if (c10::multiply_integers(shape) > 0) batch[name] = at::zeros(shape);
   };
-  add("image", {samples, spec.channels, size, size});
-  add("image_embed", {samples, spec.image_embed_dim});
-  add("text_embed", {samples, spec.text_embed_dim});
-  add("text_encodings", {samples, ClipConfig::Text().context_length(), spec.text_encoding_dim});
-  if (spec.always_tokens) batch["tokens"] = at::zeros({samples, spec.context_length}, at::kLong);
+  add(keys::kImage, {samples, spec.channels, size, size});
+  add(keys::kImageEmbed, {samples, spec.image_embed_dim});
+  add(keys::kTextEmbed, {samples, spec.text_embed_dim});
+  add(keys::kTextEncodings, {samples, ClipConfig::Text().context_length(), spec.text_encoding_dim});
+  if (spec.always_tokens) batch[keys::kTokens] = at::zeros({samples, spec.context_length}, at::kLong);
   return batch;
 }
 

@@ -26,8 +26,6 @@ struct ModelInputs {
   bool t5 = false;
   bool vae = false;
   bool tokenizer = false;
-  // It reads the VAE's tokens, so what `embed` stores for it are those, and not a CLIP's embeddings.
-  bool image_tokens = false;
   int64_t t5_tokens = 256;  // The length at which `embed` stores T5's encodings for it.
 };
 

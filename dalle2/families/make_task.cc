@@ -22,7 +22,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
     return BadInput("parallel.pipeline_stages is ", config.parallel().pipeline_stages(), ", and the network has only ",
                     blocks, " blocks. Lower it.");
   }
-  if (!task.draw && !ScoresOf(config.evaluate()).empty())
+  if (!task.generate && !ScoresOf(config.evaluate()).empty())
     return BadInput(
         "this model draws no pictures for the evaluate section to score. Leave that out, or in a recipe give it to the "
         "stages that draw.");

@@ -4,6 +4,7 @@
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/evaluation/metric_networks.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -17,7 +18,7 @@ absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family
   training_data.encode = [family, encoders, keeps_encodings = spec.text_encoding_dim > 0](
                              TensorMap batch, const Executor::Options& options) {
     batch = encoders.Encode(*family, std::move(batch), options);
-    if (!keeps_encodings) batch.erase("text_encodings");
+    if (!keeps_encodings) batch.erase(keys::kTextEncodings);
     return batch;
   };
   const EncoderConfig& named = config.encoder();

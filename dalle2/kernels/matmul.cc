@@ -97,7 +97,7 @@ at::Tensor Addmm(const at::Tensor& start, const at::Tensor& a, const at::Tensor&
   return c;
 }
 
-at::Tensor& AddTimes(at::Tensor& c, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
+at::Tensor& BaddbmmInPlace(at::Tensor& c, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
                      const at::Scalar& alpha) {
   if (!Takes(a, b, 3) || RoutinesFor(c) == nullptr || !c.is_contiguous() ||
       c.sizes() != at::IntArrayRef({a.size(0), a.size(1), b.size(2)}) || !beta.equal(1) || !alpha.equal(1))
@@ -118,7 +118,7 @@ TORCH_LIBRARY_IMPL(aten, CPU, library) {  // NOLINT(readability-identifier-namin
       .impl("bmm", Mm<3>)
       .impl("addmm", Addmm<2>)
       .impl("baddbmm", Addmm<3>)
-      .impl("baddbmm_", AddTimes);
+      .impl("baddbmm_", BaddbmmInPlace);
 }
 
 }  // namespace

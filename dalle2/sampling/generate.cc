@@ -3,6 +3,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/training/stepper.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -63,7 +64,7 @@ absl::Status RunStage(const Cascade::Stage& stage, const Generator& model, const
       return encoders.Decode(*family, model.generate(batch, candidate == 0 ? rng : rng.Fork(candidate), infer));
     };
     const auto ranker = [&](const at::Tensor& pictures) {
-      return inputs.ranker->Similarity(pictures, batch.at("ranker_tokens"), options);
+      return inputs.ranker->Similarity(pictures, batch.at(keys::kRankerTokens), options);
     };
     const at::Tensor results = BestOf(family->Traits().clip_candidates, draw, ranker).cpu();
     if (!results.isfinite().all().item<bool>())
@@ -84,7 +85,7 @@ absl::Status Generate(Cascade& cascade, const GenerationRequest& request, const 
   for (int64_t first = 0; first < inputs.pictures; first += kRound) {
     const int64_t end = std::min(first + kRound, inputs.pictures);
     TensorMap carried;
-    if (inputs.init_noise.defined()) carried["init_noise"] = inputs.init_noise.slice(0, first, end);
+    if (inputs.init_noise.defined()) carried[keys::kInitNoise] = inputs.init_noise.slice(0, first, end);
     for (const Cascade::Stage* stage : stages) {
       ASSIGN_OR_RETURN(const Generator model, LoadModel(*stage, request, job.device, first == 0));
       Tensors parts;
@@ -94,9 +95,9 @@ absl::Status Generate(Cascade& cascade, const GenerationRequest& request, const 
       };
       RETURN_IF_ERROR(
           RunStage(*stage, model, request, inputs, job, first, end, carried, stage == stages.back() ? sink : keep));
-      carried.erase("init_noise");
+      carried.erase(keys::kInitNoise);
       const bool is_prior = stage->traits().role == SamplingTraits::Role::kPrior;
-      if (!parts.empty()) carried[is_prior ? "image_embed" : "small"] = at::cat(parts);
+      if (!parts.empty()) carried[is_prior ? keys::kImageEmbed : keys::kLowresImage] = at::cat(parts);
     }
   }
   return absl::OkStatus();

@@ -7,6 +7,7 @@
 #include "dalle2/data/transform.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/training/stepper.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -46,7 +47,7 @@ absl::StatusOr<at::Tensor> ReadPicture(std::string_view flag, const Path& path, 
     status = for_clip ? FitForClip(*image, size, pixels.data_ptr<uint8_t>())
                       : FitPicture(*image, fit, channels, std::nullopt, pixels.data_ptr<uint8_t>());
   if (!status.ok()) return BadInput(flag, ": ", path.string(), ": ", status.message(), ".");
-  return ToModelInput({{"image", pixels}}, at::kCPU).at("image");
+  return ToModelInput({{keys::kImage, pixels}}, at::kCPU).at(keys::kImage);
 }
 
 // The longest of each kind that a stage takes.
@@ -102,9 +103,9 @@ absl::Status ReadArrays(const GenerationRequest& request, const SampleSpec& need
     ASSIGN_OR_RETURN(rows[name], ReadRows(flag, path, shape));
     return absl::OkStatus();
   };
-  RETURN_IF_ERROR(read("image_embed", "--image_embeds", request.image_embeds, {needs.image_embed_dim}));
-  RETURN_IF_ERROR(read("text_embed", "--text_embeds", request.text_embeds, {needs.text_embed_dim}));
-  return read("text_encodings", "--text_encodings", request.text_encodings, {-1, needs.text_encoding_dim});
+  RETURN_IF_ERROR(read(keys::kImageEmbed, "--image_embeds", request.image_embeds, {needs.image_embed_dim}));
+  RETURN_IF_ERROR(read(keys::kTextEmbed, "--text_embeds", request.text_embeds, {needs.text_embed_dim}));
+  return read(keys::kTextEncodings, "--text_encodings", request.text_encodings, {-1, needs.text_encoding_dim});
 }
 
 absl::Status ReadPictures(const GenerationRequest& request, const Cascade& cascade, GenerationInputs& inputs) {
@@ -114,24 +115,24 @@ absl::Status ReadPictures(const GenerationRequest& request, const Cascade& casca
     return vae == nullptr ? stage.family()->Inputs().sample.channels : static_cast<int>(vae->shape().channels);
   };
   if (!request.upsample.empty()) {
-    ASSIGN_OR_RETURN(rows["small"], ReadPicture("--upsample", request.upsample, channels(cascade.decoders[0]),
+    ASSIGN_OR_RETURN(rows[keys::kLowresImage], ReadPicture("--upsample", request.upsample, channels(cascade.decoders[0]),
                                                 cascade.decoders[0].from_size()));
   }
   if (!request.prime.empty()) {
     if (cascade.decoders.empty() || cascade.decoders[0].traits().is_diffusion)
       return BadInput("--prime is for DALL-E 1. A diffusion model has --inpaint.");
-    ASSIGN_OR_RETURN(rows["prime_image"],
+    ASSIGN_OR_RETURN(rows[keys::kPrimeImage],
                      ReadPicture("--prime", request.prime, channels(cascade.decoders[0]), cascade.decoders[0].size()));
   }
   if (request.inpaint.empty()) return absl::OkStatus();
   if (std::ranges::any_of(inputs.vaes, [](const auto& entry) { return entry.second != nullptr; }))
     return BadInput("--inpaint needs stages that work on pixels, and one has a VAE. DALL-E 1 has --prime.");
   const Config& last = cascade.decoders.back().config;
-  ASSIGN_OR_RETURN(rows["inpaint"], ReadPicture("--inpaint", request.inpaint, channels(cascade.decoders.back()),
+  ASSIGN_OR_RETURN(rows[keys::kInpaintImage], ReadPicture("--inpaint", request.inpaint, channels(cascade.decoders.back()),
                                                 last.data().image_size()));
   ASSIGN_OR_RETURN(const at::Tensor mask, ReadPicture("--mask", request.mask, 1, last.data().image_size()));
-  rows["inpaint_keep"] = mask < 0.5;
-  if (rows["inpaint_keep"].all().item<bool>())
+  rows[keys::kInpaintKeep] = mask < 0.5;
+  if (rows[keys::kInpaintKeep].all().item<bool>())
     return BadInput("--mask is all dark. Make it white where the picture is to be drawn anew.");
   return absl::OkStatus();
 }
@@ -163,16 +164,16 @@ absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& c
 
   ASSIGN_OR_RETURN(inputs.text_encoders, cascade.LoadTextEncoders(request.encoder, needs));
   if (!picture.empty()) {
-    ASSIGN_OR_RETURN(inputs.rows["clip_image"],
+    ASSIGN_OR_RETURN(inputs.rows[keys::kClipImage],
                      ReadPicture("--image", picture, 3, needs.clip_image_size, /*for_clip=*/true));
   }
   if (request.prompts.empty()) return absl::OkStatus();
-  inputs.rows["tokens"] = Tokenized(request.prompts, *needs.tokenizer, needs.context_length);
+  inputs.rows[keys::kTokens] = Tokenized(request.prompts, *needs.tokenizer, needs.context_length);
   if (cascade.decoders.empty() || cascade.decoders[0].traits().clip_candidates <= 1) return absl::OkStatus();
   absl::StatusOr<std::shared_ptr<const FrozenClip>> ranker = cascade.LoadAnyClip(request.encoder);
   RETURN_IF_ERROR(At("--best_of", ranker.status()));
   inputs.ranker = *std::move(ranker);
-  inputs.rows["ranker_tokens"] =
+  inputs.rows[keys::kRankerTokens] =
       Tokenized(request.prompts, inputs.ranker->tokenizer(), inputs.ranker->config().text().context_length());
   return absl::OkStatus();
 }
@@ -213,7 +214,7 @@ absl::StatusOr<GenerationInputs> GenerationInputs::Read(const GenerationRequest&
   if (request.prompts.empty() && needs.text_encoding_dim > 0 && request.text_encodings.empty()) {
     if (cascade.prior || inputs.rows.empty()) return BadInput("this model needs --prompt, or --text_encodings.");
     LOG(INFO) << "There is no prompt, so the decoder draws without its text.";
-    inputs.rows["text_encodings"] = at::zeros({1, 1, needs.text_encoding_dim});
+    inputs.rows[keys::kTextEncodings] = at::zeros({1, 1, needs.text_encoding_dim});
   }
   RETURN_IF_ERROR(CountPictures(request, *cascade.stages()[0]->family(), inputs));
   return inputs;

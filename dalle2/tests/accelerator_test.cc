@@ -16,6 +16,7 @@
 #include "dalle2/training/memory_estimate.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/trainer.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -142,13 +143,13 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     TensorMap batch = training_data.encode(ToModelInput(host, device), {device});
     TensorMap& result = results.emplace_back(
         task.predict ? task.predict(batch, rng, infer) : infer(task.objective->Prepare(batch, rng, 1, infer).inputs));
-    if (task.draw) {
-      result["drawn"] = training_data.decode(task.draw(batch, rng, infer));
+    if (task.generate) {
+      result["drawn"] = training_data.decode(task.generate(batch, rng, infer));
     }
-    if (task.draw && !config.encoder().has_vae()) {
+    if (task.generate && !config.encoder().has_vae()) {
       batch.insert(
-          {{"inpaint", batch["image"]}, {"inpaint_keep", ToDevice(Pattern("keep", {2, 1, 8, 8}) > 0, device)}});
-      result["inpainted"] = task.draw(batch, rng, infer);
+          {{keys::kInpaintImage, batch["image"]}, {"inpaint_keep", ToDevice(Pattern("keep", {2, 1, 8, 8}) > 0, device)}});
+      result["inpainted"] = task.generate(batch, rng, infer);
     }
     EXPECT_EQ(MockAcceleratorStalls(), before);
     for (const auto& [name, value] : result) EXPECT_EQ(value.device(), device);

@@ -199,7 +199,7 @@ TEST(PlanTest, CountsEpochsAndSamplesInSteps) {
   const Plan plan(config, 605);
   EXPECT_THAT(StepsWhere(plan, &Plan::Saves), ElementsAre(124, 247));
   EXPECT_THAT(StepsWhere(plan, &Plan::Validates), ElementsAre(121, 242, 303));
-  EXPECT_THAT(StepsWhere(plan, &Plan::Draws), ElementsAre(303));
+  EXPECT_THAT(StepsWhere(plan, &Plan::SamplesGrid), ElementsAre(303));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/training/stepper.h"
+#include "dalle2/data/batch.h"
 #include "nlohmann/json.hpp"
 
 namespace dalle2 {

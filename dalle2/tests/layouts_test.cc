@@ -8,6 +8,7 @@
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 #include "dalle2/training/stepper.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

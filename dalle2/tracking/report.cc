@@ -64,7 +64,7 @@ std::string Items(const nlohmann::json& event, const char* key) {
 }
 
 std::string Summary(const Curves& curves, const nlohmann::json& start) {
-  const Verdict verdict = JudgeRun(curves, TextOf(start, "metric"), TextOf(start, "higher_is_better") == "true");
+  const Verdict verdict = AssessRun(curves, TextOf(start, "metric"), TextOf(start, "higher_is_better") == "true");
   constexpr std::array kClasses = {"", "good", "level", "bad", "bad"};
   return absl::StrFormat(
       R"(<p>Step %s of %s, as of %s.</p><section class="verdict %s"><h2>%s</h2><p>%s</p><p>%s</p></section>)",

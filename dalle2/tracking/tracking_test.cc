@@ -41,7 +41,7 @@ TEST(VerdictTest, TellsTheShapesApartThroughNoise) {
   for (const auto& [points, noise] : {std::pair{5, 1e-3}, {40, 5e-3}, {3000, 0.05}}) {
     for (int seed = 0; seed < 5; ++seed) {
       const auto trend = [&](const Shape& loss, const Shape& held_out) {
-        return JudgeRun(MadeUp(points, noise, loss, {{"val_loss", held_out}}, seed), "", false).trend;
+        return AssessRun(MadeUp(points, noise, loss, {{"val_loss", held_out}}, seed), "", false).trend;
       };
       EXPECT_EQ(trend(Falls, Falls), Trend::kImproving) << points;
       EXPECT_EQ(trend(Falls, Levels), Trend::kLevel) << points;
@@ -49,15 +49,15 @@ TEST(VerdictTest, TellsTheShapesApartThroughNoise) {
       EXPECT_EQ(trend(Turns, Turns), Trend::kWorsening) << points;
     }
   }
-  EXPECT_EQ(JudgeRun(MadeUp(3, 1e-3, Falls, {{"val_loss", Falls}}), "", false).trend, Trend::kTooEarly);
+  EXPECT_EQ(AssessRun(MadeUp(3, 1e-3, Falls, {{"val_loss", Falls}}), "", false).trend, Trend::kTooEarly);
 }
 
 TEST(VerdictTest, PicturesCountForMoreThanTheLoss) {
   const Curves curves = MadeUp(
       20, 1e-3, Levels, {{"val_loss", Levels}, {"fid", Falls}, {"clip_score", [](double t) { return 20 + 9 * t; }}});
-  EXPECT_THAT(JudgeRun(curves, "", false).reason, testing::AllOf(HasSubstr("fid was"), HasSubstr("no reason to stop")));
-  EXPECT_EQ(JudgeRun(curves, "clip_score", true).trend, Trend::kImproving);
-  EXPECT_EQ(JudgeRun(curves, "val_loss", false).trend, Trend::kLevel);
+  EXPECT_THAT(AssessRun(curves, "", false).reason, testing::AllOf(HasSubstr("fid was"), HasSubstr("no reason to stop")));
+  EXPECT_EQ(AssessRun(curves, "clip_score", true).trend, Trend::kImproving);
+  EXPECT_EQ(AssessRun(curves, "val_loss", false).trend, Trend::kLevel);
 }
 
 TEST(VerdictTest, SaysWhatShareTheLoaderTakes) {
@@ -66,7 +66,7 @@ TEST(VerdictTest, SaysWhatShareTheLoaderTakes) {
     Curves curves;
     for (int i = 1; i < 20; ++i)
       curves.Add({i, {{"samples", 100 * i}, {"samples_per_s", 50}, {"data_wait_s", i == 1 ? 2 : wait}}});
-    EXPECT_THAT(JudgeRun(curves, "", false).loader, HasSubstr(text));
+    EXPECT_THAT(AssessRun(curves, "", false).loader, HasSubstr(text));
   }
 }
 

@@ -91,7 +91,7 @@ std::string LoaderVerdict(const Curves& curves) {
 
 }  // namespace
 
-Verdict JudgeRun(const Curves& curves, const std::string& metric, bool higher_is_better) {
+Verdict AssessRun(const Curves& curves, const std::string& metric, bool higher_is_better) {
   const auto usable = [&](const std::string& name) {
     return curves.by_name.contains(name) && curves.by_name.at(name).points().size() >= kFewestPoints;
   };

@@ -17,6 +17,6 @@ struct Verdict {
 };
 
 // It goes by `metric`, or if that is "" by the most telling one that the run has.
-Verdict JudgeRun(const Curves& curves, const std::string& metric, bool higher_is_better);
+Verdict AssessRun(const Curves& curves, const std::string& metric, bool higher_is_better);
 
 }  // namespace dalle2

@@ -34,7 +34,7 @@ Decision Decide(const Plan& plan, const LoopState& state, const Vote& vote) {
   const int64_t step = state.step + 1;
   const bool last = step == state.last_step;
   const bool stopping = state.stopping || vote.stop_signal;
-  const bool grid = state.has_grid && plan.Draws(step);
+  const bool grid = state.has_grid && plan.SamplesGrid(step);
   const bool metrics = state.has_metrics && plan.Scores(step);
   decision.validate = plan.Validates(step) || vote.time_to_validate;
   decision.log = plan.Logs(step) || last || decision.validate || grid || metrics;

@@ -5,6 +5,7 @@
 #include "dalle2/tracking/pictures.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/whole_batch.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -154,12 +155,12 @@ absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& p
   return values;
 }
 
-absl::StatusOr<at::Tensor> Evaluator::Draw(const TensorMap& batch, std::string_view purpose, int64_t first) {
+absl::StatusOr<at::Tensor> Evaluator::Generate(const TensorMap& batch, std::string_view purpose, int64_t first) {
   const std::vector<Stepper::Part> inputs = stepper_.Parts(batch, Rng(0, job_.device).Fork(purpose), first);
   Tensors parts;
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
     for (const Stepper::Part& part : inputs)
-      parts.push_back(training_data_.decode(task_.draw(part.input, part.rng, infer)).cpu());
+      parts.push_back(training_data_.decode(task_.generate(part.input, part.rng, infer)).cpu());
   }));
   return at::cat(parts);
 }
@@ -188,11 +189,11 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
     const absl::StatusOr<Batch> batch = source->Next();
     RETURN_IF_ERROR(Agree(*job_.group, batch.status()));
     ASSIGN_OR_RETURN(const at::Tensor drawn,
-                     Draw(batch->tensors, "scores", done + reading.rank * reading.global_batch / reading.ranks));
-    const at::Tensor real = ToModelInput(batch->tensors, at::kCPU).at("image");
+                     Generate(batch->tensors, "scores", done + reading.rank * reading.global_batch / reading.ranks));
+    const at::Tensor real = ToModelInput(batch->tensors, at::kCPU).at(keys::kImage);
     const int64_t count = std::min(reading.global_batch, samples - done);
     sheet_->AddReal(real, count);
-    sheet_->AddDrawn(drawn, count);
+    sheet_->AddGenerated(drawn, count);
     sheet_->AddPairs(real, drawn, count);
     sheet_->AddCaptioned(drawn, CaptionsOf(batch->tensors), count);
   }
@@ -226,11 +227,11 @@ absl::Status Evaluator::WriteGrid(const Path& path) {
     grid_samples_ = *samples;
   }
   Communicator& group = stepper_.data_group();
-  const at::Tensor real = ToModelInput(*grid_samples_, at::kCPU).at("image");
+  const at::Tensor real = ToModelInput(*grid_samples_, at::kCPU).at(keys::kImage);
   // All ranks draw equally many, so that they stay in step. Those past the end are thrown away.
   TensorMap own;
   for (const auto& [name, tensor] : *grid_samples_) own[name] = ShareOf(group, tensor);
-  ASSIGN_OR_RETURN(const at::Tensor drawn, Draw(own, "grid", group.rank() * own.at("image").size(0)));
+  ASSIGN_OR_RETURN(const at::Tensor drawn, Generate(own, "grid", group.rank() * own.at(keys::kImage).size(0)));
   const at::Tensor joined = GatherBatch(group, {{"drawn", drawn}}).at("drawn");
   if (job_.group->rank() != 0) return absl::OkStatus();
   const absl::Status written = WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, real.size(0))));

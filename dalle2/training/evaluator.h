@@ -45,7 +45,7 @@ class Evaluator {
   // It lowers `samples` to what the split has.
   absl::StatusOr<Reading> PlanReading(Split split, int64_t& samples);
   // On the host, for this rank's share of a batch.
-  absl::StatusOr<at::Tensor> Draw(const TensorMap& batch, std::string_view purpose, int64_t first);
+  absl::StatusOr<at::Tensor> Generate(const TensorMap& batch, std::string_view purpose, int64_t first);
   absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
   // A value for each sample of this rank's share. It may add the whole batch's predictions to a list.
   absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::Part>& parts, int64_t number,

@@ -31,7 +31,7 @@ void Evaluate(const Task& task, Stepper& stepper, const TensorMap& batch, int64_
   const bool validates = config.validation().samples() > 0;
   const bool scores = !ScoresOf(config.evaluate()).empty();
   const int64_t ranks = stepper.data_group().size();
-  const int64_t in_grid = task.draw ? (config.grid().pictures() + ranks - 1) / ranks : 0;
+  const int64_t in_grid = task.generate ? (config.grid().pictures() + ranks - 1) / ranks : 0;
   const int64_t micro_batch = config.train().micro_batch_size();
   const int64_t held = validates || scores ? share : in_grid;
   if (held == 0) return;
@@ -50,7 +50,7 @@ void Evaluate(const Task& task, Stepper& stepper, const TensorMap& batch, int64_
     const int64_t drawn = std::min(micro_batch, scores ? share : in_grid);
     try {
       if (validates && task.predict) task.predict(part.input, part.rng, twice);
-      if (drawn > 0) task.draw(SliceBatch(part.input, 0, drawn), part.rng.ForSamples(0, drawn), twice);
+      if (drawn > 0) task.generate(SliceBatch(part.input, 0, drawn), part.rng.ForSamples(0, drawn), twice);
     } catch (const SeenEnough&) {  // NOLINT(bugprone-empty-catch)
     }
   });

@@ -73,7 +73,7 @@ bool Plan::Scores(int64_t step) const {
                                     : Evaluates(step, validation.has_every_steps(), validation.every_steps());
 }
 
-bool Plan::Draws(int64_t step) const {
+bool Plan::SamplesGrid(int64_t step) const {
   const GridConfig& grid = config_.grid();
   return grid.pictures() > 0 && Evaluates(step, grid.has_every_steps(), grid.every_steps());
 }

@@ -24,7 +24,7 @@ class Plan {
   bool Logs(int64_t step) const { return step % config_.log().every_steps() == 0; }
   bool Saves(int64_t step) const;
   bool Validates(int64_t step) const;
-  bool Draws(int64_t step) const;
+  bool SamplesGrid(int64_t step) const;
   bool Scores(int64_t step) const;
 
  private:

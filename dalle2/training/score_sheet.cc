@@ -67,7 +67,7 @@ void ScoreSheet::AddReal(const at::Tensor& real, int64_t count) {
           count);
 }
 
-void ScoreSheet::AddDrawn(const at::Tensor& drawn, int64_t count) {
+void ScoreSheet::AddGenerated(const at::Tensor& drawn, int64_t count) {
   if (extractor_.describe) Collect("drawn", Describe(drawn), count);
 }
 

@@ -29,7 +29,7 @@ class ScoreSheet {
 
   // Each takes this rank's share of a batch, in [0, 1], of which the first `count` over all ranks are used.
   void AddReal(const at::Tensor& real, int64_t count);
-  void AddDrawn(const at::Tensor& drawn, int64_t count);
+  void AddGenerated(const at::Tensor& drawn, int64_t count);
   void AddPairs(const at::Tensor& real, const at::Tensor& drawn, int64_t count);
   void AddCaptioned(const at::Tensor& drawn, const std::vector<std::string>& captions, int64_t count);
 

@@ -14,7 +14,7 @@ TEST(ScoreSheetTest, ConvolutionsDoNotUseTf32AndTrainingGetsItBack) {
     return TensorMap{{"features", pictures.flatten(1)}};
   };
   const std::unique_ptr<Communicator> group = GroupOfOne();
-  ScoreSheet(EvaluateConfig(), extractor, *group, at::kCPU, "").AddDrawn(at::zeros({1, 3, 2, 2}), 1);
+  ScoreSheet(EvaluateConfig(), extractor, *group, at::kCPU, "").AddGenerated(at::zeros({1, 3, 2, 2}), 1);
   EXPECT_EQ(allowed, std::vector{false});
   EXPECT_TRUE(at::globalContext().allowTF32CuDNN(at::Float32Op::CONV));
 }

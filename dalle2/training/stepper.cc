@@ -6,19 +6,9 @@
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"
 #include "dalle2/training/whole_batch.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
-
-TensorMap ToModelInput(const TensorMap& batch, at::Device device) {
-  TensorMap input = batch;
-  input.erase("caption");
-  input = ToDevice(input, device);
-  for (auto& [name, tensor] : input) {
-    if (tensor.scalar_type() == at::kByte) tensor = tensor.permute({0, 3, 1, 2}).to(at::kFloat) / 255;
-  }
-  if (batch.contains("tokens")) input["token_counts"] = (batch.at("tokens") != 0).sum(1);
-  return input;
-}
 
 TensorMap InitialTrainerState() {
   TensorMap state;

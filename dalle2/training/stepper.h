@@ -15,10 +15,6 @@
 
 namespace dalle2 {
 
-// A batch from a Source as a model takes it: on the device, with pictures as float [samples, channels, size, size].
-// With `tokens` come `token_counts`, which stay on the host.
-TensorMap ToModelInput(const TensorMap& batch, at::Device device);
-
 // The trainer/ tensors of a run's state before its first step, but for the count of updates.
 TensorMap InitialTrainerState();
 

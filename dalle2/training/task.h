@@ -53,7 +53,7 @@ struct Task {
   // What it logs of a step, beside what all do.
   std::function<std::map<std::string, double>(int64_t step)> describe_step;
   // A picture for each sample of the batch, or what TrainingData::decode turns into one.
-  std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> draw;
+  std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> generate;
   // Validation calls the first on held-out samples, and gives all its results, on the host, to the second. That
   // returns named scores, whose means are logged.
   std::function<TensorMap(const TensorMap& batch, const Rng& rng, const InferFn& infer)> predict;

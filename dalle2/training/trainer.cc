@@ -134,7 +134,7 @@ class Trainer {
             .last_step = stop_at_,
             .stopping = stopping_,
             .save_due = save_due_,
-            .has_grid = task_.draw != nullptr,
+            .has_grid = task_.generate != nullptr,
             .has_metrics = !ScoresOf(task_.config.evaluate()).empty()};
   }
 
@@ -175,7 +175,7 @@ class Trainer {
     return options_.trace.empty() ? absl::OkStatus() : At("--trace", WriteTrace(options_.trace, *timeline_));
   }
 
-  bool Draws() const { return task_.draw && plan_.Draws(step_); }
+  bool SamplesGrid() const { return task_.generate && plan_.SamplesGrid(step_); }
 
   bool Scores() const { return !ScoresOf(task_.config.evaluate()).empty() && plan_.Scores(step_); }
 
@@ -280,7 +280,7 @@ class Trainer {
     if (last && !Scores() && !ScoresOf(config.evaluate()).empty()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
     if (last && !validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
     if (last) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kTest, metrics));
-    const bool draws = Draws() || (last && task_.draw && config.grid().pictures() > 0);
+    const bool draws = SamplesGrid() || (last && task_.generate && config.grid().pictures() > 0);
     if (draws) RETURN_IF_ERROR(evaluator_.WriteGrid(GridFile(options_.folder, step_)));
     record_.AddCaptions(step_, evaluator_.grid_captions());
     LOG(INFO) << "step " << step_ << Headlines(metrics)
@@ -318,7 +318,7 @@ class Trainer {
   }
 
   absl::Status Evaluate(bool validates) {
-    if (!validates && !Draws() && !Scores()) return absl::OkStatus();
+    if (!validates && !SamplesGrid() && !Scores()) return absl::OkStatus();
     const Stopwatch time;
     Metrics metrics;
     const absl::Status status = Measure(validates, metrics);

@@ -9,6 +9,7 @@
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/sample.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -105,7 +106,7 @@ class LaneSource : public Source {
   absl::StatusOr<Pending> PickBatch(int64_t number) {
     Pending pending = {.batch = {.tensors = EmptyBatch(share_, spec_, context_.config)}};
     if (!reading_.training && spec_.reads_captions())
-      pending.batch.tensors["caption"] = at::zeros({share_, kCaptionBytes}, at::kChar);
+      pending.batch.tensors[keys::kCaption] = at::zeros({share_, kCaptionBytes}, at::kChar);
     const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
       const int64_t ordinal = number * reading_.global_batch + slot;

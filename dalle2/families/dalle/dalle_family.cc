@@ -5,6 +5,7 @@
 #include "dalle2/model/dalle/dalle.h"
 #include "dalle2/model/dalle/transformer.h"
 #include "dalle2/text/clip_tokenizer.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -21,12 +22,12 @@ ModelInputs DalleFamily::Inputs() const {
   const DalleConfig& dalle = config().dalle();
   const int64_t tokens = int64_t{dalle.image_fmap_size()} * dalle.image_fmap_size();
   return {.sample = {.image_embed_dim = HasStoredTokens(config().data()) ? tokens : 0,
+                     .embed_is_tokens = true,
                      .context_length = dalle.text_seq_len(),
                      .tokenizer = &ClipTokenizer::Bare(),
                      .always_tokens = true},
           .vae = true,
-          .tokenizer = true,
-          .image_tokens = true};
+          .tokenizer = true};
 }
 
 absl::StatusOr<Task> DalleFamily::MakeModel(at::Device /*device*/) const {
@@ -46,7 +47,7 @@ absl::StatusOr<Task> DalleFamily::MakeModel(at::Device /*device*/) const {
         {"image_tokens",
          at::zeros({samples, int64_t{resolved.image_fmap_size()} * resolved.image_fmap_size()}, at::kLong)}};
   };
-  task.draw = [dalle](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+  task.generate = [dalle](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     return dalle->Generate(batch, rng, infer);
   };
   return task;
@@ -76,14 +77,8 @@ absl::Status DalleFamily::CheckTokenizer(const Tokenizer& tokenizer) const {
 }
 
 void DalleFamily::Encode(const Vae& vae, TensorMap& batch) const {
-  if (batch.contains("image_embed")) {
-    // Stored tokens count from 1, since a row of zeros is no sample.
-    batch["image_tokens"] = batch.at("image_embed").to(at::kLong) - 1;
-    batch.erase("image_embed");
-  } else {
-    Family::Encode(vae, batch);
-  }
-  if (batch.contains("prime_image")) batch["prime"] = vae.Tokenize(batch["prime_image"]);
+  Family::Encode(vae, batch);
+  if (batch.contains(keys::kPrimeImage)) batch[keys::kPrimeTokens] = vae.Tokenize(batch[keys::kPrimeImage]);
 }
 
 SamplingTraits DalleFamily::Traits() const {

@@ -5,13 +5,14 @@
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/lowres.h"
 #include "dalle2/model/unet/unet.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
 
 void RemarkOnLengths(const DecoderConfig& config, const TensorMap& batch) {
-  if (!batch.contains("image_embed")) return;
-  const at::Tensor lengths = batch.at("image_embed").norm(2, 1);
+  if (!batch.contains(keys::kImageEmbed)) return;
+  const at::Tensor lengths = batch.at(keys::kImageEmbed).norm(2, 1);
   if ((lengths - 1).abs().max().item<double>() < 0.01) return;
   LOG(INFO) << "The image embeddings have lengths such as " << lengths.max().item<float>()
             << (config.normalize_image_embeds()
@@ -40,13 +41,13 @@ absl::StatusOr<Task> DecoderFamily::MakeModel(at::Device device) const {
     const SampleSpec spec = DecoderFamily(task.config).Inputs().sample;
     task.blank_batch = [decoder, spec, size = config().data().image_size()](int64_t samples) {
       TensorMap batch = BlankBatch(spec, size, samples);
-      batch["latent"] = batch["lowres_latent"] = at::zeros(decoder->shape()).repeat({samples, 1, 1, 1});
+      batch[keys::kLatent] = batch[keys::kLowresLatent] = at::zeros(decoder->shape()).repeat({samples, 1, 1, 1});
       return batch;
     };
   }
   task.remark_on = [decoder](const TensorMap& batch) { RemarkOnLengths(decoder->config(), batch); };
-  task.draw = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
-    return decoder->Draw(batch, rng, infer);
+  task.generate = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    return decoder->Generate(batch, rng, infer);
   };
   return task;
 }
@@ -63,15 +64,15 @@ absl::Status DecoderFamily::CheckVae(const Vae::Shape& shape) const {
 void DecoderFamily::Encode(const Vae& vae, TensorMap& batch) const {
   const DecoderConfig& decoder = config().decoder();
   const double scale = decoder.latent().scale();
-  if (batch.contains("image")) batch["latent"] = vae.Latent(batch["image"]) * scale;
+  if (batch.contains(keys::kImage)) batch[keys::kLatent] = vae.Latent(batch[keys::kImage]) * scale;
   if (!decoder.has_upsampler()) return;
   // When sampling, the small image comes from the stage before.
   const auto& upsampler = decoder.upsampler();
-  const at::Tensor small = batch.contains("small")
-                               ? batch["small"]
-                               : ShrinkPictures(batch.at("image"), upsampler.from_size(), upsampler.nearest());
+  const at::Tensor small = batch.contains(keys::kLowresImage)
+                               ? batch[keys::kLowresImage]
+                               : ShrinkPictures(batch.at(keys::kImage), upsampler.from_size(), upsampler.nearest());
   const int64_t size = config().data().image_size();
-  batch["lowres_latent"] = vae.Latent(at::upsample_nearest2d(small, {size, size})) * scale;
+  batch[keys::kLowresLatent] = vae.Latent(at::upsample_nearest2d(small, {size, size})) * scale;
 }
 
 at::Tensor DecoderFamily::Decode(const Vae& vae, const at::Tensor& generated) const {
@@ -90,7 +91,7 @@ absl::StatusOr<Generator> DecoderFamily::MakeGenerator(at::Device device, int in
   ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder, Decoder::Create(config().decoder(), size, device));
   const auto generate = [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     // Each stage of a cascade has its own noise.
-    return decoder->Draw(batch, decoder->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
+    return decoder->Generate(batch, decoder->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
   };
   return Generator{BuildUnet(decoder->config().unet()), generate};
 }

@@ -21,8 +21,8 @@ absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
                    Imagen::Create(config().imagen(), config().data().image_size()));
   Task task = {.config = config(), .network = BuildImagenUnet(imagen->config()), .objective = imagen};
   *task.config.mutable_imagen() = imagen->config();
-  task.draw = [imagen](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
-    return imagen->Draw(batch, rng, infer);
+  task.generate = [imagen](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
+    return imagen->Generate(batch, rng, infer);
   };
   return task;
 }
@@ -38,7 +38,7 @@ absl::StatusOr<Generator> ImagenFamily::MakeGenerator(at::Device /*device*/, int
   ASSIGN_OR_RETURN(const std::shared_ptr<const Imagen> imagen, Imagen::Create(config().imagen(), size));
   const auto generate = [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     // Each stage of a cascade has its own noise.
-    return imagen->Draw(batch, imagen->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
+    return imagen->Generate(batch, imagen->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
   };
   return Generator{BuildImagenUnet(imagen->config()), generate};
 }

@@ -6,13 +6,14 @@
 #include "dalle2/model/prior/network.h"
 #include "dalle2/model/prior/prior.h"
 #include "dalle2/nn/layers.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
 
 // With several numbers of steps, each one's values end in _STEPS.
 TensorMap PredictForValidation(const Prior& prior, const TensorMap& batch, const Rng& rng, const InferFn& infer) {
-  TensorMap values = {{"image", batch.at("image_embed")}, {"caption", batch.at("text_embed")}};
+  TensorMap values = {{"image", batch.at(keys::kImageEmbed)}, {"caption", batch.at(keys::kTextEmbed)}};
   PriorSamplerConfig sampler = prior.config().sampler();
   sampler.set_best_of(1);
   for (const int steps : sampler.validation_steps()) {

@@ -4,6 +4,7 @@
 #include "dalle2/families/vae/vae_format.h"
 #include "dalle2/model/vae/discrete.h"
 #include "dalle2/model/vae/kinds.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -35,13 +36,13 @@ absl::StatusOr<Task> VaeFamily::MakeModel(at::Device /*device*/) const {
   task.describe_step = [objective](int64_t step) {
     return std::map<std::string, double>{{"temperature", objective->Temperature(step)}};
   };
-  task.draw = [](const TensorMap& batch, const Rng&, const InferFn& infer) {
+  task.generate = [](const TensorMap& batch, const Rng&, const InferFn& infer) {
     return VaeObjective::Reconstruct(batch, infer).at("output");
   };
   task.predict = [](const TensorMap& batch, const Rng&, const InferFn& infer) {
     const TensorMap outputs = VaeObjective::Reconstruct(batch, infer);
     return TensorMap{{"tokens", outputs.at("tokens")},
-                     {"error", (outputs.at("output") - batch.at("image")).square().mean({1, 2, 3})}};
+                     {"error", (outputs.at("output") - batch.at(keys::kImage)).square().mean({1, 2, 3})}};
   };
   task.score = [tokens = discrete.num_tokens()](const TensorMap& values) { return Scores(values, tokens); };
   task.score_names = {{"reconstruction_mse", false}, {"codebook_use", true}, {"codebook_perplexity", true}};

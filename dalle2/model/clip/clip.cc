@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "dalle2/model/clip/towers.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -32,7 +33,7 @@ Network BuildClip(const ClipConfig& resolved, int64_t image_size) {
 
 Objective::Example ContrastiveObjective::Prepare(const TensorMap& batch, const Rng& /*rng*/, int64_t /*step*/,
                                                  const InferFn& /*infer*/) const {
-  return {.inputs = {{"image", batch.at("image")}, {"tokens", batch.at("tokens")}}};
+  return {.inputs = {{"image", batch.at(keys::kImage)}, {"tokens", batch.at(keys::kTokens)}}};
 }
 
 at::Tensor ContrastiveObjective::Loss(const TensorMap& outputs, const TensorMap& /*targets*/) const {

@@ -1,6 +1,7 @@
 #include "dalle2/model/dalle/dalle.h"
 
 #include "dalle2/model/dalle/transformer.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -22,7 +23,7 @@ at::Tensor Dalle::Sequence(const at::Tensor& text, const at::Tensor& image_token
 Objective::Example Dalle::Prepare(const TensorMap& batch, const Rng& rng, int64_t /*step*/,
                                   const InferFn& /*infer*/) const {
   const at::Tensor keep = rng.Fork("keep_text").Bernoulli(1 - config_.null_cond_prob());
-  const at::Tensor sequence = Sequence(batch.at("tokens") * keep.unsqueeze(1), batch.at("image_tokens"));
+  const at::Tensor sequence = Sequence(batch.at(keys::kTokens) * keep.unsqueeze(1), batch.at(keys::kImageTokens));
   Example example = {PassInputs(config_, {}, sequence.device()), {{"labels", sequence.slice(1, 1)}}};
   example.inputs["tokens"] = sequence.slice(1, 0, -1);
   return example;
@@ -58,10 +59,10 @@ at::Tensor Dalle::Generate(const TensorMap& batch, const Rng& rng, const InferFn
 }
 
 at::Tensor Dalle::GenerateWith(const TensorMap& batch, const Noise& noise, const InferFn& infer, bool cached) const {
-  const at::Tensor& text = batch.at("tokens");
+  const at::Tensor& text = batch.at(keys::kTokens);
   const int64_t places = int64_t{config_.image_fmap_size()} * config_.image_fmap_size();
   const int64_t primed = config_.sampler().has_prime_tokens() ? config_.sampler().prime_tokens() : places * 7 / 16;
-  const at::Tensor given = batch.contains("prime") ? batch.at("prime").slice(1, 0, primed) : text.slice(1, 0, 0);
+  const at::Tensor given = batch.contains(keys::kPrimeTokens) ? batch.at(keys::kPrimeTokens).slice(1, 0, primed) : text.slice(1, 0, 0);
   // Guidance runs each caption and an empty one in the same batch.
   const int64_t copies = config_.sampler().cond_scale() == 1 ? 1 : 2;
   at::Tensor sequence = Sequence(copies == 1 ? text : at::cat({text, at::zeros_like(text)}), given.repeat({copies, 1}));

@@ -1,4 +1,4 @@
-// What DALL-E 1's transformer is trained to do (Ramesh et al., 2021, section 2.2), and how it draws.
+// What DALL-E 1's transformer is trained to do (Ramesh et al., 2021, section 2.2), and how it samples.
 //
 // A batch holds `tokens`, [batch, text_seq_len] with zeros after the text, and `image_tokens`, [batch, places].
 #pragma once
@@ -22,7 +22,7 @@ class Dalle : public Objective {
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
-  // A picture's tokens for each caption. If the batch holds `prime`, the tokens of pictures, it goes on from their
+  // A picture's tokens for each caption. If the batch holds prime_tokens, those of images, it goes on from their
   // tops.
   at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer) const;
   // Without the cache, each token takes a pass over all before it.

@@ -10,6 +10,7 @@
 #include "dalle2/model/dalle/transformer.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -51,7 +52,7 @@ TEST_P(ParityTest, LogitsLossAndGradientsMatchTheOriginal) {
 
 TEST_P(ParityTest, CachedGenerationMatchesTheOriginalsUncached) {
   EXPECT_TRUE(at::equal(Dalle(config).GenerateWith(batch, PatternUniform, InferWith(network)), Tokens("generated")));
-  batch["prime"] = Tokens("image");
+  batch[keys::kPrimeTokens] = Tokens("image");
   EXPECT_TRUE(at::equal(Dalle(config).GenerateWith(batch, PatternUniform, InferWith(network)), Tokens("primed")));
 }
 
@@ -77,7 +78,7 @@ TEST(DalleTest, TheCacheChangesNoLogit) {
     BindPatternWeights(network.Parameters());
     TensorMap batch = {{"tokens", at::tensor({4, 2, 0, 1, 1, 7}, at::kLong).view({2, 3})}};
     for (const bool primed : {false, true}) {
-      if (primed) batch["prime"] = at::arange(200).view({2, 100}) % 7;
+      if (primed) batch[keys::kPrimeTokens] = at::arange(200).view({2, 100}) % 7;
       std::array<Tensors, 2> logits;
       Tensors tokens;
       for (const bool cached : {false, true}) {

@@ -8,6 +8,7 @@
 #include "dalle2/model/imagen/unet.h"
 #include "dalle2/model/unet/lowres.h"
 #include "dalle2/model/unet/options.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 
@@ -30,13 +31,13 @@ absl::StatusOr<std::unique_ptr<Imagen>> Imagen::Create(ImagenConfig config, int6
 
 TensorMap Imagen::Text(const TensorMap& batch, const at::Tensor& keep) const {
   if (!config_.unet().cond_on_text()) return {};
-  return {{"text_encodings", batch.at("text_encodings")}, {"keep_text", keep}};
+  return {{"text_encodings", batch.at(keys::kTextEncodings)}, {"keep_text", keep}};
 }
 
 // The small picture at the large one's size, in [-1, 1].
 at::Tensor Imagen::Enlarged(const TensorMap& batch) const {
-  const at::Tensor small = batch.contains("small") ? batch.at("small")
-                                                   : ShrinkPictures(batch.at("image"), config_.upsampler().from_size(),
+  const at::Tensor small = batch.contains(keys::kLowresImage) ? batch.at(keys::kLowresImage)
+                                                   : ShrinkPictures(batch.at(keys::kImage), config_.upsampler().from_size(),
                                                                     config_.upsampler().nearest());
   return at::upsample_nearest2d(small, {image_size_, image_size_}) * 2 - 1;
 }
@@ -63,30 +64,30 @@ Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64
                      infer);
 }
 
-Objective::Example Imagen::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
+Objective::Example Imagen::PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const {
   const auto cropped = [&](const at::Tensor& pictures) {
     return config_.upsampler().has_crop_size()
-               ? CropSquares(pictures, draws.crop_top, draws.crop_left, config_.upsampler().crop_size())
+               ? CropSquares(pictures, random.crop_top, random.crop_left, config_.upsampler().crop_size())
                : pictures;
   };
   const ElucidatedConfig& edm = config_.elucidated();
   const NoiseLevel level = config_.has_elucidated()
-                               ? LevelAtSigma(edm, (edm.p_mean() + edm.p_std() * draws.level).exp())
-                               : LevelAtTime(config_.diffusion(), draws.level);
-  const at::Tensor x0 = cropped(batch.at("image")) * 2 - 1;
-  const at::Tensor noisy = level.AddNoise(x0, draws.noise);
+                               ? LevelAtSigma(edm, (edm.p_mean() + edm.p_std() * random.level).exp())
+                               : LevelAtTime(config_.diffusion(), random.level);
+  const at::Tensor x0 = cropped(batch.at(keys::kImage)) * 2 - 1;
+  const at::Tensor noisy = level.AddNoise(x0, random.noise);
   const at::Tensor weight =
-      config_.has_elucidated() ? at::ones_like(draws.level) : LossWeight(config_.diffusion(), level);
-  Example example = {Text(batch, draws.keep_text),
-                     {{"target", level.Target(x0, draws.noise)}, {"weight", weight}},
-                     config_.has_elucidated() ? ((draws.level / std::numbers::sqrt2).erf() + 1) / 2 : draws.level};
+      config_.has_elucidated() ? at::ones_like(random.level) : LossWeight(config_.diffusion(), level);
+  Example example = {Text(batch, random.keep_text),
+                     {{"target", level.Target(x0, random.noise)}, {"weight", weight}},
+                     config_.has_elucidated() ? ((random.level / std::numbers::sqrt2).erf() + 1) / 2 : random.level};
   TensorMap& inputs = example.inputs;
   inputs.insert({{"noisy", level.NetworkInput(noisy)}, {"time", level.condition}});
-  if (config_.has_upsampler()) inputs.merge(Lowres(cropped(Enlarged(batch)), draws.lowres_time, draws.lowres_noise));
+  if (config_.has_upsampler()) inputs.merge(Lowres(cropped(Enlarged(batch)), random.lowres_time, random.lowres_noise));
   if (config_.unet().self_cond()) {
     inputs["self_cond"] = at::zeros_like(noisy);
     // What the sampler will feed back: a bounded estimate of x_0.
-    if (draws.self_condition) inputs["self_cond"] = level.EstimateX0(noisy, infer(inputs).at("output")).clamp(-1, 1);
+    if (random.self_condition) inputs["self_cond"] = level.EstimateX0(noisy, infer(inputs).at("output")).clamp(-1, 1);
   }
   return example;
 }
@@ -96,15 +97,15 @@ at::Tensor Imagen::Loss(const TensorMap& outputs, const TensorMap& targets) cons
          targets.at("weight");
 }
 
-at::Tensor Imagen::Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
+at::Tensor Imagen::Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
   const auto noise = [&](std::string_view purpose, int64_t index) {
     return rng.Fork(purpose).Fork(index).Normal({config_.unet().channels(), image_size_, image_size_});
   };
-  return DrawWith(batch, batch.contains("init_noise") ? batch.at("init_noise") : noise("start", 0), noise, infer,
+  return GenerateFrom(batch, batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : noise("start", 0), noise, infer,
                   inpaint_repeats);
 }
 
-at::Tensor Imagen::DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
+at::Tensor Imagen::GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
                             const InferFn& infer, int inpaint_repeats) const {
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
   TensorMap kept = Text(batch, keep);

@@ -1,4 +1,4 @@
-// A stage of Imagen (Saharia et al., 2022): what its U-Net is trained to do, and how it draws.
+// A stage of Imagen (Saharia et al., 2022): what its U-Net is trained to do, and how it samples.
 //
 // A batch holds `image`, [batch, channels, size, size] in [0, 1], and `text_encodings`.
 #pragma once
@@ -15,7 +15,7 @@ namespace dalle2 {
 class Imagen : public Objective {
  public:
   // Everything that is random about a training example.
-  struct Draws {
+  struct RandomInputs {
     at::Tensor level;  // A uniform time. If elucidated, a normal draw.
     at::Tensor noise;
     at::Tensor keep_text;
@@ -33,12 +33,12 @@ class Imagen : public Objective {
   const ImagenConfig& config() const { return config_; }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
-  Example PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const;
+  Example PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
-  // As a decoder draws, and from the same batch.
-  at::Tensor Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
-  at::Tensor DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
+  // Takes the same batch as Decoder::Generate.
+  at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
+  at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
                       int inpaint_repeats = 1) const;
 
  private:

@@ -5,6 +5,7 @@
 #include "dalle2/model/imagen/unet.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -33,13 +34,13 @@ class ParityTest : public testing::TestWithParam<std::string> {
 
 TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
   const at::Tensor level = Pattern("level", {3});
-  const Imagen::Draws draws = {.level = imagen->config().has_elucidated() ? level * 2 : level.abs(),
+  const Imagen::RandomInputs random = {.level = imagen->config().has_elucidated() ? level * 2 : level.abs(),
                                .noise = Pattern("noise", shape) * 2,
                                .keep_text = at::arange(3) != 1,
                                .self_condition = true,
                                .lowres_time = Pattern("lowres_time", {3}).abs(),
                                .lowres_noise = Pattern("lowres_noise", shape) * 2};
-  const Objective::Example example = imagen->PrepareWith(batch, draws, InferWith(network));
+  const Objective::Example example = imagen->PrepareWith(batch, random, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));
   const at::Tensor loss = imagen->Loss(outputs, example.targets).mean();
@@ -50,15 +51,15 @@ TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
 
 TEST_P(ParityTest, SamplesMatchTheOriginal) {
   const at::Tensor drawn =
-      imagen->DrawWith(batch, Pattern("start", shape) * 2, PatternNoise(shape), InferWith(network));
+      imagen->GenerateFrom(batch, Pattern("start", shape) * 2, PatternNoise(shape), InferWith(network));
   EXPECT_TRUE(Close(drawn, recording.tensors["sample"], kTolerance));
 }
 
 TEST_P(ParityTest, InpaintingKeepsWhatIsGivenAndLetsItShapeTheRest) {
   const auto draw = [&](const at::Tensor& given) {
-    batch["inpaint"] = given;
+    batch[keys::kInpaintImage] = given;
     batch["inpaint_keep"] = (at::arange(8) < 4).expand({3, 1, 8, 8});
-    return imagen->Draw(batch, Rng(0).ForSamples(0, 3), InferWith(network), 2);
+    return imagen->Generate(batch, Rng(0).ForSamples(0, 3), InferWith(network), 2);
   };
   const at::Tensor drawn = draw(batch["image"]);
   EXPECT_TRUE(Close(drawn.slice(3, 0, 4), batch["image"].slice(3, 0, 4), 1e-6));

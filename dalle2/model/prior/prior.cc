@@ -5,6 +5,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/nn/layers.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -76,8 +77,8 @@ at::Tensor Prior::ToScale(const at::Tensor& embed) const { return L2Normalize(em
 
 TensorMap Prior::Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const {
   TensorMap inputs = {
-      {"text_embed", Stored(batch.at("text_embed"))}, {"keep_image", keep_image}, {"keep_text", keep_text}};
-  if (config_.condition_on_text_encodings()) inputs["text_encodings"] = batch.at("text_encodings");
+      {"text_embed", Stored(batch.at(keys::kTextEmbed))}, {"keep_image", keep_image}, {"keep_text", keep_text}};
+  if (config_.condition_on_text_encodings()) inputs["text_encodings"] = batch.at(keys::kTextEncodings);
   return inputs;
 }
 
@@ -91,20 +92,20 @@ Objective::Example Prior::Prepare(const TensorMap& batch, const Rng& rng, int64_
                      infer);
 }
 
-Objective::Example Prior::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
-  const at::Tensor x0 = Stored(batch.at("image_embed")) * config_.image_embed_scale();
-  const NoiseLevel level = process_.Level(draws.time, x0);
-  const at::Tensor noisy = level.AddNoise(x0, draws.noise);
-  Example example = {Conditions(batch, draws.keep_image, draws.keep_text),
-                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}},
-                     (draws.time + 0.5) / config_.diffusion().timesteps()};
-  example.inputs.insert({{"noisy", noisy}, {"time", draws.time}});
+Objective::Example Prior::PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const {
+  const at::Tensor x0 = Stored(batch.at(keys::kImageEmbed)) * config_.image_embed_scale();
+  const NoiseLevel level = process_.Level(random.time, x0);
+  const at::Tensor noisy = level.AddNoise(x0, random.noise);
+  Example example = {Conditions(batch, random.keep_image, random.keep_text),
+                     {{"x0", x0}, {"time", random.time}, {"noise", random.noise}},
+                     (random.time + 0.5) / config_.diffusion().timesteps()};
+  example.inputs.insert({{"noisy", noisy}, {"time", random.time}});
   if (!config_.net().self_cond()) return example;
   example.inputs["self_cond"] = at::zeros_like(noisy);
-  if (draws.self_condition) {
+  if (random.self_condition) {
     // What the sampler will feed back: the estimate of x_0, made with all conditions.
     TensorMap inputs = example.inputs;
-    inputs["keep_image"] = inputs["keep_text"] = at::ones_like(draws.keep_text);
+    inputs["keep_image"] = inputs["keep_text"] = at::ones_like(random.keep_text);
     const at::Tensor estimate = level.EstimateX0(noisy, infer(inputs).at("output"));
     example.inputs["self_cond"] =
         config_.diffusion().prediction() == DiffusionConfig::noise ? estimate.clamp(-1, 1) : estimate;
@@ -124,14 +125,14 @@ at::Tensor Prior::Predict(const TensorMap& batch, const PriorSamplerConfig& samp
     return rng.Fork(purpose).Fork(index).Normal({sampler.best_of(), config_.net().dim()}).flatten(0, 1);
   };
   return PredictWith(batch, sampler,
-                     batch.contains("init_noise") ? batch.at("init_noise").flatten(0, 1) : noise("start", 0), noise,
+                     batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise).flatten(0, 1) : noise("start", 0), noise,
                      infer);
 }
 
 at::Tensor Prior::PredictWith(const TensorMap& batch, const PriorSamplerConfig& sampler, at::Tensor start,
                               const NoiseSource& noise, const InferFn& infer) const {
   const int64_t best_of = sampler.best_of();
-  const at::Tensor& text = batch.at("text_embed");
+  const at::Tensor& text = batch.at(keys::kTextEmbed);
   const at::Tensor keep = at::ones({text.size(0)}, text.options().dtype(at::kBool));
   const auto repeated = [&](const at::Tensor& kept) {
     TensorMap inputs = Conditions(batch, kept, kept);

@@ -16,7 +16,7 @@ namespace dalle2 {
 class Prior : public Objective {
  public:
   // Everything that is random about a training example.
-  struct Draws {
+  struct RandomInputs {
     at::Tensor time;
     at::Tensor noise;
     at::Tensor keep_image;
@@ -32,7 +32,7 @@ class Prior : public Objective {
   const DiffusionProcess& process() const { return process_; }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
-  Example PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const;
+  Example PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
   // An image embedding for each sample of `rng`: of sampler.best_of, the nearest to its text. `batch` needs no

@@ -36,12 +36,12 @@ class ParityTest : public testing::TestWithParam<std::string> {
 
 TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
   const bool drops = prior->config().text_cond_drop_prob() > 0;
-  const Prior::Draws draws = {.time = recording.tensors["time"].to(at::kLong),
+  const Prior::RandomInputs random = {.time = recording.tensors["time"].to(at::kLong),
                               .noise = Pattern("noise", {4, 12}) * 2,
                               .keep_image = at::arange(4) != (drops ? 2 : -1),
                               .keep_text = at::arange(4) != (drops ? 1 : -1),
                               .self_condition = true};
-  const Objective::Example example = prior->PrepareWith(PatternBatch(4), draws, InferWith(network));
+  const Objective::Example example = prior->PrepareWith(PatternBatch(4), random, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));
   const at::Tensor loss = prior->Loss(outputs, example.targets).mean();

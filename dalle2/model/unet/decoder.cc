@@ -4,6 +4,7 @@
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/model/unet/options.h"
 #include "dalle2/nn/layers.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -86,12 +87,12 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, i
 TensorMap Decoder::Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const {
   TensorMap inputs;
   if (config_.unet().image_embed_dim() > 0) {
-    const at::Tensor& embed = batch.at("image_embed");
+    const at::Tensor& embed = batch.at(keys::kImageEmbed);
     inputs["image_embed"] = config_.normalize_image_embeds() ? L2Normalize(embed) : embed;
     inputs["keep_image"] = keep_image;
   }
   if (config_.unet().cond_on_text_encodings()) {
-    inputs["text_encodings"] = batch.at("text_encodings");
+    inputs["text_encodings"] = batch.at(keys::kTextEncodings);
     inputs["keep_text"] = keep_text;
   }
   return inputs;
@@ -99,42 +100,42 @@ TensorMap Decoder::Conditions(const TensorMap& batch, const at::Tensor& keep_ima
 
 Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
   const int64_t side = config_.upsampler().has_crop_size() ? config_.upsampler().crop_size() : image_size_;
-  const Draws draws = {
+  const RandomInputs random = {
       .time = rng.Fork("time").Integers(config_.diffusion().timesteps()),
       .noise = rng.Fork("noise").Normal({config_.unet().channels(), side, side}),
       .keep_image = rng.Fork("keep_image").Bernoulli(1 - config_.image_cond_drop_prob()),
       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.text_cond_drop_prob()),
       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
-      .lowres = lowres_ ? lowres_->Draw(rng.Fork("lowres")) : LowresConditioner::Draws(),
+      .lowres = lowres_ ? lowres_->SampleInputs(rng.Fork("lowres")) : LowresConditioner::RandomInputs(),
   };
-  return PrepareWith(batch, draws, infer);
+  return PrepareWith(batch, random, infer);
 }
 
-Objective::Example Decoder::PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const {
-  const at::Tensor& image = batch.at("image");
+Objective::Example Decoder::PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const {
+  const at::Tensor& image = batch.at(keys::kImage);
   const bool latent = config_.has_latent();
-  const at::Tensor x0 = latent ? batch.at("latent") : (lowres_ ? lowres_->Crop(image, draws.lowres) : image) * 2 - 1;
+  const at::Tensor x0 = latent ? batch.at(keys::kLatent) : (lowres_ ? lowres_->Crop(image, random.lowres) : image) * 2 - 1;
   TensorMap lowres;
   if (lowres_) {
-    lowres = latent ? lowres_->Noised(batch.at("lowres_latent"), draws.lowres.noise_level, draws.lowres.noise)
-                    : lowres_->ForTraining(image, draws.lowres);
+    lowres = latent ? lowres_->Noised(batch.at(keys::kLowresLatent), random.lowres.noise_level, random.lowres.noise)
+                    : lowres_->ForTraining(image, random.lowres);
   }
-  const NoiseLevel level = process_.Level(draws.time, x0);
-  const at::Tensor noisy = level.AddNoise(x0, draws.noise);
+  const NoiseLevel level = process_.Level(random.time, x0);
+  const at::Tensor noisy = level.AddNoise(x0, random.noise);
   const auto inputs = [&](const at::Tensor& keep_image, const at::Tensor& keep_text) {
     TensorMap values = Conditions(batch, keep_image, keep_text);
     values.insert(lowres.begin(), lowres.end());
     values["noisy"] = noisy;
-    values["time"] = draws.time;
+    values["time"] = random.time;
     if (config_.unet().self_cond()) values["self_cond"] = at::zeros_like(noisy);
     return values;
   };
-  Example example = {inputs(draws.keep_image, draws.keep_text),
-                     {{"x0", x0}, {"time", draws.time}, {"noise", draws.noise}, {"noisy", noisy}},
-                     (draws.time + 0.5) / config_.diffusion().timesteps()};
-  if (config_.unet().self_cond() && draws.self_condition) {
+  Example example = {inputs(random.keep_image, random.keep_text),
+                     {{"x0", x0}, {"time", random.time}, {"noise", random.noise}, {"noisy", noisy}},
+                     (random.time + 0.5) / config_.diffusion().timesteps()};
+  if (config_.unet().self_cond() && random.self_condition) {
     // What the sampler will feed back: the clipped estimate of x_0, made with all conditions.
-    const at::Tensor all = at::ones_like(draws.keep_image);
+    const at::Tensor all = at::ones_like(random.keep_image);
     const at::Tensor output = infer(inputs(all, all)).at("output");
     const at::Tensor estimate = level.EstimateX0(noisy, output);
     example.inputs["self_cond"] = latent ? estimate : estimate.clamp(-1, 1);
@@ -147,16 +148,16 @@ at::Tensor Decoder::Loss(const TensorMap& outputs, const TensorMap& targets) con
                        {targets.at("x0"), targets.at("time"), targets.at("noise"), targets.at("noisy")});
 }
 
-at::Tensor Decoder::Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
+at::Tensor Decoder::Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
   const auto noise = [&](std::string_view purpose, int64_t index) {
     return rng.Fork(purpose).Fork(index).Normal(shape());
   };
-  const at::Tensor start = batch.contains("init_noise") ? batch.at("init_noise") : rng.Fork("start").Normal(shape());
-  const at::Tensor drawn = DrawWith(batch, start, noise, infer, inpaint_repeats);
+  const at::Tensor start = batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : rng.Fork("start").Normal(shape());
+  const at::Tensor drawn = GenerateFrom(batch, start, noise, infer, inpaint_repeats);
   return config_.has_latent() ? drawn : drawn.clamp(0, 1);
 }
 
-at::Tensor Decoder::DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
+at::Tensor Decoder::GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
                              const InferFn& infer, int inpaint_repeats) const {
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
   TensorMap kept = Conditions(batch, keep, keep);
@@ -165,8 +166,8 @@ at::Tensor Decoder::DrawWith(const TensorMap& batch, const at::Tensor& start, co
     const auto lowres_noise = [&] { return noise("lowres", 0); };
     const TensorMap lowres =
         config_.has_latent()
-            ? lowres_->NoisedForSampling(batch.at("lowres_latent"), lowres_noise)
-            : lowres_->ForSampling(batch.contains("small") ? batch.at("small") : lowres_->Shrink(batch.at("image")),
+            ? lowres_->NoisedForSampling(batch.at(keys::kLowresLatent), lowres_noise)
+            : lowres_->ForSampling(batch.contains(keys::kLowresImage) ? batch.at(keys::kLowresImage) : lowres_->Shrink(batch.at(keys::kImage)),
                                    lowres_noise);
     for (const auto& [name, value] : lowres) kept[name] = dropped[name] = value;
   }

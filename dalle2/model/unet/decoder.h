@@ -1,4 +1,4 @@
-// DALL-E 2's decoder (Ramesh et al., 2022, section 2.1): what its U-Net is trained to do, and how it draws.
+// DALL-E 2's decoder (Ramesh et al., 2022, section 2.1): what its U-Net is trained to do, and how it samples.
 //
 // A batch holds `image`, [batch, channels, size, size] in [0, 1], and those of `image_embed` and `text_encodings` that
 // the U-Net reads. With decoder.latent it holds `latent` too, and for an upsampler `lowres_latent`, and what is drawn
@@ -20,13 +20,13 @@ namespace dalle2 {
 class Decoder : public Objective {
  public:
   // Everything that is random about a training example.
-  struct Draws {
+  struct RandomInputs {
     at::Tensor time;
     at::Tensor noise;
     at::Tensor keep_image;
     at::Tensor keep_text;
     bool self_condition;
-    LowresConditioner::Draws lowres;
+    LowresConditioner::RandomInputs lowres;
   };
 
   // Checks the config. An error names the key.
@@ -39,16 +39,13 @@ class Decoder : public Objective {
   std::vector<int64_t> shape() const { return {config_.unet().channels(), image_size_, image_size_}; }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
-  Example PrepareWith(const TensorMap& batch, const Draws& draws, const InferFn& infer) const;
+  Example PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
-  // A picture in [0, 1] for each sample of `rng`, as the config's sampler says. Besides the conditions, `batch` may
-  // hold
-  //   small         what an upsampler enlarges. Without it, `image` is shrunk.
-  //   init_noise    in place of the seed's.
-  //   inpaint       a picture of any size, of which `inpaint_keep`, bool [batch, 1, size, size], is kept.
-  at::Tensor Draw(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
-  at::Tensor DrawWith(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
+  // An image in [0, 1] for each sample of `rng`, by the config's sampler. Besides the conditions, `batch` may hold
+  // init_noise, inpaint_image with inpaint_keep, and an upsampler's lowres_image. Without the last, `image` is shrunk.
+  at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
+  at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
                       int inpaint_repeats = 1) const;
 
  private:

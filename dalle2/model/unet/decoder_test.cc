@@ -7,6 +7,7 @@
 #include "dalle2/model/unet/unet.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -43,12 +44,12 @@ class ParityTest : public testing::TestWithParam<const char*> {
 };
 
 TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
-  const Decoder::Draws draws = {.time = recording.tensors["time"].to(at::kLong),
+  const Decoder::RandomInputs random = {.time = recording.tensors["time"].to(at::kLong),
                                 .noise = Pattern("noise", shape) * 2,
                                 .keep_image = at::arange(shape[0]) != 1,
                                 .keep_text = at::arange(shape[0]) != 2,
                                 .self_condition = true};
-  const Objective::Example example = decoder->PrepareWith(batch, draws, InferWith(network));
+  const Objective::Example example = decoder->PrepareWith(batch, random, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));
   const at::Tensor loss = decoder->Loss(outputs, example.targets).mean();
@@ -62,7 +63,7 @@ TEST_P(ParityTest, SamplesMatchTheOriginal) {
   const auto noise = [&](std::string_view, int64_t) {
     return Pattern(absl::StrCat("step_noise.", draws++), shape) * 2;
   };
-  const at::Tensor pictures = decoder->DrawWith(batch, Pattern("start", shape) * 2, noise, InferWith(network));
+  const at::Tensor pictures = decoder->GenerateFrom(batch, Pattern("start", shape) * 2, noise, InferWith(network));
   EXPECT_TRUE(Close(pictures, recording.tensors["sample"], kTolerance));
 }
 
@@ -96,12 +97,12 @@ TEST(CascadeTest, UpsamplersTrainSampleAndInpaintAsTheOriginal) {
     BindPatternWeights(network.Parameters());
     TensorMap batch = {{"image", (Pattern("image", shape) * 0.6 + 0.5).clamp(0, 1)},
                        {"text_encodings", Pattern("text_encodings", {2, 5, 7})},
-                       {"small", Pattern("small", {2, 3, 6, 6}).abs()}};
+                       {keys::kLowresImage, Pattern("small", {2, 3, 6, 6}).abs()}};
     batch["text_encodings"][0].slice(0, 2).zero_();
     const bool crops = config.upsampler().has_crop_size();
     const int64_t side = crops ? 8 : 12;
     const at::Tensor all = at::ones({2}, at::kBool);
-    const Decoder::Draws draws = {.time = at::tensor({3, 1}, at::kLong),
+    const Decoder::RandomInputs random = {.time = at::tensor({3, 1}, at::kLong),
                                   .noise = Pattern("noise", {2, 3, side, side}) * 2,
                                   .keep_image = all,
                                   .keep_text = all,
@@ -111,7 +112,7 @@ TEST(CascadeTest, UpsamplersTrainSampleAndInpaintAsTheOriginal) {
                                              .noise = Pattern("noise", shape) * 2,
                                              .crop_top = all * 3,
                                              .crop_left = all * 1}};
-    const Objective::Example example = decoder->PrepareWith(batch, draws, nullptr);
+    const Objective::Example example = decoder->PrepareWith(batch, random, nullptr);
     const at::Tensor loss = decoder->Loss(network.Run(example.inputs, Rng(0)), example.targets).mean();
     EXPECT_TRUE(Close(example.inputs.at("lowres"), recording.tensors["lowres"], kTolerance));
     EXPECT_TRUE(Close(loss, recording.tensors["loss"], kTolerance));
@@ -119,11 +120,11 @@ TEST(CascadeTest, UpsamplersTrainSampleAndInpaintAsTheOriginal) {
     ExpectRecordedGradients(network.Parameters(), recording, kTolerance);
 
     const at::Tensor start = Pattern("start", shape) * 2;
-    EXPECT_TRUE(Close(decoder->DrawWith(batch, start, PatternNoise(shape), InferWith(network)),
+    EXPECT_TRUE(Close(decoder->GenerateFrom(batch, start, PatternNoise(shape), InferWith(network)),
                       recording.tensors["sample"], kTolerance));
-    batch["inpaint"] = Pattern("inpaint", {2, 3, 24, 24}).abs();
+    batch[keys::kInpaintImage] = Pattern("inpaint", {2, 3, 24, 24}).abs();
     batch["inpaint_keep"] = Pattern("keep", {2, 1, 24, 24}) > 0;
-    EXPECT_TRUE(Close(decoder->DrawWith(batch, start, PatternNoise(shape), InferWith(network), 3),
+    EXPECT_TRUE(Close(decoder->GenerateFrom(batch, start, PatternNoise(shape), InferWith(network), 3),
                       recording.tensors["inpainted"], kTolerance));
   }
 }
@@ -133,10 +134,10 @@ TEST(CascadeTest, BlurAndCropsCoverTheirRanges) {
   ASSERT_OK(ParseText("from_size: 4 blur_prob: 0.25 blur_sigma: [0.4, 0.6] blur_kernel_size: [3, 7] crop_size: 6", "",
                       config));
   ASSERT_OK_AND_ASSIGN(const LowresConditioner lowres, LowresConditioner::Create(config, false, {1, 8, 8}, at::kCPU));
-  const LowresConditioner::Draws draws = lowres.Draw(Rng(1).ForSamples(0, 6000));
-  EXPECT_TRUE(Close(draws.blur_radius.bincount() / 6000.0, at::tensor({9, 1, 1, 1}) / 12.0, 0.03));
-  EXPECT_TRUE(Close((draws.crop_top * 3 + draws.crop_left).bincount() / 6000.0, at::ones({9}) / 9, 0.15));
-  EXPECT_TRUE(Close(at::stack({draws.blur_sigma.min(), draws.blur_sigma.max()}), at::tensor({0.4F, 0.6F}), 0.01));
+  const LowresConditioner::RandomInputs random = lowres.SampleInputs(Rng(1).ForSamples(0, 6000));
+  EXPECT_TRUE(Close(random.blur_radius.bincount() / 6000.0, at::tensor({9, 1, 1, 1}) / 12.0, 0.03));
+  EXPECT_TRUE(Close((random.crop_top * 3 + random.crop_left).bincount() / 6000.0, at::ones({9}) / 9, 0.15));
+  EXPECT_TRUE(Close(at::stack({random.blur_sigma.min(), random.blur_sigma.max()}), at::tensor({0.4F, 0.6F}), 0.01));
 }
 
 TEST(UnetTest, TheRecordingsSwitchEveryOption) {
@@ -184,8 +185,8 @@ TEST(DecoderTest, TheLossStaysFiniteAtTheEndsOfEverySchedule) {
   for (const std::string schedule : {"cosine", "linear", "quadratic", "jsd", "sigmoid"}) {
     ASSERT_OK_AND_ASSIGN(const auto decoder, DecoderWith({"diffusion.beta_schedule=" + schedule}));
     const std::vector<int64_t> shape = {2, 3, kSize, kSize};
-    const Decoder::Draws draws = {.time = at::tensor({0, 999}, at::kLong), .noise = Pattern("noise", shape)};
-    const auto example = decoder->PrepareWith({{"image", Pattern("image", shape).abs()}}, draws, nullptr);
+    const Decoder::RandomInputs random = {.time = at::tensor({0, 999}, at::kLong), .noise = Pattern("noise", shape)};
+    const auto example = decoder->PrepareWith({{"image", Pattern("image", shape).abs()}}, random, nullptr);
     const at::Tensor output = (Pattern("output", {2, 6, kSize, kSize}) * 10).requires_grad_();
     const at::Tensor loss = decoder->Loss({{"output", output}}, example.targets).sum();
     loss.backward();

@@ -35,7 +35,7 @@ absl::StatusOr<LowresConditioner> LowresConditioner::Create(UpsamplerConfig conf
   return LowresConditioner(std::move(config), noised, std::move(shape), std::move(process));
 }
 
-LowresConditioner::Draws LowresConditioner::Draw(const Rng& rng) const {
+LowresConditioner::RandomInputs LowresConditioner::SampleInputs(const Rng& rng) const {
   const int64_t least = config_.blur_kernel_size(0) / 2;
   const at::Tensor radius = rng.Fork("blur_radius").Integers(config_.blur_kernel_size(1) / 2 - least + 1) + least;
   const int64_t places = shape_.back() - config_.crop_size() + 1;
@@ -62,11 +62,11 @@ at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const 
 }
 
 // Each sample has a kernel of its own, so this adds up shifted pictures instead of convolving.
-at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const Draws& draws) const {
+at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const RandomInputs& random) const {
   const int64_t most = config_.blur_kernel_size(1) / 2;
   const at::Tensor offset = at::arange(-most, most + 1, pictures.options());
-  at::Tensor taps = (-0.5 * (offset / draws.blur_sigma.unsqueeze(1)).square()).exp() *
-                    (offset.abs() <= draws.blur_radius.unsqueeze(1));
+  at::Tensor taps = (-0.5 * (offset / random.blur_sigma.unsqueeze(1)).square()).exp() *
+                    (offset.abs() <= random.blur_radius.unsqueeze(1));
   taps = taps / taps.sum(1, /*keepdim=*/true);
   at::Tensor x = at::reflection_pad2d(pictures, {most, most, most, most});
   for (const int64_t dim : {2, 3}) {
@@ -87,11 +87,11 @@ TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& l
   return {{"lowres", process_.Level(level, large).AddNoise(large, noise)}, {"lowres_noise_level", level}};
 }
 
-TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const Draws& draws) const {
+TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const RandomInputs& random) const {
   const at::Tensor small = config_.downsample_first() ? Shrink(image) : image;
   TensorMap inputs =
-      Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, draws) : small), draws.noise_level, draws.noise);
-  inputs["lowres"] = Crop(inputs["lowres"], draws);
+      Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, random) : small), random.noise_level, random.noise);
+  inputs["lowres"] = Crop(inputs["lowres"], random);
   return inputs;
 }
 
@@ -106,8 +106,8 @@ TensorMap LowresConditioner::NoisedForSampling(const at::Tensor& large,
                 noised_ ? noise() : at::Tensor());
 }
 
-at::Tensor LowresConditioner::Crop(const at::Tensor& pictures, const Draws& draws) const {
-  return config_.has_crop_size() ? CropSquares(pictures, draws.crop_top, draws.crop_left, config_.crop_size())
+at::Tensor LowresConditioner::Crop(const at::Tensor& pictures, const RandomInputs& random) const {
+  return config_.has_crop_size() ? CropSquares(pictures, random.crop_top, random.crop_left, config_.crop_size())
                                  : pictures;
 }
 

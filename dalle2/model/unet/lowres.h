@@ -20,7 +20,7 @@ at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const 
 class LowresConditioner {
  public:
   // Everything that is random about it in training.
-  struct Draws {
+  struct RandomInputs {
     at::Tensor blur_sigma;
     at::Tensor blur_radius;  // 0: no blur.
     at::Tensor noise_level;
@@ -33,14 +33,14 @@ class LowresConditioner {
   static absl::StatusOr<LowresConditioner> Create(UpsamplerConfig config, bool noised, std::vector<int64_t> shape,
                                                   at::Device device);
 
-  Draws Draw(const Rng& rng) const;
+  RandomInputs SampleInputs(const Rng& rng) const;
 
   at::Tensor Shrink(const at::Tensor& image) const {
     return ShrinkPictures(image, config_.from_size(), config_.nearest());
   }
 
   // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take pictures in [0, 1].
-  TensorMap ForTraining(const at::Tensor& image, const Draws& draws) const;
+  TensorMap ForTraining(const at::Tensor& image, const RandomInputs& random) const;
   TensorMap ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const;
 
   // The same for `large`, which is ready but for the noise.
@@ -48,13 +48,13 @@ class LowresConditioner {
   TensorMap NoisedForSampling(const at::Tensor& large, const std::function<at::Tensor()>& noise) const;
 
   // The part that is trained on.
-  at::Tensor Crop(const at::Tensor& pictures, const Draws& draws) const;
+  at::Tensor Crop(const at::Tensor& pictures, const RandomInputs& random) const;
 
  private:
   LowresConditioner(UpsamplerConfig config, bool noised, std::vector<int64_t> shape, DiffusionProcess process)
       : config_(std::move(config)), noised_(noised), shape_(std::move(shape)), process_(std::move(process)) {}
 
-  at::Tensor Blur(const at::Tensor& pictures, const Draws& draws) const;
+  at::Tensor Blur(const at::Tensor& pictures, const RandomInputs& random) const;
   at::Tensor Enlarged(const at::Tensor& small) const;
 
   UpsamplerConfig config_;

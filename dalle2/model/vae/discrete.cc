@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "dalle2/nn/layers.h"
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -132,7 +133,7 @@ double VaeObjective::Temperature(int64_t step) const {
 
 Objective::Example VaeObjective::Prepare(const TensorMap& batch, const Rng& rng, int64_t step,
                                          const InferFn& /*infer*/) const {
-  const at::Tensor& image = batch.at("image");
+  const at::Tensor& image = batch.at(keys::kImage);
   const int64_t side = image.size(2) >> config_.num_layers();
   const at::Tensor gumbel =
       rng.Fork("gumbel").DeviceUniform({side * side, config_.num_tokens()}).log_().neg_().log_().neg_();
@@ -151,7 +152,7 @@ at::Tensor VaeObjective::Loss(const TensorMap& outputs, const TensorMap& targets
 }
 
 TensorMap VaeObjective::Reconstruct(const TensorMap& batch, const InferFn& infer) {
-  const at::Tensor& image = batch.at("image");
+  const at::Tensor& image = batch.at(keys::kImage);
   TensorMap outputs = infer({{"image", image},
                              {"gumbel", at::zeros({1}, image.options())},
                              {"temperature", at::full({image.size(0)}, 1e-20, image.options())}});

@@ -1,0 +1,54 @@
+// What a batch holds. A batch is a TensorMap whose tensors all have one row for each sample. It has only the keys that
+// its model asked for, and these are all the keys there are.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dalle2/base/torch.h"
+
+namespace dalle2 {
+namespace keys {
+
+// From the loader. An image is uint8 [samples, size, size, channels] until ToModelInput has converted it.
+
+inline constexpr const char* kImage = "image";                   // float [samples, channels, size, size] in [0, 1]
+inline constexpr const char* kClipImage = "clip_image";          // The same at CLIP's size, and never augmented.
+inline constexpr const char* kTokens = "tokens";                 // int64 [samples, context_length], padded with 0
+inline constexpr const char* kTokenCounts = "token_counts";      // int64 [samples], on the host
+inline constexpr const char* kCaption = "caption";               // int8 [samples, kCaptionBytes], padded with 0
+
+// From the loader if they are stored, and otherwise from a frozen encoder.
+
+inline constexpr const char* kImageEmbed = "image_embed";        // float [samples, image_embed_dim]
+inline constexpr const char* kTextEmbed = "text_embed";          // float [samples, text_embed_dim]
+inline constexpr const char* kTextEncodings = "text_encodings";  // float [samples, tokens, text_encoding_dim]
+inline constexpr const char* kImageTokens = "image_tokens";      // int64 [samples, side * side], a VAE's codes
+
+// From a frozen VAE, for a latent decoder.
+
+inline constexpr const char* kLatent = "latent";                 // float [samples, channels, side, side]
+inline constexpr const char* kLowresLatent = "lowres_latent";    // The same, of an upsampler's input.
+
+// Only when sampling.
+
+inline constexpr const char* kLowresImage = "lowres_image";      // The image that an upsampler enlarges.
+inline constexpr const char* kInitNoise = "init_noise";          // Replaces the noise that the seed would give.
+inline constexpr const char* kInpaintImage = "inpaint_image";    // An image of any size.
+inline constexpr const char* kInpaintKeep = "inpaint_keep";      // bool [samples, 1, size, size]: what to keep of it
+inline constexpr const char* kPrimeImage = "prime_image";        // The image whose top DALL-E 1 continues.
+inline constexpr const char* kPrimeTokens = "prime_tokens";      // Its VAE codes.
+inline constexpr const char* kRankerTokens = "ranker_tokens";    // The prompt, for the CLIP that ranks candidates.
+
+}  // namespace keys
+
+inline constexpr int64_t kCaptionBytes = 1024;
+
+// Empty if the batch has none. Training batches never do.
+std::vector<std::string> CaptionsOf(const TensorMap& batch);
+
+// Converts a batch from the loader for a model: moves it to the device, makes images float and channels-first, counts
+// the tokens and drops the captions.
+TensorMap ToModelInput(const TensorMap& batch, at::Device device);
+
+}  // namespace dalle2
