@@ -7,7 +7,7 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/convert/export.h"
+#include "dalle2/conversion/export.h"
 #include "dalle2/data/tar/packing.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/evaluation/metric_networks.h"
@@ -26,7 +26,7 @@ DEFINE_bool(no_ema, false, "export: the live weights instead of their moving ave
 DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
 DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
 DEFINE_int32(resize, 0, "shards: shrink each picture's shorter side to this many pixels, and store it as JPEG.");
-#include "dalle2/convert/import.h"
+#include "dalle2/conversion/import.h"
 #include "dalle2/data/collection.h"
 #include "dalle2/encoders/encoders.h"
 

@@ -12,11 +12,11 @@ namespace keys {
 
 // From the loader. An image is uint8 [samples, size, size, channels] until ToModelInput has converted it.
 
-inline constexpr const char* kImage = "image";                   // float [samples, channels, size, size] in [0, 1]
-inline constexpr const char* kClipImage = "clip_image";          // The same at CLIP's size, and never augmented.
-inline constexpr const char* kTokens = "tokens";                 // int64 [samples, context_length], padded with 0
-inline constexpr const char* kTokenCounts = "token_counts";      // int64 [samples], on the host
-inline constexpr const char* kCaption = "caption";               // int8 [samples, kCaptionBytes], padded with 0
+inline constexpr const char* kImage = "image";               // float [samples, channels, size, size] in [0, 1]
+inline constexpr const char* kClipImage = "clip_image";      // The same at CLIP's size, and never augmented.
+inline constexpr const char* kTokens = "tokens";             // int64 [samples, context_length], padded with 0
+inline constexpr const char* kTokenCounts = "token_counts";  // int64 [samples], on the host
+inline constexpr const char* kCaption = "caption";           // int8 [samples, kCaptionBytes], padded with 0
 
 // From the loader if they are stored, and otherwise from a frozen encoder.
 
@@ -27,18 +27,18 @@ inline constexpr const char* kImageTokens = "image_tokens";      // int64 [sampl
 
 // From a frozen VAE, for a latent decoder.
 
-inline constexpr const char* kLatent = "latent";                 // float [samples, channels, side, side]
-inline constexpr const char* kLowresLatent = "lowres_latent";    // The same, of an upsampler's input.
+inline constexpr const char* kLatent = "latent";               // float [samples, channels, side, side]
+inline constexpr const char* kLowresLatent = "lowres_latent";  // The same, of an upsampler's input.
 
 // Only when sampling.
 
-inline constexpr const char* kLowresImage = "lowres_image";      // The image that an upsampler enlarges.
-inline constexpr const char* kInitNoise = "init_noise";          // Replaces the noise that the seed would give.
-inline constexpr const char* kInpaintImage = "inpaint_image";    // An image of any size.
-inline constexpr const char* kInpaintKeep = "inpaint_keep";      // bool [samples, 1, size, size]: what to keep of it
-inline constexpr const char* kPrimeImage = "prime_image";        // The image whose top DALL-E 1 continues.
-inline constexpr const char* kPrimeTokens = "prime_tokens";      // Its VAE codes.
-inline constexpr const char* kRankerTokens = "ranker_tokens";    // The prompt, for the CLIP that ranks candidates.
+inline constexpr const char* kLowresImage = "lowres_image";    // The image that an upsampler enlarges.
+inline constexpr const char* kInitNoise = "init_noise";        // Replaces the noise that the seed would give.
+inline constexpr const char* kInpaintImage = "inpaint_image";  // An image of any size.
+inline constexpr const char* kInpaintKeep = "inpaint_keep";    // bool [samples, 1, size, size]: what to keep of it
+inline constexpr const char* kPrimeImage = "prime_image";      // The image whose top DALL-E 1 continues.
+inline constexpr const char* kPrimeTokens = "prime_tokens";    // Its VAE codes.
+inline constexpr const char* kRankerTokens = "ranker_tokens";  // The prompt, for the CLIP that ranks candidates.
 
 }  // namespace keys
 

@@ -3,10 +3,10 @@
 #include <cmath>
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/captions.h"
 #include "dalle2/data/transform.h"
 #include "dalle2/text/encoding.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -4,10 +4,10 @@
 #include "dalle2/base/hash.h"
 #include "dalle2/base/parallel.h"
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/io/image/image.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -25,7 +25,8 @@ absl::Status WriteSample(const Scanned& scanned, int64_t row, const std::string&
   const bool has_tokens = scanned.batch.contains(keys::kImageTokens);
   if (has_tokens || scanned.batch.contains(keys::kImageEmbed)) {
     // Tokens are written as they are stored.
-    const at::Tensor embed = has_tokens ? scanned.batch.at(keys::kImageTokens)[row].to(at::kFloat) + 1 : scanned.batch.at(keys::kImageEmbed)[row];
+    const at::Tensor embed = has_tokens ? scanned.batch.at(keys::kImageTokens)[row].to(at::kFloat) + 1
+                                        : scanned.batch.at(keys::kImageEmbed)[row];
     RETURN_IF_ERROR(WriteFileAtomically(
         stem + ".npy", EncodeNpy(embed.sizes().vec(), {embed.data_ptr<float>(), static_cast<size_t>(embed.numel())})));
   }

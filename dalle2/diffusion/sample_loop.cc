@@ -1,8 +1,9 @@
 #include "dalle2/diffusion/sample_loop.h"
-#include "dalle2/data/batch.h"
 
 #include <algorithm>
 #include <cmath>
+
+#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -9,6 +9,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/file_names.h"
 #include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/scan.h"
@@ -20,7 +21,6 @@
 #include "dalle2/text/encoding.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/stepper.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

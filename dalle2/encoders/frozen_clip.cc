@@ -12,13 +12,13 @@
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/compat/clip_files.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/encoders/pretrained.h"
 #include "dalle2/families/clip/clip_run.h"
 #include "dalle2/model/clip/clip.h"
 #include "dalle2/model/clip/towers.h"
 #include "dalle2/nn/frozen.h"
 #include "dalle2/nn/layers.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -4,6 +4,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/compat/weights_file.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/encoders/pretrained.h"
 #include "dalle2/io/formats/json.h"
 #include "dalle2/io/formats/model_files.h"
@@ -11,7 +12,6 @@
 #include "dalle2/nn/frozen.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/text/t5_tokenizer.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

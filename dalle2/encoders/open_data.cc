@@ -24,8 +24,7 @@ absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& e
   ASSIGN_OR_RETURN(opened.collection, Collection::Open(data, spec));
   for (const std::unique_ptr<Layout>& layout : opened.collection.layouts) {
     const bool has_tokens = std::ranges::count(layout->Frozen(), "VAE", &FrozenModel::kind) > 0;
-    if (const bool wants_tokens = spec.embed_is_tokens && spec.image_embed_dim > 0;
-        has_tokens != wants_tokens) {
+    if (const bool wants_tokens = spec.embed_is_tokens && spec.image_embed_dim > 0; has_tokens != wants_tokens) {
       return BadInput(
           wants_tokens
               ? "data.image_embeddings_url holds no tokens of a VAE. Write them with `dalle2 embed`, or clear it."

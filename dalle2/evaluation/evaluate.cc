@@ -6,6 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/frozen.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/encoders/open_data.h"
@@ -15,7 +16,6 @@
 #include "dalle2/sampling/generate.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/run_folder.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -1,8 +1,8 @@
 #include "dalle2/families/family.h"
 
 #include "dalle2/base/status.h"
-#include "dalle2/families/python_format.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/families/python_format.h"
 
 namespace dalle2 {
 

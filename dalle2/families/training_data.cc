@@ -1,10 +1,10 @@
 #include "dalle2/families/training_data.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/evaluation/metric_networks.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -98,7 +98,7 @@ at::Tensor Addmm(const at::Tensor& start, const at::Tensor& a, const at::Tensor&
 }
 
 at::Tensor& BaddbmmInPlace(at::Tensor& c, const at::Tensor& a, const at::Tensor& b, const at::Scalar& beta,
-                     const at::Scalar& alpha) {
+                           const at::Scalar& alpha) {
   if (!Takes(a, b, 3) || RoutinesFor(c) == nullptr || !c.is_contiguous() ||
       c.sizes() != at::IntArrayRef({a.size(0), a.size(1), b.size(2)}) || !beta.equal(1) || !alpha.equal(1))
     return at::cpu::baddbmm_(c, a, b, beta, alpha);

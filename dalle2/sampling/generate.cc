@@ -2,8 +2,8 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/training/stepper.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/training/stepper.h"
 
 namespace dalle2 {
 namespace {

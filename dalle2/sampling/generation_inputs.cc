@@ -4,10 +4,10 @@
 
 #include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/transform.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/training/stepper.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -115,8 +115,9 @@ absl::Status ReadPictures(const GenerationRequest& request, const Cascade& casca
     return vae == nullptr ? stage.family()->Inputs().sample.channels : static_cast<int>(vae->shape().channels);
   };
   if (!request.upsample.empty()) {
-    ASSIGN_OR_RETURN(rows[keys::kLowresImage], ReadPicture("--upsample", request.upsample, channels(cascade.decoders[0]),
-                                                cascade.decoders[0].from_size()));
+    ASSIGN_OR_RETURN(
+        rows[keys::kLowresImage],
+        ReadPicture("--upsample", request.upsample, channels(cascade.decoders[0]), cascade.decoders[0].from_size()));
   }
   if (!request.prime.empty()) {
     if (cascade.decoders.empty() || cascade.decoders[0].traits().is_diffusion)
@@ -128,8 +129,8 @@ absl::Status ReadPictures(const GenerationRequest& request, const Cascade& casca
   if (std::ranges::any_of(inputs.vaes, [](const auto& entry) { return entry.second != nullptr; }))
     return BadInput("--inpaint needs stages that work on pixels, and one has a VAE. DALL-E 1 has --prime.");
   const Config& last = cascade.decoders.back().config;
-  ASSIGN_OR_RETURN(rows[keys::kInpaintImage], ReadPicture("--inpaint", request.inpaint, channels(cascade.decoders.back()),
-                                                last.data().image_size()));
+  ASSIGN_OR_RETURN(rows[keys::kInpaintImage], ReadPicture("--inpaint", request.inpaint,
+                                                          channels(cascade.decoders.back()), last.data().image_size()));
   ASSIGN_OR_RETURN(const at::Tensor mask, ReadPicture("--mask", request.mask, 1, last.data().image_size()));
   rows[keys::kInpaintKeep] = mask < 0.5;
   if (rows[keys::kInpaintKeep].all().item<bool>())

@@ -55,7 +55,8 @@ TEST(VerdictTest, TellsTheShapesApartThroughNoise) {
 TEST(VerdictTest, PicturesCountForMoreThanTheLoss) {
   const Curves curves = MadeUp(
       20, 1e-3, Levels, {{"val_loss", Levels}, {"fid", Falls}, {"clip_score", [](double t) { return 20 + 9 * t; }}});
-  EXPECT_THAT(AssessRun(curves, "", false).reason, testing::AllOf(HasSubstr("fid was"), HasSubstr("no reason to stop")));
+  EXPECT_THAT(AssessRun(curves, "", false).reason,
+              testing::AllOf(HasSubstr("fid was"), HasSubstr("no reason to stop")));
   EXPECT_EQ(AssessRun(curves, "clip_score", true).trend, Trend::kImproving);
   EXPECT_EQ(AssessRun(curves, "val_loss", false).trend, Trend::kLevel);
 }

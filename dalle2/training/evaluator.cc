@@ -1,11 +1,11 @@
 #include "dalle2/training/evaluator.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/data/sample.h"
 #include "dalle2/tracking/pictures.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/whole_batch.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -2,11 +2,11 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/base/timeline.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"
 #include "dalle2/training/whole_batch.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 

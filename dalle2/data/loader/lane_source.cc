@@ -8,8 +8,8 @@
 #include "c10/core/thread_pool.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
-#include "dalle2/data/sample.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/data/sample.h"
 
 namespace dalle2 {
 namespace {

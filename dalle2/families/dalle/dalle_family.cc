@@ -1,11 +1,11 @@
 #include "dalle2/families/dalle/dalle_family.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/families/dalle/dalle_format.h"
 #include "dalle2/model/dalle/dalle.h"
 #include "dalle2/model/dalle/transformer.h"
 #include "dalle2/text/clip_tokenizer.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -1,11 +1,11 @@
 #include "dalle2/families/decoder/decoder_family.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/families/decoder/decoder_format.h"
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/lowres.h"
 #include "dalle2/model/unet/unet.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

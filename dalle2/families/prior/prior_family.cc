@@ -2,11 +2,11 @@
 
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/families/prior/prior_format.h"
 #include "dalle2/model/prior/network.h"
 #include "dalle2/model/prior/prior.h"
 #include "dalle2/nn/layers.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

@@ -1,10 +1,10 @@
 #include "dalle2/families/vae/vae_family.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/families/vae/vae_format.h"
 #include "dalle2/model/vae/discrete.h"
 #include "dalle2/model/vae/kinds.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

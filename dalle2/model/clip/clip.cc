@@ -2,8 +2,8 @@
 
 #include <cmath>
 
-#include "dalle2/model/clip/towers.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/model/clip/towers.h"
 
 namespace dalle2 {
 namespace {

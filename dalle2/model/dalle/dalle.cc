@@ -1,7 +1,7 @@
 #include "dalle2/model/dalle/dalle.h"
 
-#include "dalle2/model/dalle/transformer.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/model/dalle/transformer.h"
 
 namespace dalle2 {
 namespace {
@@ -62,7 +62,8 @@ at::Tensor Dalle::GenerateWith(const TensorMap& batch, const Noise& noise, const
   const at::Tensor& text = batch.at(keys::kTokens);
   const int64_t places = int64_t{config_.image_fmap_size()} * config_.image_fmap_size();
   const int64_t primed = config_.sampler().has_prime_tokens() ? config_.sampler().prime_tokens() : places * 7 / 16;
-  const at::Tensor given = batch.contains(keys::kPrimeTokens) ? batch.at(keys::kPrimeTokens).slice(1, 0, primed) : text.slice(1, 0, 0);
+  const at::Tensor given =
+      batch.contains(keys::kPrimeTokens) ? batch.at(keys::kPrimeTokens).slice(1, 0, primed) : text.slice(1, 0, 0);
   // Guidance runs each caption and an empty one in the same batch.
   const int64_t copies = config_.sampler().cond_scale() == 1 ? 1 : 2;
   at::Tensor sequence = Sequence(copies == 1 ? text : at::cat({text, at::zeros_like(text)}), given.repeat({copies, 1}));

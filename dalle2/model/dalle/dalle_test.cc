@@ -5,12 +5,12 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/model/dalle/positions.h"
 #include "dalle2/model/dalle/transformer.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {

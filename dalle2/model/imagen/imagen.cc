@@ -3,12 +3,12 @@
 #include <numbers>
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/diffusion/continuous.h"
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/model/imagen/unet.h"
 #include "dalle2/model/unet/lowres.h"
 #include "dalle2/model/unet/options.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 
@@ -36,9 +36,10 @@ TensorMap Imagen::Text(const TensorMap& batch, const at::Tensor& keep) const {
 
 // The small picture at the large one's size, in [-1, 1].
 at::Tensor Imagen::Enlarged(const TensorMap& batch) const {
-  const at::Tensor small = batch.contains(keys::kLowresImage) ? batch.at(keys::kLowresImage)
-                                                   : ShrinkPictures(batch.at(keys::kImage), config_.upsampler().from_size(),
-                                                                    config_.upsampler().nearest());
+  const at::Tensor small =
+      batch.contains(keys::kLowresImage)
+          ? batch.at(keys::kLowresImage)
+          : ShrinkPictures(batch.at(keys::kImage), config_.upsampler().from_size(), config_.upsampler().nearest());
   return at::upsample_nearest2d(small, {image_size_, image_size_}) * 2 - 1;
 }
 
@@ -101,12 +102,12 @@ at::Tensor Imagen::Generate(const TensorMap& batch, const Rng& rng, const InferF
   const auto noise = [&](std::string_view purpose, int64_t index) {
     return rng.Fork(purpose).Fork(index).Normal({config_.unet().channels(), image_size_, image_size_});
   };
-  return GenerateFrom(batch, batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : noise("start", 0), noise, infer,
-                  inpaint_repeats);
+  return GenerateFrom(batch, batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : noise("start", 0), noise,
+                      infer, inpaint_repeats);
 }
 
 at::Tensor Imagen::GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                            const InferFn& infer, int inpaint_repeats) const {
+                                const InferFn& infer, int inpaint_repeats) const {
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
   TensorMap kept = Text(batch, keep);
   TensorMap dropped = Text(batch, ~keep);

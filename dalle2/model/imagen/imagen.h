@@ -38,8 +38,8 @@ class Imagen : public Objective {
 
   // Takes the same batch as Decoder::Generate.
   at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
-  at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
-                      int inpaint_repeats = 1) const;
+  at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
+                          const InferFn& infer, int inpaint_repeats = 1) const;
 
  private:
   Imagen(ImagenConfig config, int64_t image_size) : config_(std::move(config)), image_size_(image_size) {}

@@ -2,10 +2,10 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/model/imagen/unet.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -35,11 +35,11 @@ class ParityTest : public testing::TestWithParam<std::string> {
 TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
   const at::Tensor level = Pattern("level", {3});
   const Imagen::RandomInputs random = {.level = imagen->config().has_elucidated() ? level * 2 : level.abs(),
-                               .noise = Pattern("noise", shape) * 2,
-                               .keep_text = at::arange(3) != 1,
-                               .self_condition = true,
-                               .lowres_time = Pattern("lowres_time", {3}).abs(),
-                               .lowres_noise = Pattern("lowres_noise", shape) * 2};
+                                       .noise = Pattern("noise", shape) * 2,
+                                       .keep_text = at::arange(3) != 1,
+                                       .self_condition = true,
+                                       .lowres_time = Pattern("lowres_time", {3}).abs(),
+                                       .lowres_noise = Pattern("lowres_noise", shape) * 2};
   const Objective::Example example = imagen->PrepareWith(batch, random, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));

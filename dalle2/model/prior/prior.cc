@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/nn/layers.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -125,8 +125,8 @@ at::Tensor Prior::Predict(const TensorMap& batch, const PriorSamplerConfig& samp
     return rng.Fork(purpose).Fork(index).Normal({sampler.best_of(), config_.net().dim()}).flatten(0, 1);
   };
   return PredictWith(batch, sampler,
-                     batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise).flatten(0, 1) : noise("start", 0), noise,
-                     infer);
+                     batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise).flatten(0, 1) : noise("start", 0),
+                     noise, infer);
 }
 
 at::Tensor Prior::PredictWith(const TensorMap& batch, const PriorSamplerConfig& sampler, at::Tensor start,

@@ -37,10 +37,10 @@ class ParityTest : public testing::TestWithParam<std::string> {
 TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
   const bool drops = prior->config().text_cond_drop_prob() > 0;
   const Prior::RandomInputs random = {.time = recording.tensors["time"].to(at::kLong),
-                              .noise = Pattern("noise", {4, 12}) * 2,
-                              .keep_image = at::arange(4) != (drops ? 2 : -1),
-                              .keep_text = at::arange(4) != (drops ? 1 : -1),
-                              .self_condition = true};
+                                      .noise = Pattern("noise", {4, 12}) * 2,
+                                      .keep_image = at::arange(4) != (drops ? 2 : -1),
+                                      .keep_text = at::arange(4) != (drops ? 1 : -1),
+                                      .self_condition = true};
   const Objective::Example example = prior->PrepareWith(PatternBatch(4), random, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));

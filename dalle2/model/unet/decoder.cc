@@ -1,10 +1,10 @@
 #include "dalle2/model/unet/decoder.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/model/unet/options.h"
 #include "dalle2/nn/layers.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -111,10 +111,12 @@ Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int6
   return PrepareWith(batch, random, infer);
 }
 
-Objective::Example Decoder::PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const {
+Objective::Example Decoder::PrepareWith(const TensorMap& batch, const RandomInputs& random,
+                                        const InferFn& infer) const {
   const at::Tensor& image = batch.at(keys::kImage);
   const bool latent = config_.has_latent();
-  const at::Tensor x0 = latent ? batch.at(keys::kLatent) : (lowres_ ? lowres_->Crop(image, random.lowres) : image) * 2 - 1;
+  const at::Tensor x0 =
+      latent ? batch.at(keys::kLatent) : (lowres_ ? lowres_->Crop(image, random.lowres) : image) * 2 - 1;
   TensorMap lowres;
   if (lowres_) {
     lowres = latent ? lowres_->Noised(batch.at(keys::kLowresLatent), random.lowres.noise_level, random.lowres.noise)
@@ -152,13 +154,14 @@ at::Tensor Decoder::Generate(const TensorMap& batch, const Rng& rng, const Infer
   const auto noise = [&](std::string_view purpose, int64_t index) {
     return rng.Fork(purpose).Fork(index).Normal(shape());
   };
-  const at::Tensor start = batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : rng.Fork("start").Normal(shape());
+  const at::Tensor start =
+      batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : rng.Fork("start").Normal(shape());
   const at::Tensor drawn = GenerateFrom(batch, start, noise, infer, inpaint_repeats);
   return config_.has_latent() ? drawn : drawn.clamp(0, 1);
 }
 
 at::Tensor Decoder::GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                             const InferFn& infer, int inpaint_repeats) const {
+                                 const InferFn& infer, int inpaint_repeats) const {
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
   TensorMap kept = Conditions(batch, keep, keep);
   TensorMap dropped = Conditions(batch, ~keep, ~keep);
@@ -167,7 +170,8 @@ at::Tensor Decoder::GenerateFrom(const TensorMap& batch, const at::Tensor& start
     const TensorMap lowres =
         config_.has_latent()
             ? lowres_->NoisedForSampling(batch.at(keys::kLowresLatent), lowres_noise)
-            : lowres_->ForSampling(batch.contains(keys::kLowresImage) ? batch.at(keys::kLowresImage) : lowres_->Shrink(batch.at(keys::kImage)),
+            : lowres_->ForSampling(batch.contains(keys::kLowresImage) ? batch.at(keys::kLowresImage)
+                                                                      : lowres_->Shrink(batch.at(keys::kImage)),
                                    lowres_noise);
     for (const auto& [name, value] : lowres) kept[name] = dropped[name] = value;
   }

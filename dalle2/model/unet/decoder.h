@@ -45,8 +45,8 @@ class Decoder : public Objective {
   // An image in [0, 1] for each sample of `rng`, by the config's sampler. Besides the conditions, `batch` may hold
   // init_noise, inpaint_image with inpaint_keep, and an upsampler's lowres_image. Without the last, `image` is shrunk.
   at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
-  at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise, const InferFn& infer,
-                      int inpaint_repeats = 1) const;
+  at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
+                          const InferFn& infer, int inpaint_repeats = 1) const;
 
  private:
   Decoder(DecoderConfig config, int64_t image_size, DiffusionProcess process, std::optional<LowresConditioner> lowres)

@@ -3,11 +3,11 @@
 #include <set>
 
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/model/unet/options.h"
 #include "dalle2/model/unet/unet.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -45,10 +45,10 @@ class ParityTest : public testing::TestWithParam<const char*> {
 
 TEST_P(ParityTest, OutputLossAndGradientsMatchTheOriginal) {
   const Decoder::RandomInputs random = {.time = recording.tensors["time"].to(at::kLong),
-                                .noise = Pattern("noise", shape) * 2,
-                                .keep_image = at::arange(shape[0]) != 1,
-                                .keep_text = at::arange(shape[0]) != 2,
-                                .self_condition = true};
+                                        .noise = Pattern("noise", shape) * 2,
+                                        .keep_image = at::arange(shape[0]) != 1,
+                                        .keep_text = at::arange(shape[0]) != 2,
+                                        .self_condition = true};
   const Objective::Example example = decoder->PrepareWith(batch, random, InferWith(network));
   const TensorMap outputs = network.Run(example.inputs, Rng(0));
   EXPECT_TRUE(Close(outputs.at("output"), recording.tensors["output"], kTolerance));
@@ -103,15 +103,15 @@ TEST(CascadeTest, UpsamplersTrainSampleAndInpaintAsTheOriginal) {
     const int64_t side = crops ? 8 : 12;
     const at::Tensor all = at::ones({2}, at::kBool);
     const Decoder::RandomInputs random = {.time = at::tensor({3, 1}, at::kLong),
-                                  .noise = Pattern("noise", {2, 3, side, side}) * 2,
-                                  .keep_image = all,
-                                  .keep_text = all,
-                                  .lowres = {.blur_sigma = all * (crops ? 0.8 : 0.6),
-                                             .blur_radius = all * (crops ? 2 : 1),
-                                             .noise_level = at::tensor({200, 10}, at::kLong),
-                                             .noise = Pattern("noise", shape) * 2,
-                                             .crop_top = all * 3,
-                                             .crop_left = all * 1}};
+                                          .noise = Pattern("noise", {2, 3, side, side}) * 2,
+                                          .keep_image = all,
+                                          .keep_text = all,
+                                          .lowres = {.blur_sigma = all * (crops ? 0.8 : 0.6),
+                                                     .blur_radius = all * (crops ? 2 : 1),
+                                                     .noise_level = at::tensor({200, 10}, at::kLong),
+                                                     .noise = Pattern("noise", shape) * 2,
+                                                     .crop_top = all * 3,
+                                                     .crop_left = all * 1}};
     const Objective::Example example = decoder->PrepareWith(batch, random, nullptr);
     const at::Tensor loss = decoder->Loss(network.Run(example.inputs, Rng(0)), example.targets).mean();
     EXPECT_TRUE(Close(example.inputs.at("lowres"), recording.tensors["lowres"], kTolerance));

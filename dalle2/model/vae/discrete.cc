@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
-#include "dalle2/nn/layers.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/nn/layers.h"
 
 namespace dalle2 {
 namespace {

@@ -1,4 +1,4 @@
-#include "dalle2/convert/import.h"
+#include "dalle2/conversion/import.h"
 
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/checkpoint.h"

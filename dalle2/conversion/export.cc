@@ -1,4 +1,4 @@
-#include "dalle2/convert/export.h"
+#include "dalle2/conversion/export.h"
 
 #include "dalle2/base/status.h"
 #include "dalle2/compat/torch_writer.h"
