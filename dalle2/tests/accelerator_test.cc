@@ -1,6 +1,7 @@
 // What a GPU would run, on the mock accelerator.
 
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/encoders/blank_encoders.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/io/formats/npy.h"
@@ -16,7 +17,6 @@
 #include "dalle2/training/memory_estimate.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/trainer.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -147,8 +147,8 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
       result["drawn"] = training_data.decode(task.generate(batch, rng, infer));
     }
     if (task.generate && !config.encoder().has_vae()) {
-      batch.insert(
-          {{keys::kInpaintImage, batch["image"]}, {"inpaint_keep", ToDevice(Pattern("keep", {2, 1, 8, 8}) > 0, device)}});
+      batch.insert({{keys::kInpaintImage, batch["image"]},
+                    {"inpaint_keep", ToDevice(Pattern("keep", {2, 1, 8, 8}) > 0, device)}});
       result["inpainted"] = task.generate(batch, rng, infer);
     }
     EXPECT_EQ(MockAcceleratorStalls(), before);

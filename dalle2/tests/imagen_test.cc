@@ -89,7 +89,13 @@ TEST_F(ImagenRunTest, WeightsComeFromPythonAndGoBack) {
   const TensorMap original = ReadWeightsFile(files / "imagen.pt").value();
   EXPECT_EQ(back.size(),
             std::ranges::count_if(original, [](const auto& entry) { return entry.first.starts_with("model."); }));
-  for (const auto& [name, tensor] : back) EXPECT_TRUE(at::equal(tensor, original.at("model." + name))) << name;
+  for (const auto& [name, tensor] : back) {
+    const at::Tensor& theirs = original.at("model." + name);
+    // Python's linear cross-attention has these and never reads them, so they are not kept.
+    const bool unused =
+        name.starts_with("unets.0.downs.0.1.cross_attn.") || name.starts_with("unets.0.ups.0.0.cross_attn.");
+    EXPECT_TRUE(at::equal(tensor, unused && name.ends_with("_scale") ? at::zeros_like(theirs) : theirs)) << name;
+  }
 }
 
 }  // namespace

@@ -2,13 +2,13 @@
 
 #include "absl/strings/str_join.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 #include "dalle2/training/stepper.h"
-#include "dalle2/data/batch.h"
 
 namespace dalle2 {
 namespace {
@@ -17,7 +17,15 @@ using ::testing::AllOf;
 
 constexpr int kSteps = 2;
 
-// With the ranks that each needs.
+// Between them these shard, recompute, offload and pipeline.
+std::vector<Arguments> FewLayouts(int ranks) {
+  if (ranks == 2)
+    return {{"parallel.zero_stage=3", "parallel.recompute=true", "parallel.offload=disk", "train.micro_batch_size=1"}};
+  if (ranks == 3) return {{"parallel.pipeline_stages=3", "train.micro_batch_size=4"}};
+  return {};
+}
+
+// Those for this number of ranks.
 std::vector<Arguments> Layouts(int ranks) {
   std::vector<Arguments> layouts = {
       {"parallel.zero_stage=0"},
@@ -88,7 +96,7 @@ TEST_P(LayoutTest, EqualsPlainAutograd) {
   const std::map<std::string, double> metrics = {{"loss", expected.extract("loss").mapped().item<double>()},
                                                  {"grad_norm", expected.extract("grad_norm").mapped().item<double>()}};
   for (int ranks = 1; ranks <= 4; ++ranks) {
-    for (const Arguments& layout : Layouts(ranks)) {
+    for (const Arguments& layout : GetsEveryLayout(GetParam()) ? Layouts(ranks) : FewLayouts(ranks)) {
       SCOPED_TRACE(absl::StrCat(ranks, " ranks, ", absl::StrJoin(layout, " ")));
       ASSERT_OK(RemoveTree(root / "run"));
       ASSERT_THAT(Train("run", common + layout + Arguments{absl::StrCat("--nproc=", ranks)}), Ends(0, "Saved"));
@@ -108,7 +116,9 @@ TEST_P(LayoutTest, EqualsPlainAutograd) {
   }
 }
 
-TEST_P(LayoutTest, EachResumeMayChangeTheLayout) {
+class EveryLayoutTest : public LayoutTest {};
+
+TEST_P(EveryLayoutTest, EachResumeMayChangeTheLayout) {
   ASSERT_THAT(Train("whole"), Ends(0, ""));
   for (const Arguments& layout :
        std::vector<Arguments>{{"--max_steps=2", "--nproc=3", "parallel.zero_stage=3"},
@@ -126,21 +136,25 @@ TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
       "train.bitwise=true", "train.global_batch_size=16", "train.micro_batch_size=2", "train.steps=7",
       "train.threads=2",    "validation.samples=0",       "grid.pictures=0"};
   ASSERT_THAT(Train("whole", common), Ends(0, ""));
-  for (const Arguments& layout :
-       std::vector<Arguments>{{"--max_steps=1", "--nproc=8", "parallel.zero_stage=1"},
-                              {"--max_steps=3", "--nproc=2"},
-                              {"--max_steps=5", "--nproc=4", "parallel.zero_stage=3", "parallel.recompute=true"},
-                              {"--nproc=2", "parallel.zero_stage=2", "parallel.offload=disk"}}) {
-    ASSERT_THAT(Train("moved", common + layout), Ends(0, "Saved"));
+  std::vector<Arguments> layouts = {{"--nproc=2", "parallel.zero_stage=3", "parallel.recompute=true"}};
+  if (GetsEveryLayout(GetParam())) {
+    layouts = {{"--max_steps=1", "--nproc=8", "parallel.zero_stage=1"},
+               {"--max_steps=3", "--nproc=2"},
+               {"--max_steps=5", "--nproc=4", "parallel.zero_stage=3", "parallel.recompute=true"},
+               {"--nproc=2", "parallel.zero_stage=2", "parallel.offload=disk"}};
   }
+  for (const Arguments& layout : layouts) ASSERT_THAT(Train("moved", common + layout), Ends(0, "Saved"));
   for (const char* name : {"loss", "grad_norm"}) EXPECT_EQ(Metric(root / "moved", name), Metric(root / "whole", name));
   EXPECT_TRUE(SameBits(SavedState(root / "moved"), SavedState(root / "whole")));
+  if (!GetsEveryLayout(GetParam())) return;
   // It is the usual run, to rounding.
   ASSERT_THAT(Train("usual", common + Arguments{"train.bitwise=false"}), Ends(0, ""));
   EXPECT_TRUE(SameToRounding(root / "whole", root / "usual"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, LayoutTest, testing::ValuesIn(kFamilies), [](const auto& info) { return info.param; });
+INSTANTIATE_TEST_SUITE_P(Two, EveryLayoutTest, testing::Values("decoder", "dalle"),
+                         [](const auto& info) { return info.param; });
 
 using SwitchTest = RunTest;
 
@@ -190,12 +204,16 @@ TEST_F(SwitchTest, WhatCannotWorkIsRefused) {
 
 TEST_F(SwitchTest, ADryRunFindsALayoutThatFits) {
   const Arguments prior = {"--config=configs/prior_vit_l14.textproto", "--dry_run", "--ranks=8"};
-  // Five copies of 101.8 million floats, and an all-reduce that sends 2 x 7/8 of one.
-  EXPECT_THAT(Execute("train", prior + Arguments{"--device_gib=80"}),
-              AllOf(Ends(0, "state 1.9 GiB"), Ends(0, "sent in a step: 6"),
-                    Ends(0, "micro_batch_size=40 parallel.zero_stage=0")));
-  EXPECT_THAT(Execute("train", prior + Arguments{"--device_gib=1.2", "parallel.zero_stage=3"}),
-              AllOf(Ends(0, "state 24"), Ends(0, "zero_stage=3 parallel.recompute=true")));
+  // Five copies of 101,756,544 floats are 1.9 GiB, and an eighth of that is 242.6 MiB. An all-reduce sends 2 x 7/8 of
+  // one copy, which is 679.3 MiB. The buckets' padding adds a little to each.
+  const Finished plain = Execute("train", prior + Arguments{"--device_gib=80"});
+  EXPECT_THAT(plain, AllOf(Ends(0, "state 1.9 GiB"), Ends(0, "micro_batch_size=40 parallel.zero_stage=0 ")));
+  EXPECT_THAT(plain.output, testing::ContainsRegex(R"(sent in a step: 679\.[3-9] MiB)"));
+  // The frozen ViT-L/14 is counted too, and its weights alone take 0.8 GiB.
+  const Finished sharded =
+      Execute("train", prior + Arguments{"--device_gib=2", "parallel.zero_stage=3", "parallel.shard_ranks=8"});
+  EXPECT_THAT(sharded, Ends(0, "zero_stage=3 parallel.recompute=true parallel.offload=none parallel.shard_ranks=\n"));
+  EXPECT_THAT(sharded.output, testing::ContainsRegex(R"(state 242\.[6-9] MiB)"));
 }
 
 }  // namespace

@@ -16,9 +16,14 @@ namespace dalle2 {
 // every kind of state is in play. It logs each of its 12 steps of 6 samples.
 std::string TinyConfig(const ShardSet& data);
 
-// Overrides that turn that config into one of a family below, or `latent` or `elucidated`.
+// Overrides that turn that config into one of a family below.
 Arguments AsFamily(const std::string& family);
-inline constexpr std::array kFamilies = {"decoder", "upsampler", "prior", "clip", "vae", "dalle", "imagen"};
+inline constexpr std::array kFamilies = {"decoder", "upsampler", "latent", "prior",     "clip",
+                                         "vae",     "dalle",     "imagen", "elucidated"};
+
+// The trainer is the same for all families, and each process takes a while to start. So only a U-Net and a transformer
+// with shared layers run under every layout, and the other families under a few.
+inline bool GetsEveryLayout(std::string_view family) { return family == "decoder" || family == "dalle"; }
 
 // The folder of an OpenCLIP model with embeddings and text encodings of length 8. Each `variant` has other weights.
 Path TinyClip(const std::string& variant = "");

@@ -58,7 +58,9 @@ class FamilyTest : public SameRunTest, public testing::WithParamInterface<const 
 INSTANTIATE_TEST_SUITE_P(Each, FamilyTest, testing::ValuesIn(kFamilies), [](const auto& info) { return info.param; });
 
 TEST_P(FamilyTest, StoppingAndResumingAcrossEpochsChangesNoBit) {
-  for (const std::string layout : {"--nproc=1", "--nproc=2", "train.threads=2"}) {
+  const Arguments layouts =
+      GetsEveryLayout(GetParam()) ? Arguments{"--nproc=1", "--nproc=2", "train.threads=2"} : Arguments{"--nproc=1"};
+  for (const std::string& layout : layouts) {
     ASSERT_THAT(Train("whole" + layout, {layout}), Ends(0, "step 12/12"));
     // An epoch is under three steps.
     for (const char* stop : {"--max_steps=2", "--max_steps=7"})
@@ -114,6 +116,7 @@ TEST_P(FamilyTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
   for (const Arguments& layout : layouts) {
     ASSERT_THAT(Train(layout[0], layout), Ends(0, ""));
     EXPECT_TRUE(SameToRounding(root / layout[0], root / "one"));
+    if (!GetsEveryLayout(GetParam())) return;
   }
   // A checkpoint names no rank.
   ASSERT_THAT(Train("moved", layouts[2] + Arguments{"--max_steps=4"}), Ends(0, ""));
