@@ -14,6 +14,7 @@
 #include "dalle2/cli/commit.h"
 #include "dalle2/distributed/comm/communicator.h"
 #include "dalle2/distributed/platform/gpu.h"
+#include "dalle2/kernels/matmul.h"
 #include "gflags/gflags.h"
 #include "torch/version.h"
 
@@ -115,6 +116,7 @@ absl::StatusOr<int> Run(const Command& command, const std::vector<std::string>& 
 
 void RunCommand(const Command& command, int argc, char** argv) {
   InitLogging(argv[0]);
+  ReplaceMklMatmul();
   const absl::StatusOr<int> result = Run(command, {argv + 1, argv + argc});
   int status = result.value_or(kExitFailure);
   if (absl::IsInvalidArgument(result.status()) || absl::IsDataLoss(result.status())) status = kExitBadInput;

@@ -21,6 +21,7 @@ class KernelTest : public testing::TestWithParam<std::tuple<simd::Isa, int>> {
  protected:
   void SetUp() override {
     if (std::get<0>(GetParam()) > simd::BestIsa()) GTEST_SKIP() << "this processor lacks that instruction set";
+    ReplaceMklMatmul();
     at::set_num_threads(std::get<1>(GetParam()));
   }
 

@@ -1,6 +1,7 @@
 #include "dalle2/kernels/matmul.h"
 
 #include "ATen/CPUFunctions.h"
+#include "absl/base/no_destructor.h"
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/kernels/simd/threads.h"
 #include "torch/library.h"
@@ -106,22 +107,28 @@ at::Tensor& BaddbmmInPlace(at::Tensor& c, const at::Tensor& a, const at::Tensor&
   return c;
 }
 
-TORCH_LIBRARY_IMPL(aten, CPU, library) {  // NOLINT(readability-identifier-naming)
-  __builtin_cpu_init();
-  if (__builtin_cpu_is("intel")) return;
+torch::Library RegisterKernels() {
   // LibTorch warns of each kernel that is replaced.
   struct : c10::WarningHandler {
     void process(const c10::Warning& /*warning*/) override {}
   } silence;
   const c10::WarningUtils::WarningHandlerGuard guard(&silence);
-  library.impl("mm", Mm<2>)
-      .impl("bmm", Mm<3>)
-      .impl("addmm", Addmm<2>)
-      .impl("baddbmm", Addmm<3>)
-      .impl("baddbmm_", BaddbmmInPlace);
+  torch::Library library = MAKE_TORCH_LIBRARY_IMPL(aten, CPU);
+  library.impl("mm", Mm<2>);
+  library.impl("bmm", Mm<3>);
+  library.impl("addmm", Addmm<2>);
+  library.impl("baddbmm", Addmm<3>);
+  library.impl("baddbmm_", BaddbmmInPlace);
+  return library;
 }
 
 }  // namespace
+
+void ReplaceMklMatmul() {
+  if (__builtin_cpu_is("intel")) return;
+  // The kernels stay registered for as long as this object lives.
+  static const absl::NoDestructor<torch::Library> library(RegisterKernels());
+}
 
 void MultiplyInto(const at::Tensor& c, const at::Tensor& a, const at::Tensor& b, bool adds) {
   const simd::Products& products = CurrentRoutines().products;

@@ -7,6 +7,7 @@
 #include "dalle2/base/hash.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/io/formats/safetensors.h"
+#include "dalle2/kernels/matmul.h"
 
 namespace dalle2 {
 namespace {
@@ -21,6 +22,8 @@ at::Tensor Digest(const std::string& name, const at::Tensor& gradient, int64_t e
 }  // namespace
 
 Recording LoadRecording(const std::string& path, google::protobuf::Message& config) {
+  // The tests that compare with a recording use the same kernels as the commands.
+  ReplaceMklMatmul();
   SafetensorsFile file = OpenSafetensors(path).value();
   CHECK_EQ(ParseText(file.metadata.at("config"), path, config), absl::OkStatus());
   Recording recording = {.metadata = file.metadata,
