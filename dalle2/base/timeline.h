@@ -32,7 +32,7 @@ class Timeline {
   ~Timeline();
 
   // Only while it is on does it record.
-  void Switch(bool on) { on_ = on; }
+  void SetRecording(bool on) { on_ = on; }
 
   const std::vector<Entry>& entries() const { return entries_; }
   // On a CPU: LibTorch's operators and our kernels, each without those that it calls.

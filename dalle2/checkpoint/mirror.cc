@@ -33,7 +33,10 @@ absl::StatusOr<std::vector<int64_t>> Mirror::Steps(bool only_whole) const {
   for (const FolderEntry& entry : entries) {
     int64_t step = 0;
     if (!absl::SimpleAtoi(absl::StripPrefix(entry.name, "step_"), &step) || UrlOf(step).name() != entry.name) continue;
-    ASSIGN_OR_RETURN(const std::optional<int64_t> manifest, only_whole ? storage_.Size(UrlOf(step) / kManifest) : std::optional<int64_t>(0));
+    std::optional<int64_t> manifest = 0;
+    if (only_whole) {
+      ASSIGN_OR_RETURN(manifest, storage_.Size(UrlOf(step) / kManifest));
+    }
     if (manifest) steps.push_back(step);
   }
   std::ranges::sort(steps, std::greater<>());

@@ -25,7 +25,7 @@ DEFINE_string(out, "",
 DEFINE_bool(no_ema, false, "export: the live weights instead of their moving average.");
 DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
 DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
-DEFINE_int32(resize, 0, "shards: shrink each picture's shorter side to this many pixels, and store it as JPEG.");
+DEFINE_int32(resize, 0, "shards: shrink each image's shorter side to this many pixels, and store it as JPEG.");
 #include "dalle2/conversion/import.h"
 #include "dalle2/data/collection.h"
 #include "dalle2/encoders/encoders.h"
@@ -134,7 +134,7 @@ absl::Status Fetch(const Strings& overrides) {
     std::ranges::copy_if(found, std::inserter(places, places.end()), Exists);  // Not a stage that is yet to run.
   }
   if (places.empty())
-    return BadInput("there is nothing to fetch. Name a CLIP, a T5 or a score, as in encoder.clip=ViT-L/14.");
+    return BadInput("there is nothing to fetch. Name a CLIP, a T5 or a metric, as in encoder.clip=ViT-L/14.");
   for (const Path& place : places) std::cout << place.string() << "\n";
   return absl::OkStatus();
 }

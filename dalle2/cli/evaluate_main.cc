@@ -15,9 +15,10 @@
 #include "gflags/gflags.h"
 #include "nlohmann/json.hpp"
 
-DEFINE_string(checkpoint, "", "A run or one of its checkpoints. A recipe's folder, or A,B,..., draws with all stages.");
-DEFINE_string(real, "", "A folder or shards of real pictures, as data.url.");
-DEFINE_string(generated, "", "The same of pictures to score.");
+DEFINE_string(checkpoint, "",
+              "A run or one of its checkpoints. A recipe's folder, or A,B,..., samples with all stages.");
+DEFINE_string(real, "", "A folder or shards of real images, as data.url.");
+DEFINE_string(generated, "", "A folder or shards of generated images.");
 DEFINE_string(metrics, "",
               "Of fid, kid, inception_score, lpips, clip_score and fd_dinov2, or none. Default: the config's, or fid.");
 DEFINE_bool(json, false, "Print the results as JSON.");
@@ -30,7 +31,7 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr std::string_view kHelp = R"(Scores a checkpoint on its validation split, or pictures against real ones.
+constexpr std::string_view kHelp = R"(Computes the metrics of a checkpoint, or of generated images.
 
 Usage:    dalle2 evaluate --checkpoint=DIR [--metrics=fid,kid,...] [--json] [key=value ...]
           dalle2 evaluate --real=URL --generated=URL [--metrics=fid,kid,...] [--json] [key=value ...]
@@ -42,7 +43,7 @@ key=value sets evaluate.*, or the data, the encoders, the sampler and the device
 absl::Status ChooseScores(EvaluateConfig& evaluate, bool draws) {
   const Strings known = {"fid", "kid", "inception_score", "lpips", "clip_score", "fd_dinov2"};
   if (FLAGS_metrics.empty()) {
-    if (draws && ScoresOf(evaluate).empty()) evaluate.mutable_fid();
+    if (draws && ConfiguredScores(evaluate).empty()) evaluate.mutable_fid();
     return absl::OkStatus();
   }
   Strings wanted =
@@ -54,7 +55,7 @@ absl::Status ChooseScores(EvaluateConfig& evaluate, bool draws) {
   }
   for (const std::string& name : known) {
     const bool on = std::ranges::count(wanted, name) > 0;
-    if (on != ScoresOf(evaluate).contains(name)) RETURN_IF_ERROR(SetField(name, on ? "{}" : "", evaluate));
+    if (on != ConfiguredScores(evaluate).contains(name)) RETURN_IF_ERROR(SetField(name, on ? "{}" : "", evaluate));
   }
   return absl::OkStatus();
 }
@@ -83,7 +84,7 @@ absl::Status CheckFlags(const EvaluateConfig& evaluate) {
   if (FLAGS_no_ema) return BadInput("--no_ema goes with --checkpoint.");
   if (FLAGS_real.empty() &&
       (evaluate.has_fid() || evaluate.has_kid() || evaluate.has_lpips() || evaluate.has_fd_dinov2()))
-    return BadInput("only inception_score and clip_score do without real pictures. Give --real.");
+    return BadInput("only inception_score and clip_score do without real images. Give --real.");
   return absl::OkStatus();
 }
 
@@ -98,8 +99,8 @@ absl::Status Print(const Metrics& metrics) {
   if (FLAGS_json) std::cout << all.dump(1) << "\n";
   if (missing.empty()) return absl::OkStatus();
   return BadInput(missing[0],
-                  " has no value. A distance needs two pictures on each side, clip_score needs captions, and lpips "
-                  "needs pictures of the same names.");
+                  " has no value. A distance needs two images on each side, clip_score needs captions, and lpips "
+                  "needs images of the same names.");
 }
 
 absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
@@ -114,7 +115,7 @@ absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
   if (checkpoints.size() > 1) {
     ASSIGN_OR_RETURN(cascade, Cascade::Open(FLAGS_checkpoint));
     if (cascade->decoders.empty())
-      return BadInput("none of these stages draws pictures. Give --checkpoint one of them.");
+      return BadInput("none of these stages generates images. Give --checkpoint one of them.");
     config = cascade->decoders.back().config;
     config.clear_encoder();
   }
@@ -122,7 +123,7 @@ absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
   RETURN_IF_ERROR(CheckFlags(config.evaluate()));
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   if (cascade && world.size * FLAGS_nproc > 1)
-    return BadInput("several stages draw together on one rank only. Start one.");
+    return BadInput("several stages sample together on one rank only. Start one.");
   if (cascade) cascade->decoders.back().config = config;
   static const std::atomic<bool> kNeverStopped = false;  // NOLINT(readability-identifier-naming)
   if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, kNeverStopped);

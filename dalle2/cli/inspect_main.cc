@@ -110,7 +110,7 @@ absl::StatusOr<Description> SurveyAll(const Collection& collection, int threads)
                  {"shorter_side", Quantiles(survey.shorter_sides)},
                  {"skipped", Description::object()},
                  {"skipped_names", Description::object()}});
-  if (collection.layouts[0]->spec().always_tokens) report["captions_cut"] = survey.captions_cut;
+  if (collection.layouts[0]->read_plan().always_tokens) report["captions_cut"] = survey.captions_cut;
   for (auto& [kind, tally] : collection.context->skipped.Tallies()) {
     std::ranges::sort(tally.first);
     report["skipped"][kind] = tally.count;

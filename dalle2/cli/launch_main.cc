@@ -109,7 +109,7 @@ absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
   if (const Path data = Absolute(config.data().url() + "/."); data.filename() == "img_emb")
     names.push_back(data.parent_path());
   Strings caches = {config.data().index_dir()};
-  if (!ScoresOf(config.evaluate()).empty()) {
+  if (!ConfiguredScores(config.evaluate()).empty()) {
     // This also downloads them while there is a network.
     ASSIGN_OR_RETURN(const std::vector<Path> networks, FetchMetricNetworks(config, ""));
     for (const Path& extractor : networks) {
@@ -175,7 +175,7 @@ absl::Status ChooseProgram(const std::vector<Recipe::Stage>& stages, SlurmJob& j
 absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
-  RETURN_IF_ERROR(SettleConfig(task.config, earlier, ranks, output_dir));
+  RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, earlier, ranks, output_dir));
   const bool later =
       std::ranges::any_of(EncoderNames(EncodersInUse(*MakeFamily(config))), [&](const std::string& name) {
         return name.starts_with("stage:") && !FindCheckpoint(ResolveStage(name, output_dir)).ok();

@@ -13,23 +13,22 @@
 #include "gflags/gflags.h"
 
 DEFINE_string(checkpoint, "", "A recipe's folder, or A,B,...: runs' folders, for their newest, or checkpoints/step_N.");
-DEFINE_string(out, "",
-              "A folder for N.png, a .png, or a .npy of [pictures, channels, size, size]. Default: a new .png.");
-DEFINE_string(prompt, "", "What to draw.");
+DEFINE_string(out, "", "A folder for N.png, a .png, or a .npy of [images, channels, size, size]. Default: a new .png.");
+DEFINE_string(prompt, "", "The text to generate images of.");
 DEFINE_string(prompts, "", "A text file with a prompt on each line.");
-DEFINE_string(image, "", "A picture to draw variations of.");
-DEFINE_string(upsample, "", "A picture for the upsamplers to enlarge.");
-DEFINE_string(inpaint, "", "A picture to draw a part of anew.");
-DEFINE_string(mask, "", "A picture that is white in that part, and black in the rest.");
-DEFINE_string(prime, "", "DALL-E 1: a picture whose top it goes on from.");
+DEFINE_string(image, "", "An image to generate variations of.");
+DEFINE_string(upsample, "", "An image for the upsamplers to enlarge.");
+DEFINE_string(inpaint, "", "An image to inpaint. It needs --mask.");
+DEFINE_string(mask, "", "An image that is white where --inpaint is to be repainted, and black elsewhere.");
+DEFINE_string(prime, "", "DALL-E 1: an image whose top part is kept and continued.");
 DEFINE_string(top_k, "", "DALL-E 1: how many of the likeliest tokens to choose among, or below 1 the share to drop.");
-DEFINE_string(temperature, "", "DALL-E 1: what divides the logits. Default: the config's.");
+DEFINE_string(temperature, "", "DALL-E 1: the softmax temperature. Default: the config's.");
 DEFINE_int32(inpaint_repeats, 5, "Passes over each step of inpainting. More blend better.");
-DEFINE_int32(count, 1, "Pictures for each prompt or row.");
-DEFINE_int32(batch_size, 16, "Pictures that are drawn at once.");
-DEFINE_uint64(seed, 0, "Picture N depends on the seed and on N only.");
+DEFINE_int32(count, 1, "Images for each prompt or row.");
+DEFINE_int32(batch_size, 16, "Images that are generated at once.");
+DEFINE_uint64(seed, 0, "Image N depends on the seed and on N only.");
 DEFINE_string(steps, "", "Denoising steps: one number, or one for each decoder stage. Default: the configs'.");
-DEFINE_string(cond_scale, "", "Guidance, where 1 is none. Likewise.");
+DEFINE_string(cond_scale, "", "Guidance, where 1 is none: one number, or one for each decoder stage.");
 DEFINE_string(prior_steps, "", "The prior's steps. Default: its config's.");
 DEFINE_string(prior_cond_scale, "", "The prior's guidance. Default: its config's.");
 DEFINE_string(
@@ -38,8 +37,8 @@ DEFINE_string(
 DEFINE_bool(no_ema, false, "Use the live weights instead of their moving average.");
 DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim], in place of the prior.");
 DEFINE_string(text_embeds, "", "A .npy of [rows, dim] for the prior, in place of prompts.");
-DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, dim], likewise.");
-DEFINE_string(init_noise, "", "A .npy with the first stage's noise for each picture, in place of the seed's.");
+DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, dim], in place of prompts.");
+DEFINE_string(init_noise, "", "A .npy with the first stage's noise for each image, in place of the seed's.");
 #include "dalle2/sampling/sampler_settings.h"
 
 namespace dalle2 {
@@ -47,13 +46,13 @@ namespace {
 
 using Strings = std::vector<std::string>;
 
-constexpr std::string_view kHelp = R"(Draws pictures with the stages of DALL-E 2, DALL-E 1 or Imagen.
+constexpr std::string_view kHelp = R"(Generates images with the stages of DALL-E 2, DALL-E 1 or Imagen.
 
 Usage:    dalle2 sample --checkpoint=DIR[,DIR...] --prompt=TEXT [--out=PATH] [flags] [key=value ...]
 Example:  dalle2 sample --checkpoint=runs/demo_dalle2 --prompt="a large red circle" --count=8 --out=grid.png
 
-key=value sets a model's sampler.*, upsampler.sample_noise_level or elucidated sampling, or else encoder.*, train.device,
-train.precision or train.threads. A prior alone writes its embeddings to a .npy.
+key=value sets a model's sampler.*, upsampler.sample_noise_level or elucidated sampling, or else encoder.*,
+train.device, train.precision or train.threads. A prior alone writes its embeddings to a .npy.
 )";
 
 // Whether --best_of is for the first image stage, and not for the prior.

@@ -23,7 +23,7 @@ DEFINE_bool(flops_profiler, false, "Save and stop after 200 steps, and print whe
 DEFINE_string(trace, "", "--flops_profiler: also write a Chrome trace to this file.");
 DEFINE_bool(dry_run, false, "Check the config, and predict each rank's memory and traffic. It reads no data.");
 DEFINE_int32(ranks, 0, "--dry_run: predict for this many ranks.");
-DEFINE_double(device_gib, 0, "--dry_run: also suggest the lightest layout that fits a device of this size.");
+DEFINE_double(device_gib, 0, "--dry_run: also suggest the least sharding and offload that fits in this many GiB.");
 
 namespace dalle2 {
 namespace {
@@ -33,6 +33,7 @@ constexpr std::string_view kHelp = R"(Trains a model. The same command again res
 Usage:    dalle2 train [--config=FILE] [--output_dir=DIR] [flags] [key=value ...]
 Example:  dalle2 train --config=decoder.json --output_dir=runs/a --nproc=8 optimizer.lr=2e-4
 
+A recipe is a config that trains several models in turn, such as a prior and then a decoder. Each is a stage.
 key=value overrides any field of dalle2/config/config.proto, and STAGE:key=value that of one stage of a recipe.
 SIGTERM, SIGUSR1 and Ctrl-C save and exit with 75.
 )";
@@ -52,8 +53,9 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   if (FlagIsSet("max_steps") && FLAGS_max_steps < 1) return BadInput("--max_steps must be at least 1.");
   if ((FlagIsSet("ranks") || FlagIsSet("device_gib")) && (!FLAGS_dry_run || FLAGS_ranks < 0 || FLAGS_device_gib < 0))
     return BadInput("--ranks and --device_gib go with --dry_run, and must be above 0.");
-  if (FLAGS_flops_profiler ? FLAGS_dry_run : !FLAGS_trace.empty())
-    return BadInput("--trace needs --flops_profiler, which takes steps, so it does not go with --dry_run.");
+  if (!FLAGS_trace.empty() && !FLAGS_flops_profiler) return BadInput("--trace needs --flops_profiler.");
+  if (FLAGS_flops_profiler && FLAGS_dry_run)
+    return BadInput("--flops_profiler runs real training steps, so it cannot be used with --dry_run.");
   if (!FLAGS_trace.empty() && !IsFolder(std::filesystem::absolute(FLAGS_trace).parent_path()))
     return BadInput("--trace is in a folder that does not exist. Make it first.");
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
@@ -83,7 +85,7 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   ASSIGN_OR_RETURN(const Ending ending, TrainStages(recipe, stages, job, options));
   job.group->Close();
   if (ending == Ending::kDone && world.rank == 0 && FLAGS_stage.empty())
-    RETURN_IF_ERROR(GeneratePrompts(recipe, job, options.folder));
+    RETURN_IF_ERROR(SampleRecipePrompts(recipe, job, options.folder));
   return ending == Ending::kInterrupted ? kExitRunAgain : kExitDone;
 }
 

@@ -149,7 +149,8 @@ absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout&
     ASSIGN_OR_RETURN(out.state["weights/" + name], Read(file, model[key], key, shape));
     if (!averages) continue;
     const std::string averaged = names.ema_prefix + name;
-    ASSIGN_OR_RETURN(out.state["ema/" + name], Read(file, ema.entries.empty() ? model[key] : ema[averaged], averaged, shape));
+    const auto& ema_entry = ema.entries.empty() ? model[key] : ema[averaged];
+    ASSIGN_OR_RETURN(out.state["ema/" + name], Read(file, ema_entry, averaged, shape));
   }
   RETURN_IF_ERROR(ImportAdam(file, root[names.optimizer], keys, layout.shapes, out));
   if (const absl::StatusOr<at::Tensor> steps = file.Tensor(root[names.steps]);

@@ -57,8 +57,7 @@ absl::Status ExportWeights(const std::string& checkpoints, const Path& out, cons
     all.checkpoint = part.checkpoint;
   }
   if (options.with_clip) {
-    SampleSpec spec;
-    ASSIGN_OR_RETURN(const Encoders encoders, cascade.LoadTextEncoders({}, spec));
+    ASSIGN_OR_RETURN(const Encoders encoders, cascade.LoadTextEncoders({}, SampleSpec()));
     for (const auto& [name, tensor] : encoders.clip->weights()) all.state_dict["clip.clip." + name] = tensor;
   }
   RETURN_IF_ERROR(MakeFolders(out.parent_path()));

@@ -44,7 +44,7 @@ absl::StatusOr<Kind> Recognize(const Url& url, const Storage& storage) {
 absl::StatusOr<std::unique_ptr<Layout>> OpenLayout(const DataConfig::Source& source, const SampleSpec& spec,
                                                    const DataContext& context) {
   if (source.url().empty())
-    return BadInput("data.url is not set. Give a folder of pictures or of .tar shards, or a pattern.");
+    return BadInput("data.url is not set. Give a folder of images or of .tar shards, or a pattern.");
   const absl::StatusOr<Url> url = Url::Parse(source.url());
   RETURN_IF_ERROR(At("data.url", url.status()));
   // Looking into a folder of millions takes seconds, and its index says what it is.
@@ -107,7 +107,7 @@ absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
     return BadInput("data.fit is pad, and data.random_crop would crop all the same. Clear it with data.random_crop=");
   if (spec.channels == 2 || spec.channels > 4)
     return BadInput("the model's channels is ", spec.channels,
-                    ". Pictures are read as grey (1), colour (3) or colour and opacity (4).");
+                    ". Images are read as grey (1), colour (3) or colour and opacity (4).");
   if (config.captions().has_encoding() && !IsKnownEncoding(config.captions().encoding())) {
     return BadInput("data.captions.encoding, ", config.captions().encoding(),
                     ", is not known. Give a name such as windows-1251 or shift_jis.");

@@ -22,20 +22,20 @@ bool IsSound(const std::vector<float>& values) {
 
 }  // namespace
 
-absl::Status ComputeImageEmbeds(SampleSpec& spec) {
-  if (std::exchange(spec.image_embed_dim, 0) <= 0) return absl::OkStatus();
-  spec.always_clip_image = true;
-  if (spec.clip_image_size > 0) return absl::OkStatus();
+absl::Status ReadPlan::ComputeImageEmbeds() {
+  if (std::exchange(image_embed_dim, 0) <= 0) return absl::OkStatus();
+  always_clip_image = true;
+  if (clip_image_size > 0) return absl::OkStatus();
   return BadInput(
       "the model needs image embeddings, and the data has none. Set encoder.clip to compute them, or "
       "data.image_embeddings_url.");
 }
 
-absl::Status ComputeText(SampleSpec& spec) {
-  const int64_t wanted = std::max(std::exchange(spec.text_embed_dim, 0), std::exchange(spec.text_encoding_dim, 0));
+absl::Status ReadPlan::ComputeText() {
+  const int64_t wanted = std::max(std::exchange(text_embed_dim, 0), std::exchange(text_encoding_dim, 0));
   if (wanted <= 0) return absl::OkStatus();
-  spec.always_tokens = true;
-  if (spec.tokenizer != nullptr) return absl::OkStatus();
+  always_tokens = true;
+  if (tokenizer != nullptr) return absl::OkStatus();
   return BadInput(
       "the model needs an encoder's reading of each caption, and the data does not hold that. Set encoder.clip, or for "
       "Imagen encoder.t5, to compute it, or ",
@@ -50,10 +50,10 @@ std::nullopt_t DataContext::Skip(const Record& record, std::string_view kind, st
   return std::nullopt;
 }
 
-std::optional<Record> DataContext::IfUsable(Record record, const SampleSpec& spec) const {
+std::optional<Record> DataContext::IfUsable(Record record, const ReadPlan& plan) const {
   if (record.caption && std::ssize(*record.caption) > kLongestCaption)
     return Skip(record, "overlong captions", "its caption has over 64 KiB");
-  if (spec.always_tokens && !spec.optional_captions && !record.caption)
+  if (plan.always_tokens && !plan.optional_captions && !record.caption)
     return Skip(record, "samples with no caption", "it has no caption");
   for (const auto& [values, what] : {std::pair{&record.image_embed, "image embedding"},
                                      {&record.text_embed, "text embedding"},

@@ -1,5 +1,5 @@
 // One way in which data is stored. Each offers shards: runs of samples that are read from start to end, and that
-// lanes share out. A shard is a tar, a part of a folder's pictures, or a range of rows.
+// lanes share out. A shard is a tar, a part of a folder's images, or a range of rows.
 #pragma once
 
 #include <cstdint>
@@ -23,38 +23,45 @@ namespace dalle2 {
 inline constexpr int64_t kLargestPicture = 256 << 20;  // Bytes of its file.
 inline constexpr int64_t kLongestCaption = 64 << 10;
 
-// What a model wants of each sample, or what a layout gives it. A length of 0 means none.
+// What a model and its frozen encoders want of each sample, whatever the data holds. A length of 0 means none.
 struct SampleSpec {
   // For commands that have no model: whatever is stored, if anything.
   static constexpr int64_t kAsStored = -1;
 
-  int channels = 3;  // Of the picture.
+  int channels = 3;  // Of the image.
   int64_t image_embed_dim = 0;
   bool embed_is_tokens = false;  // The stored "embedding" is a VAE's codes, and the batch gets them as image_tokens.
   int64_t text_embed_dim = 0;
   int64_t text_encoding_dim = 0;   // Of each token.
-  int64_t text_tokens = 0;         // Of stored encodings. A layout finds it out.
   bool captions = false;           // Read them, even if no tokens are made of them.
   bool optional_captions = false;  // A sample with none gets the tokens of an empty one, and is not skipped.
 
-  // What the frozen models take in place of embeddings that are not stored.
+  // What the frozen encoders take in place of embeddings that are not stored.
   int clip_image_size = 0;
   int context_length = 0;
   const Tokenizer* tokenizer = nullptr;
-  // Give them that whatever is stored.
+  // Give them those inputs even if embeddings are stored.
   bool always_clip_image = false;
   bool always_tokens = false;
 
-  bool reads_pictures() const { return channels > 0 || always_clip_image; }
-  bool reads_captions() const { return captions || always_tokens; }
   bool operator==(const SampleSpec&) const = default;
 };
 
-// Each takes note that an embedding is not stored, and leaves it to a frozen model. Without one, that is an error.
-absl::Status ComputeImageEmbeds(SampleSpec& spec);
-absl::Status ComputeText(SampleSpec& spec);
+// A SampleSpec resolved against one data source. An embedding that the source stores has its real length here. One that
+// it lacks has length 0, and the input of the encoder that computes it is read instead.
+struct ReadPlan : SampleSpec {
+  int64_t text_tokens = 0;  // The number of tokens in a stored text encoding.
 
-// A sample before its picture is decoded.
+  // Each leaves an embedding to a frozen encoder. It is an error if the model needs the embedding and has no encoder.
+  absl::Status ComputeImageEmbeds();
+  absl::Status ComputeText();
+
+  bool reads_pictures() const { return channels > 0 || always_clip_image; }
+  bool reads_captions() const { return captions || always_tokens; }
+  bool operator==(const ReadPlan&) const = default;
+};
+
+// A sample before its image is decoded.
 struct Record {
   std::string key;
   std::string name;  // For messages.
@@ -79,8 +86,8 @@ struct DataContext {
 
   // Notes why `record` is skipped.
   std::nullopt_t Skip(const Record& record, std::string_view kind, std::string_view why) const;
-  // `record`, if it has all that `spec` asks for, and no embedding is zero or not finite.
-  std::optional<Record> IfUsable(Record record, const SampleSpec& spec) const;
+  // `record`, if it has all that `plan` asks for, and no embedding is zero or not finite.
+  std::optional<Record> IfUsable(Record record, const ReadPlan& plan) const;
 
   const DataConfig config;
   const Storage storage;
@@ -114,7 +121,7 @@ class Layout {
   // "12 WebDataset shards"
   virtual std::string Describe() const = 0;
   // What its records hold.
-  virtual const SampleSpec& spec() const = 0;
+  virtual const ReadPlan& read_plan() const = 0;
   // The models that made its embeddings, if `embed` wrote them.
   virtual std::vector<FrozenModel> Frozen() const { return {}; }
   // Looks for every fault that can be found without reading all of the data.

@@ -1,4 +1,4 @@
-// The order in which training gets the pictures of a folder and the rows of embeddings, and their captions.
+// The order in which training gets the images of a folder and the rows of embeddings, and their captions.
 
 #include <numeric>
 #include <set>
@@ -68,7 +68,7 @@ TEST(FolderTest, EachEpochHasEachPictureOnceOnAnyRanks) {
   EXPECT_NE(first, second);
   EXPECT_EQ(Read(*Open(options, {}), {.global_batch = 6}, {2, 3, 6, 1}, 18, colour), unbroken);
 
-  // More pictures move none of the old ones into another split.
+  // More images move none of the old ones into another split.
   const auto held_out = [&] {
     const auto data = Open({options[0], options[1]}, {});
     const int64_t count = data->CountSamples(Split::kVal, 1000)->samples;

@@ -17,25 +17,25 @@ T* RowOf(const TensorMap& batch, std::string_view name, int64_t row) {
   return tensor.data_ptr<T>() + row * tensor.stride(0);
 }
 
-absl::Status FillPictures(const Record& record, const SampleSpec& spec, const DataConfig& config,
+absl::Status FillPictures(const Record& record, const ReadPlan& plan, const DataConfig& config,
                           std::optional<uint64_t> seed, const TensorMap& batch, int64_t row, SampleFacts& facts) {
   ASSIGN_OR_RETURN(const EncodedImage image, EncodedImage::Open(record.picture, config.max_pixels()));
   facts.width = image.width();
   facts.height = image.height();
   facts.format = image.format();
-  if (spec.channels > 0)
-    RETURN_IF_ERROR(FitPicture(image, config, spec.channels, seed, RowOf<uint8_t>(batch, keys::kImage, row)));
-  return spec.always_clip_image ? FitForClip(image, spec.clip_image_size, RowOf<uint8_t>(batch, keys::kClipImage, row))
+  if (plan.channels > 0)
+    RETURN_IF_ERROR(FitPicture(image, config, plan.channels, seed, RowOf<uint8_t>(batch, keys::kImage, row)));
+  return plan.always_clip_image ? FitForClip(image, plan.clip_image_size, RowOf<uint8_t>(batch, keys::kClipImage, row))
                                 : absl::OkStatus();
 }
 
-void FillEmbeddings(const Record& record, const SampleSpec& spec, const TensorMap& batch, int64_t row) {
+void FillEmbeddings(const Record& record, const ReadPlan& plan, const TensorMap& batch, int64_t row) {
   const auto copy = [&](const std::vector<float>& values, const char* key) {
     if (!values.empty()) std::ranges::copy(values, RowOf<float>(batch, key, row));
   };
   copy(record.text_embed, keys::kTextEmbed);
   copy(record.text_encodings, keys::kTextEncodings);
-  if (spec.embed_is_tokens && !record.image_embed.empty()) {
+  if (plan.embed_is_tokens && !record.image_embed.empty()) {
     // Stored tokens are floats that count from 1, because a row of zeros marks a missing sample.
     const auto token = [](float stored) { return std::llround(stored) - 1; };
     std::ranges::transform(record.image_embed, RowOf<int64_t>(batch, keys::kImageTokens, row), token);
@@ -46,21 +46,21 @@ void FillEmbeddings(const Record& record, const SampleSpec& spec, const TensorMa
 
 }  // namespace
 
-TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config) {
+TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const DataConfig& config) {
   TensorMap batch;
-  if (spec.channels > 0)
-    batch[keys::kImage] = at::empty({samples, config.image_size(), config.image_size(), spec.channels}, at::kByte);
-  if (spec.always_clip_image)
-    batch[keys::kClipImage] = at::empty({samples, spec.clip_image_size, spec.clip_image_size, 3}, at::kByte);
-  if (spec.always_tokens) batch[keys::kTokens] = at::empty({samples, spec.context_length}, at::kLong);
-  if (spec.image_embed_dim > 0 && spec.embed_is_tokens) {
-    batch[keys::kImageTokens] = at::empty({samples, spec.image_embed_dim}, at::kLong);
-  } else if (spec.image_embed_dim > 0) {
-    batch[keys::kImageEmbed] = at::empty({samples, spec.image_embed_dim});
+  if (plan.channels > 0)
+    batch[keys::kImage] = at::empty({samples, config.image_size(), config.image_size(), plan.channels}, at::kByte);
+  if (plan.always_clip_image)
+    batch[keys::kClipImage] = at::empty({samples, plan.clip_image_size, plan.clip_image_size, 3}, at::kByte);
+  if (plan.always_tokens) batch[keys::kTokens] = at::empty({samples, plan.context_length}, at::kLong);
+  if (plan.image_embed_dim > 0 && plan.embed_is_tokens) {
+    batch[keys::kImageTokens] = at::empty({samples, plan.image_embed_dim}, at::kLong);
+  } else if (plan.image_embed_dim > 0) {
+    batch[keys::kImageEmbed] = at::empty({samples, plan.image_embed_dim});
   }
-  if (spec.text_embed_dim > 0) batch[keys::kTextEmbed] = at::empty({samples, spec.text_embed_dim});
-  if (spec.text_encoding_dim > 0)
-    batch[keys::kTextEncodings] = at::empty({samples, spec.text_tokens, spec.text_encoding_dim});
+  if (plan.text_embed_dim > 0) batch[keys::kTextEmbed] = at::empty({samples, plan.text_embed_dim});
+  if (plan.text_encoding_dim > 0)
+    batch[keys::kTextEncodings] = at::empty({samples, plan.text_tokens, plan.text_encoding_dim});
   return batch;
 }
 
@@ -70,25 +70,25 @@ std::nullopt_t SkipPicture(const Record& record, const absl::Status& fault, cons
   return context.Skip(record, "unreadable pictures", fault.message());
 }
 
-absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const SampleSpec& spec,
+absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const ReadPlan& plan,
                                                    const DataContext& context, std::optional<uint64_t> seed,
                                                    const TensorMap& batch, int64_t row) {
   if (record.load) {
     ASSIGN_OR_RETURN(const std::optional<Record> loaded, record.load());
     if (!loaded) return std::nullopt;
-    return FillRow(*loaded, spec, context, seed, batch, row);
+    return FillRow(*loaded, plan, context, seed, batch, row);
   }
   SampleFacts facts = {.key = record.key, .caption = ChooseCaption(record, context.config.captions(), seed)};
-  if (spec.reads_pictures()) {
-    if (const absl::Status filled = FillPictures(record, spec, context.config, seed, batch, row, facts); !filled.ok())
+  if (plan.reads_pictures()) {
+    if (const absl::Status filled = FillPictures(record, plan, context.config, seed, batch, row, facts); !filled.ok())
       return SkipPicture(record, filled, context);
   }
   if (batch.contains(keys::kCaption))
     std::ranges::copy(CutText(facts.caption, kCaptionBytes - 1), RowOf<int8_t>(batch, keys::kCaption, row));
-  if (spec.always_tokens)
-    facts.caption_cut = !spec.tokenizer->Encode(
-        facts.caption, {RowOf<int64_t>(batch, keys::kTokens, row), static_cast<size_t>(spec.context_length)});
-  FillEmbeddings(record, spec, batch, row);
+  if (plan.always_tokens)
+    facts.caption_cut = !plan.tokenizer->Encode(
+        facts.caption, {RowOf<int64_t>(batch, keys::kTokens, row), static_cast<size_t>(plan.context_length)});
+  FillEmbeddings(record, plan, batch, row);
   return facts;
 }
 

@@ -12,7 +12,7 @@
 
 namespace dalle2 {
 
-TensorMap EmptyBatch(int64_t samples, const SampleSpec& spec, const DataConfig& config);
+TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const DataConfig& config);
 
 // What went into a row.
 struct SampleFacts {
@@ -25,11 +25,11 @@ struct SampleFacts {
 };
 
 // Gives nothing, and notes why, if the sample has to be skipped. With a seed it applies the config's augmentation.
-absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const SampleSpec& spec,
+absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const ReadPlan& plan,
                                                    const DataContext& context, std::optional<uint64_t> seed,
                                                    const TensorMap& batch, int64_t row);
 
-// Notes why the picture of `record` could not be opened or decoded.
+// Notes why the image of `record` could not be opened or decoded.
 std::nullopt_t SkipPicture(const Record& record, const absl::Status& fault, const DataContext& context);
 
 }  // namespace dalle2

@@ -22,13 +22,14 @@ absl::Status ScanRecords(const Layout& layout, const Shard& shard, int64_t most,
   return absl::OkStatus();
 }
 
-absl::StatusOr<Scanned> Decode(const std::vector<Record>& records, const SampleSpec& spec, const DataContext& context,
+absl::StatusOr<Scanned> Decode(const std::vector<Record>& records, const ReadPlan& plan, const DataContext& context,
                                std::optional<uint64_t> seed, int threads) {
-  Scanned scanned = {.batch = EmptyBatch(std::ssize(records), spec, context.config)};
+  Scanned scanned = {.batch = EmptyBatch(std::ssize(records), plan, context.config)};
   std::vector<std::optional<SampleFacts>> facts(records.size());
   RETURN_IF_ERROR(ForEachInParallel(std::ssize(records), threads, [&](int64_t i) -> absl::Status {
     UseOneComputeThread();
-    ASSIGN_OR_RETURN(facts[i], FillRow(records[i], spec, context, seed ? std::optional(Hash(*seed, i)) : std::nullopt, scanned.batch, i));
+    const auto row_seed = seed ? std::optional(Hash(*seed, i)) : std::nullopt;
+ASSIGN_OR_RETURN(facts[i], FillRow(records[i], plan, context, row_seed, scanned.batch, i));
     return absl::OkStatus();
   }));
   std::vector<int64_t> usable;

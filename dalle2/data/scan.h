@@ -20,7 +20,7 @@ absl::Status ScanRecords(const Layout& layout, const Shard& shard, int64_t most,
                          const std::function<absl::Status(const std::vector<Record>&)>& visit);
 
 // The usable ones of `records`, decoded on `threads`. With a seed they are augmented.
-absl::StatusOr<Scanned> Decode(const std::vector<Record>& records, const SampleSpec& spec, const DataContext& context,
+absl::StatusOr<Scanned> Decode(const std::vector<Record>& records, const ReadPlan& plan, const DataContext& context,
                                std::optional<uint64_t> seed, int threads);
 
 }  // namespace dalle2

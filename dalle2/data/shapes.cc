@@ -16,7 +16,7 @@ namespace {
 
 struct Size {
   const char* name;
-  double radius;  // The picture's side is 1.
+  double radius;  // The image's side is 1.
 };
 struct Colour {
   const char* name;

@@ -34,7 +34,7 @@ struct Reading {
   int rank = 0;
   int ranks = 1;
   int threads = 1;
-  // Training reads in the seed's order and augments. Otherwise the order is fixed and pictures are not augmented.
+  // Training reads in the seed's order and augments. Otherwise the order is fixed and images are not augmented.
   bool training = true;
   // If not 0, the first `exactly` samples are all different, at the price that every rank reads all their bytes.
   int64_t exactly = 0;

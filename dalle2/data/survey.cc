@@ -60,7 +60,8 @@ absl::StatusOr<Survey> SurveyData(const Collection& collection, int threads) {
       RETURN_IF_ERROR(ForEachInParallel(std::ssize(shards), threads, [&](int64_t i) {
         return ScanRecords(*layout, shards[i], 32 * each, [&](const std::vector<Record>& records) -> absl::Status {
           const auto seed = split == Split::kTrain ? std::optional(shards[i].id) : std::nullopt;
-          ASSIGN_OR_RETURN(const Scanned scanned, Decode(records, layout->spec(), *collection.context, seed, each));
+          const ReadPlan& plan = layout->read_plan();
+ASSIGN_OR_RETURN(const Scanned scanned, Decode(records, plan, *collection.context, seed, each));
           const absl::MutexLock lock(mutex);
           Count(scanned, name, survey);
           return absl::OkStatus();
@@ -83,7 +84,8 @@ absl::Status DumpSamples(const Collection& collection, const Path& folder, int64
       if (written >= end) break;
       const absl::Status status =
           ScanRecords(layout, shard, end - written, [&](const std::vector<Record>& records) -> absl::Status {
-        ASSIGN_OR_RETURN(const Scanned scanned, Decode(records, layout.spec(), *collection.context, Hash(seed, written), 1));
+            const ReadPlan& plan = layout.read_plan();
+ASSIGN_OR_RETURN(const Scanned scanned, Decode(records, plan, *collection.context, Hash(seed, written), 1));
             for (int64_t row = 0; row < std::ssize(scanned.facts) && written < end; ++row, ++written)
               RETURN_IF_ERROR(WriteSample(scanned, row, folder / absl::StrCat(written)));
             return written < end ? absl::OkStatus() : absl::CancelledError();

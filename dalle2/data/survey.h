@@ -15,7 +15,7 @@ struct Survey {
   int64_t captions_cut = 0;  // To the tokenizer's context.
   std::map<std::string, int64_t> by_split;
   std::map<std::string, int64_t> formats;
-  std::map<int, int64_t> shorter_sides;  // Pictures of each.
+  std::map<int, int64_t> shorter_sides;  // Images of each.
   double seconds = 0;
 };
 

@@ -21,7 +21,7 @@ at::Tensor View(const uint8_t* pixels, int64_t width, int64_t height, int64_t ch
                        {height * width * channels, 1, width * channels, channels}, at::kByte);
 }
 
-// Into a picture that is `width` wide.
+// Into an image that is `width` wide.
 void Copy(const at::Tensor& pixels, uint8_t* out, int64_t width) {
   const at::Tensor dense = pixels.contiguous(at::MemoryFormat::ChannelsLast);
   const int64_t row = dense.size(3) * dense.size(1);

@@ -1,4 +1,4 @@
-// From an encoded picture to the squares that models see.
+// From an encoded image to the squares that models see.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int
 // Writes [size, size, 3] as CLIP's own preprocessing would: a bicubic resize of the shorter side, and then the centre.
 absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out);
 
-// The whole picture, with its shorter side shrunk to `side` if it is longer.
+// The whole image, with its shorter side shrunk to `side` if it is longer.
 absl::StatusOr<Image> ShrinkPicture(const EncodedImage& image, int side);
 
 }  // namespace dalle2

@@ -6,7 +6,7 @@
 namespace dalle2 {
 
 struct DiffusionExample {
-  at::Tensor x0;  // Pictures are in [-1, 1].
+  at::Tensor x0;  // Images are in [-1, 1].
   at::Tensor t;
   at::Tensor noise;
   at::Tensor noisy;

@@ -114,7 +114,7 @@ absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice)
     status =
         BadInput("this rank and rank ", first, " have the same GPU on ", HostName(), ". Start one rank for each GPU.");
   }
-  return Agree(group, status);
+  return AllReduceStatus(group, status);
 }
 
 absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
@@ -124,10 +124,10 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   Job job;
   ASSIGN_OR_RETURN(job.group, Connect(world, std::chrono::seconds(config.parallel().timeout_s())));
   const absl::StatusOr<DeviceChoice> choice = ChooseDevice(config.train().device(), world.local_rank, host);
-  RETURN_IF_ERROR(Agree(*job.group, choice.status()));
+  RETURN_IF_ERROR(AllReduceStatus(*job.group, choice.status()));
   RETURN_IF_ERROR(CheckDevicesDiffer(*job.group, *choice));
   const absl::StatusOr<at::ScalarType> precision = ChoosePrecision(config.train().precision(), choice->gpu);
-  RETURN_IF_ERROR(Agree(*job.group, precision.status()));
+  RETURN_IF_ERROR(AllReduceStatus(*job.group, precision.status()));
   const char* precision_name = *precision == at::kFloat ? "fp32" : *precision == at::kHalf ? "fp16" : "bf16";
   // Only fp16 scales its loss, so a mix of precisions would add up gradients of different scales.
   const std::string first_precision = job.group->AllGather(precision_name)[0];
@@ -136,8 +136,8 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
     same_precision = BadInput("it would compute in ", precision_name, ", and rank 0 in ", first_precision,
                               ". Give all ranks one train.precision. With GPUs of several kinds, it cannot be amp.");
   }
-  RETURN_IF_ERROR(Agree(*job.group, same_precision));
-  RETURN_IF_ERROR(Agree(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
+  RETURN_IF_ERROR(AllReduceStatus(*job.group, same_precision));
+  RETURN_IF_ERROR(AllReduceStatus(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
   const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
 
   if (choice->gpu) ChooseGpuKernels(config.train());

@@ -117,7 +117,7 @@ class UnitEmbedder {
         request_(request),
         job_(job),
         context_(*data.collection.context),
-        columns_(ColumnsOf(data.encoders, unit.layout->spec(), request, context_.config.image_size())) {}
+        columns_(ColumnsOf(data.encoders, unit.layout->read_plan(), request, context_.config.image_size())) {}
 
   Path LastFile() const { return PathOf(columns_.back().kind); }
 
@@ -135,7 +135,7 @@ class UnitEmbedder {
           if (request_.stop_requested()) return absl::CancelledError();
           const absl::StatusOr<Scanned> ready = decoding.valid() ? decoding.get() : Scanned();
           decoding = std::async(std::launch::async, [this, records] {
-            return Decode(records, unit_.layout->spec(), context_, std::nullopt, job_.data_threads);
+            return Decode(records, unit_.layout->read_plan(), context_, std::nullopt, job_.data_threads);
           });
           return Encode(ready);
         }));
@@ -201,7 +201,7 @@ EmbedRecord RecordOf(const OpenedData& data, const std::vector<Unit>& units, con
   record.mutable_frozen()->Assign(data.frozen.begin(), data.frozen.end());
   uint64_t hash = Hash(0, absl::StrCat(request.ordered, request.text_encodings, config.index_width(),
                                        config.picture_extension(), PrintText(config.captions())));
-  if (data.encoders.t5 != nullptr) hash = Hash(hash, units[0].layout->spec().context_length);
+  if (data.encoders.t5 != nullptr) hash = Hash(hash, units[0].layout->read_plan().context_length);
   if (data.encoders.vae != nullptr) hash = Hash(Hash(hash, config.image_size()), config.fit());
   for (const FrozenModel& model : data.frozen) hash = Hash(hash, model.fingerprint());
   // Ordered files are numbered as their shards are, so more shards may come later.
@@ -215,7 +215,7 @@ EmbedRecord RecordOf(const OpenedData& data, const std::vector<Unit>& units, con
 absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, const Job& job) {
   Communicator& group = *job.group;
   RETURN_IF_ERROR(OnRankZero(group, [&] { return PrepareData(config, request.folder); }));
-  SampleSpec spec;  // A VAE takes pictures.
+  SampleSpec spec;  // A VAE takes images.
   if (request.encoder.vae().empty()) {
     spec = {.channels = 0,
             .optional_captions = true,
@@ -226,9 +226,9 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
   Config data_only;
   *data_only.mutable_data() = config.data();
   const absl::StatusOr<OpenedData> data = OpenData(*MakeFamily(data_only), request.encoder, spec, request.folder);
-  RETURN_IF_ERROR(Agree(group, data.status()));
+  RETURN_IF_ERROR(AllReduceStatus(group, data.status()));
   const absl::StatusOr<std::vector<Unit>> units = UnitsOf(data->collection, request.ordered);
-  RETURN_IF_ERROR(Agree(group, units.status()));
+  RETURN_IF_ERROR(AllReduceStatus(group, units.status()));
   std::optional<File> lock;
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     RETURN_IF_ERROR(data->collection.Check());

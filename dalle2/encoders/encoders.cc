@@ -7,16 +7,17 @@
 namespace dalle2 {
 namespace {
 
-absl::Status LoadTokenizer(const std::string& file, SampleSpec& spec, Encoders& encoders) {
+absl::Status LoadTokenizer(const std::string& file, Encoders& encoders) {
   if (!file.empty()) {
     const absl::StatusOr<std::string> text = ReadFile(IsFolder(file) ? Path(file) / "tokenizer.json" : Path(file));
     RETURN_IF_ERROR(At("encoder.tokenizer", text.status()));
     absl::StatusOr<std::unique_ptr<Tokenizer>> own = MakeBpeTokenizer(*text);
     RETURN_IF_ERROR(At("encoder.tokenizer: " + file, own.status()));
     encoders.tokenizer = *std::move(own);
-    spec.tokenizer = encoders.tokenizer.get();
+    encoders.spec.tokenizer = encoders.tokenizer.get();
   }
-  encoders.identity.push_back(Identity("tokenizer", file.empty() ? "OpenAI's" : file, spec.tokenizer->fingerprint()));
+  encoders.identity.push_back(
+      Identity("tokenizer", file.empty() ? "OpenAI's" : file, encoders.spec.tokenizer->fingerprint()));
   return absl::OkStatus();
 }
 
@@ -29,26 +30,26 @@ std::vector<std::string> EncoderNames(const EncoderConfig& encoder) {
 }
 
 absl::StatusOr<Encoders> Encoders::Load(const Family& family, const EncoderConfig& encoder, const Path& run_folder,
-                                        SampleSpec& spec) {
-  Encoders all;
+                                        const SampleSpec& wanted) {
+  Encoders all = {.spec = wanted};
   if (!encoder.clip().empty()) {
     ASSIGN_OR_RETURN(all.clip, FrozenClip::Load(encoder, run_folder));
-    RETURN_IF_ERROR(all.clip->ConfigureInputs(spec));
+    ASSIGN_OR_RETURN(all.spec, all.clip->WithOwnInputs(wanted));
     all.identity = all.clip->identity();
   } else if (!encoder.t5().empty()) {
     ASSIGN_OR_RETURN(all.t5, FrozenT5::Load(encoder));
-    RETURN_IF_ERROR(all.t5->ConfigureInputs(spec));
+    ASSIGN_OR_RETURN(all.spec, all.t5->WithOwnInputs(wanted));
     all.identity = all.t5->identity();
-  } else if (family.Inputs().tokenizer && spec.tokenizer != nullptr) {
-    RETURN_IF_ERROR(LoadTokenizer(encoder.tokenizer(), spec, all));
-    RETURN_IF_ERROR(family.CheckTokenizer(*spec.tokenizer));
-  } else if (spec.tokenizer != nullptr) {
-    all.identity = {Identity("tokenizer", "OpenAI's", spec.tokenizer->fingerprint())};
+  } else if (family.Inputs().tokenizer && all.spec.tokenizer != nullptr) {
+    RETURN_IF_ERROR(LoadTokenizer(encoder.tokenizer(), all));
+    RETURN_IF_ERROR(family.CheckTokenizer(*all.spec.tokenizer));
+  } else if (all.spec.tokenizer != nullptr) {
+    all.identity = {Identity("tokenizer", "OpenAI's", all.spec.tokenizer->fingerprint())};
   }
   if (encoder.vae().empty()) return all;
   ASSIGN_OR_RETURN(all.vae, FrozenVae::Load(encoder.vae(), run_folder));
   RETURN_IF_ERROR(all.vae->CheckFits(family));
-  spec.channels = static_cast<int>(all.vae->shape().channels);
+  all.spec.channels = static_cast<int>(all.vae->shape().channels);
   all.identity.push_back(all.vae->identity());
   return all;
 }

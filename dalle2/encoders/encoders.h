@@ -17,10 +17,9 @@ namespace dalle2 {
 std::vector<std::string> EncoderNames(const EncoderConfig& encoder);
 
 struct Encoders {
-  // Loads all that `encoder` names, and tells `spec` what they take. It is an error if they do not fit the family's
-  // model.
+  // Loads all that `encoder` names, for a model that wants `wanted`. It is an error if they do not fit that model.
   static absl::StatusOr<Encoders> Load(const Family& family, const EncoderConfig& encoder, const Path& run_folder,
-                                       SampleSpec& spec);
+                                       const SampleSpec& wanted);
 
   // Replaces what the loader gave for them by what the family's model reads.
   TensorMap Encode(const Family& family, TensorMap batch, const Executor::Options& options) const;
@@ -32,6 +31,7 @@ struct Encoders {
   std::shared_ptr<const FrozenVae> vae;
   std::shared_ptr<const Tokenizer> tokenizer;  // If encoder.tokenizer names one.
   std::vector<FrozenModel> identity;
+  SampleSpec spec;  // What the model wants, with the inputs that these encoders take.
 };
 
 }  // namespace dalle2

@@ -103,7 +103,7 @@ absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const Encoder
   return clip;
 }
 
-absl::Status FrozenClip::ConfigureInputs(SampleSpec& spec) const {
+absl::StatusOr<SampleSpec> FrozenClip::WithOwnInputs(SampleSpec spec) const {
   spec.clip_image_size = image_size_;
   spec.context_length = config_.text().context_length();
   spec.tokenizer = tokenizer_;
@@ -117,7 +117,7 @@ absl::Status FrozenClip::ConfigureInputs(SampleSpec& spec) const {
                     spec.text_encoding_dim,
                     ". Set decoder.unet.text_embed_dim to that, or prior.condition_on_text_encodings=false.");
   }
-  return absl::OkStatus();
+  return spec;
 }
 
 at::Tensor FrozenClip::Similarity(const at::Tensor& pictures, const at::Tensor& tokens,

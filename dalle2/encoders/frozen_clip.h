@@ -29,14 +29,14 @@ class FrozenClip {
   // Under OpenCLIP's names.
   const TensorMap& weights() const { return weights_; }
 
-  // Tells `spec` what this CLIP takes. It is an error if it gives other lengths than `spec` wants.
-  absl::Status ConfigureInputs(SampleSpec& spec) const;
+  // Returns `spec` with this CLIP's tokenizer and image size. It fails if `spec` asks for embeddings of another length.
+  absl::StatusOr<SampleSpec> WithOwnInputs(SampleSpec spec) const;
 
   // Replaces `clip_image` by `image_embed`, and `tokens` by `text_embed` and `text_encodings`. A tower moves to the
   // device and takes its precision when it is first used, so all calls must have the same options.
   TensorMap Encode(TensorMap batch, const Executor::Options& options) const;
 
-  // The cosine of each square picture, in [0, 1], and its caption.
+  // The cosine of each square image, in [0, 1], and its caption.
   at::Tensor Similarity(const at::Tensor& pictures, const at::Tensor& tokens, const Executor::Options& options) const;
 
  private:

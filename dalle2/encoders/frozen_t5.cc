@@ -96,9 +96,9 @@ absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConf
   return t5;
 }
 
-absl::Status FrozenT5::ConfigureInputs(SampleSpec& spec) const {
+absl::StatusOr<SampleSpec> FrozenT5::WithOwnInputs(SampleSpec spec) const {
   spec.tokenizer = tokenizer_.get();
-  if (spec.text_encoding_dim == 0 || spec.text_encoding_dim == dim_) return absl::OkStatus();
+  if (spec.text_encoding_dim == 0 || spec.text_encoding_dim == dim_) return spec;
   return BadInput("encoder.t5's encodings have length ", dim_, ", and the model takes ", spec.text_encoding_dim,
                   ". Set imagen.unet.text_embed_dim=", dim_, ".");
 }

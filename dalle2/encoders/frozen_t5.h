@@ -23,8 +23,8 @@ class FrozenT5 {
   const std::vector<FrozenModel>& identity() const { return identity_; }
   int64_t dim() const { return dim_; }
 
-  // Gives `spec` the tokenizer. It is an error if the encodings have another length than `spec` wants.
-  absl::Status ConfigureInputs(SampleSpec& spec) const;
+  // Returns `spec` with this T5's tokenizer. It fails if `spec` asks for encodings of another length.
+  absl::StatusOr<SampleSpec> WithOwnInputs(SampleSpec spec) const;
 
   // Replaces `tokens` by `text_encodings`, which are only as many as the longest of `token_counts`. T5 overflows in
   // fp16, and then runs in fp32.

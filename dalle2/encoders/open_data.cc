@@ -14,14 +14,14 @@ absl::Status PrepareData(const Config& config, const Path& run_folder) {
              : absl::OkStatus();
 }
 
-absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, SampleSpec spec,
+absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, const SampleSpec& spec,
                                     const Path& run_folder) {
   OpenedData opened;
   ASSIGN_OR_RETURN(opened.encoders, Encoders::Load(family, encoder, run_folder, spec));
   opened.frozen = opened.encoders.identity;
   DataConfig data = family.config().data();
   if (IsBuiltInData(data.url())) data.set_url(run_folder / "data");
-  ASSIGN_OR_RETURN(opened.collection, Collection::Open(data, spec));
+  ASSIGN_OR_RETURN(opened.collection, Collection::Open(data, opened.encoders.spec));
   for (const std::unique_ptr<Layout>& layout : opened.collection.layouts) {
     const bool has_tokens = std::ranges::count(layout->Frozen(), "VAE", &FrozenModel::kind) > 0;
     if (const bool wants_tokens = spec.embed_is_tokens && spec.image_embed_dim > 0; has_tokens != wants_tokens) {

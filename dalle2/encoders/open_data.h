@@ -22,7 +22,7 @@ struct OpenedData {
   std::vector<FrozenModel> frozen;  // Those, and the makers of what is stored.
 };
 
-absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, SampleSpec spec,
+absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, const SampleSpec& spec,
                                     const Path& run_folder);
 
 }  // namespace dalle2

@@ -52,13 +52,13 @@ absl::Status ScanAll(const Collection& collection, const std::function<absl::Sta
   return absl::OkStatus();
 }
 
-// Visits up to `most` pictures in batches, and returns how many. One that `sample` wrote has its prompt for a caption.
+// Visits up to `most` images in batches, and returns how many. One that `sample` wrote has its prompt for a caption.
 absl::StatusOr<int64_t> VisitPictures(const Collection& collection, int64_t most, const Job& job,
                                       const std::function<void(const Scanned&)>& visit) {
   int64_t count = 0;
   std::vector<Record> records;
   const auto flush = [&]() -> absl::Status {
-    ASSIGN_OR_RETURN(const Scanned scanned, Decode(std::exchange(records, {}), collection.layouts[0]->spec(),
+    ASSIGN_OR_RETURN(const Scanned scanned, Decode(std::exchange(records, {}), collection.layouts[0]->read_plan(),
                                                    *collection.context, std::nullopt, job.data_threads));
     if (!scanned.facts.empty()) visit(scanned);
     count += std::ssize(scanned.facts);
@@ -74,7 +74,7 @@ absl::StatusOr<int64_t> VisitPictures(const Collection& collection, int64_t most
   if (const std::string skipped = collection.context->skipped.Summary(); !skipped.empty() && job.group->rank() == 0)
     LOG(WARNING) << "Skipped " << skipped << ".";
   if (count == 0)
-    return BadInput(WithoutCredentials(collection.context->config.url()), " has no picture that can be read.");
+    return BadInput(WithoutCredentials(collection.context->config.url()), " has no image that can be read.");
   return count;
 }
 
@@ -87,11 +87,11 @@ absl::StatusOr<int> SizeOfFirst(const std::string& url, DataConfig data) {
       size = std::min(image->width(), image->height());
     return size > 0;
   }));
-  if (size == 0) return BadInput("--generated has no picture that can be read.");
+  if (size == 0) return BadInput("--generated has no image that can be read.");
   return size;
 }
 
-// What a real picture and a generated one are paired by: the key, less a picture's extension.
+// What a real image and a generated one are paired by: the key, less an image's extension.
 std::string Stem(const std::string& key) {
   const std::string extension = absl::AsciiStrToLower(Path(key).extension().string());
   return std::set<std::string>{".png", ".jpg", ".jpeg", ".webp", ".bmp"}.contains(extension)
@@ -154,17 +154,17 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
   config.mutable_ema()->set_enabled(false);
   config.clear_stopping();
   config.clear_checkpoint();
-  RETURN_IF_ERROR(SettleConfig(config, std::nullopt, group.size(), checkpoint));
+  RETURN_IF_ERROR(ResolveAndCheckConfig(config, std::nullopt, group.size(), checkpoint));
   ASSIGN_OR_RETURN(const Task task, MakeTask(config, job.device));
   const Path folder = RunFolderOf(checkpoint);
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(folder); }));
   absl::StatusOr<TrainingData> training_data = task.open_data(folder);
-  RETURN_IF_ERROR(Agree(group, training_data.status()));
+  RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(checkpoint));
   RETURN_IF_ERROR(MergeFrozen(FrozenOf(reader.manifest()), "the checkpoint was trained with", "the config now has",
                               training_data->frozen));
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper, Stepper::Create(task, job, training_data->encode, folder));
-  RETURN_IF_ERROR(Agree(group, stepper->Initialize([&](const Pieces& weights) -> absl::Status {
+  RETURN_IF_ERROR(AllReduceStatus(group, stepper->Initialize([&](const Pieces& weights) -> absl::Status {
     ASSIGN_OR_RETURN(averaged, reader.ReadWeightPieces(weights, averaged));
     return absl::OkStatus();
   })));
@@ -172,7 +172,7 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
   Evaluator evaluator(task, job, *training_data, *stepper, [] { return false; });
   Metrics metrics = {{"step", reader.manifest().step()}};
   RETURN_IF_ERROR(evaluator.AddLosses(Split::kVal, metrics));
-  if (!ScoresOf(config.evaluate()).empty()) RETURN_IF_ERROR(evaluator.AddScores(metrics));
+  if (!ConfiguredScores(config.evaluate()).empty()) RETURN_IF_ERROR(evaluator.AddScores(metrics));
   return metrics;
 }
 
@@ -184,7 +184,7 @@ absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, const Config& config, 
   ASSIGN_OR_RETURN(const std::unique_ptr<Dataset> data, MakeDataset(std::move(opened.collection), 0));
   ASSIGN_OR_RETURN(const Dataset::Count count, data->CountSamples(Split::kVal, config.evaluate().samples()));
   if (count.samples == 0)
-    return BadInput("the data has no validation split, whose captions would be drawn. Set data.splits.val.");
+    return BadInput("the data has no validation split, whose captions would be the prompts. Set data.splits.val.");
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data->Open({.split = Split::kVal,
                                                                      .global_batch = count.samples,
                                                                      .threads = job.data_threads,
@@ -196,7 +196,7 @@ absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, const Config& config, 
                                      .averaged = averaged,
                                      .encoder = config.encoder()};
   if (std::ranges::count(request.prompts, "") == count.samples)
-    return BadInput("the stages draw from captions, and the data has none. Give --checkpoint one stage.");
+    return BadInput("the stages sample from captions, and the data has none. Give --checkpoint one stage.");
   ASSIGN_OR_RETURN(const GenerationInputs inputs, GenerationInputs::Read(request, cascade));
   ScoreSheet sheet(config.evaluate(), extractor, *job.group, job.device,
                    absl::StrCat(config.data().url(), config.data().image_size(), " ", count.samples));

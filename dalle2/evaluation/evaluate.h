@@ -1,4 +1,4 @@
-// What `evaluate` scores: a checkpoint, stages that draw together, or pictures that are drawn already. The results are
+// What `evaluate` scores: a checkpoint, stages that draw together, or images that are drawn already. The results are
 // on rank 0.
 #pragma once
 
@@ -17,7 +17,7 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
 // Draws for the captions of the validation split that `config` has, which is that of the last stage.
 absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, const Config& config, bool averaged, const Job& job);
 
-// Both are read as data.url is. Without data.image_size, they get the size of the first generated picture.
+// Both are read as data.url is. Without data.image_size, they get the size of the first generated image.
 absl::StatusOr<Metrics> EvaluateImages(const std::string& real, const std::string& generated, Config config,
                                        const Job& job);
 

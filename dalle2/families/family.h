@@ -26,7 +26,7 @@ struct ModelInputs {
   bool t5 = false;
   bool vae = false;
   bool tokenizer = false;
-  int64_t t5_tokens = 256;  // The length at which `embed` stores T5's encodings for it.
+  int t5_tokens = 256;  // The length at which `embed` stores T5's encodings for it.
 };
 
 // What a model's checkpoint is to `sample`, which runs checkpoints as the stages of a cascade.

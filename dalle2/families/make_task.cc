@@ -22,12 +22,13 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
     return BadInput("parallel.pipeline_stages is ", config.parallel().pipeline_stages(), ", and the network has only ",
                     blocks, " blocks. Lower it.");
   }
-  if (!task.generate && !ScoresOf(config.evaluate()).empty())
+  if (!task.generate && !ConfiguredScores(config.evaluate()).empty())
     return BadInput(
-        "this model draws no pictures for the evaluate section to score. Leave that out, or in a recipe give it to the "
-        "stages that draw.");
+        "this model generates no images for the evaluate section to score. Leave that out, or in a recipe give it to "
+        "the "
+        "stages that do.");
   RETURN_IF_ERROR(CheckEvaluateConfig(config.evaluate(), config.data().image_size()));
-  RETURN_IF_ERROR(Monitor::Create(task).status());
+  RETURN_IF_ERROR(PlateauMonitor::Create(task).status());
   task.remake = [config](at::Device other) { return MakeTask(config, other).value(); };
   return task;
 }

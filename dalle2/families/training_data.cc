@@ -29,10 +29,10 @@ absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family
                                     {"tokenizer", named.has_tokenizer() && !encoders.tokenizer}})
     LOG_IF(WARNING, unused && !is_autoencoder) << "encoder." << key << " has no effect on this model.";
   training_data.decode = [family, encoders](const at::Tensor& drawn) { return encoders.Decode(*family, drawn); };
-  const SampleSpec& given = opened.collection.layouts[0]->spec();
+  const ReadPlan& given = opened.collection.layouts[0]->read_plan();
   if ((encoders.clip != nullptr || encoders.t5 != nullptr) && (given.always_clip_image || given.always_tokens)) {
     LOG(INFO) << (encoders.t5 == nullptr ? "CLIP" : "T5") << " encodes the "
-              << (given.always_clip_image ? "pictures " : "")
+              << (given.always_clip_image ? "images " : "")
               << (given.always_clip_image && given.always_tokens ? "and the " : "")
               << (given.always_tokens ? "captions " : "") << "as they are read.";
   }

@@ -21,7 +21,7 @@ class Dinov2 : public Module {
  public:
   explicit Dinov2(const Dinov2Shape& shape);
 
-  // The class token of RGB pictures in [0, 1], which are first resized to 224 pixels.
+  // The class token of RGB images in [0, 1], which are first resized to 224 pixels.
   at::Tensor Features(const at::Tensor& pictures) const;
 
  private:

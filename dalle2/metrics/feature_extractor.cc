@@ -60,13 +60,13 @@ class Summary {
         std::ranges::all_of(sets, [](const at::Tensor& rows) { return rows.isfinite().all().item<bool>(); });
     if (count < least || !finite) {
       warnings_.push_back(absl::StrCat(name, " has no value, as ",
-                                       finite ? absl::StrCat("there are only ", count, " pictures for it.")
+                                       finite ? absl::StrCat("there are only ", count, " images for it.")
                                               : "its network's outputs are not finite."));
       scores.emplace_back(name, NAN);
       return false;
     }
     if (count < sound) {
-      warnings_.push_back(absl::StrCat(name, " is taken on ", count, " pictures, which is too few: it wants at least ",
+      warnings_.push_back(absl::StrCat(name, " is taken on ", count, " images, which is too few: it wants at least ",
                                        WithCommas(sound),
                                        ". Compare it only with values from as many, or raise evaluate.samples."));
     }
@@ -79,7 +79,7 @@ class Summary {
 
 }  // namespace
 
-std::map<std::string, bool> ScoresOf(const EvaluateConfig& config) {
+std::map<std::string, bool> ConfiguredScores(const EvaluateConfig& config) {
   std::map<std::string, bool> scores;
   if (config.has_fid()) scores["fid"] = false;
   if (config.has_kid()) scores["kid"] = false;
@@ -104,8 +104,8 @@ absl::Status CheckEvaluateConfig(const EvaluateConfig& config, int64_t image_siz
       return BadInput("evaluate: Inception has no feature of ", layer, ". Give 64, 192, 768 or 2048.");
   }
   if (const int64_t least = Lpips::LeastSide(config.lpips().net_type()); config.has_lpips() && image_size < least) {
-    return BadInput("evaluate.lpips.net_type needs pictures of at least ", least, " pixels, and these have ",
-                    image_size, ". vgg takes the smallest, of 16.");
+    return BadInput("evaluate.lpips.net_type needs images of at least ", least, " pixels, and these have ", image_size,
+                    ". vgg takes the smallest, of 16.");
   }
   return absl::OkStatus();
 }

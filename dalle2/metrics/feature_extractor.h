@@ -14,7 +14,7 @@
 namespace dalle2 {
 
 // Their names, each with whether higher is better.
-std::map<std::string, bool> ScoresOf(const EvaluateConfig& config);
+std::map<std::string, bool> ConfiguredScores(const EvaluateConfig& config);
 
 // The layers of Inception that they read.
 std::set<int> InceptionLayers(const EvaluateConfig& config);
@@ -22,7 +22,7 @@ std::set<int> InceptionLayers(const EvaluateConfig& config);
 // The rules of the section that the schema cannot state.
 absl::Status CheckEvaluateConfig(const EvaluateConfig& config, int64_t image_size);
 
-// Each function takes RGB pictures in [0, 1] on the device. It is empty if no score needs it.
+// Each function takes RGB images in [0, 1] on the device. It is empty if no score needs it.
 struct FeatureExtractor {
   // Features: "dinov2", and each of InceptionLayers under its number.
   std::function<TensorMap(const at::Tensor& pictures)> describe;
@@ -31,7 +31,7 @@ struct FeatureExtractor {
   std::function<at::Tensor(const at::Tensor& drawn, const std::vector<std::string>& captions)> cosine;
 };
 
-// What the extractor found, with a row for each picture.
+// What the extractor found, with a row for each image.
 struct Findings {
   TensorMap real;
   TensorMap drawn;
@@ -39,7 +39,7 @@ struct Findings {
   at::Tensor cosines;
 };
 
-// A score that there are too few pictures for is NaN. Adds to `warnings` where there are too few to trust it.
+// A score that there are too few images for is NaN. Adds to `warnings` where there are too few to trust it.
 std::vector<std::pair<std::string, double>> Summarize(const EvaluateConfig& config, const Findings& findings,
                                                       std::vector<std::string>& warnings);
 

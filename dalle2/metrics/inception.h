@@ -20,7 +20,7 @@ class Inception : public Module {
 
   Inception();
 
-  // Of RGB pictures in [0, 1], of any size, up to the deepest of `layers`.
+  // Of RGB images in [0, 1], of any size, up to the deepest of `layers`.
   std::map<int, at::Tensor> Features(const at::Tensor& pictures, const std::set<int>& layers) const;
 
  private:

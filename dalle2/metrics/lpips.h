@@ -16,10 +16,10 @@ class Lpips : public Module {
  public:
   explicit Lpips(EvaluateConfig::Lpips::Net net);
 
-  // A smaller picture vanishes in the network's poolings.
+  // A smaller image vanishes in the network's poolings.
   static int64_t LeastSide(EvaluateConfig::Lpips::Net net);
 
-  // [batch], for RGB pictures in [0, 1].
+  // [batch], for RGB images in [0, 1].
   at::Tensor Distance(const at::Tensor& a, const at::Tensor& b) const;
 
  private:

@@ -90,7 +90,7 @@ TEST(MetricsTest, Dinov2MatchesTransformers) {
 TEST(MetricsTest, TooFewPicturesAreWarnedOf) {
   EvaluateConfig config;
   config.mutable_fd_dinov2();
-  for (const auto& [rows, warning] : {std::pair{1, "only 1 pictures"}, {4, "wants at least 5"}, {5, ""}}) {
+  for (const auto& [rows, warning] : {std::pair{1, "only 1 images"}, {4, "wants at least 5"}, {5, ""}}) {
     std::vector<std::string> warnings;
     const auto scores = Summarize(
         config, {.real = {{"dinov2", Pattern("a", {9, 4})}}, .drawn = {{"dinov2", Pattern("b", {rows, 4})}}}, warnings);

@@ -1,4 +1,4 @@
-// From the features of sets of pictures, [pictures, width], to one number. All of it is in double precision.
+// From the features of sets of images, [images, width], to one number. All of it is in double precision.
 #pragma once
 
 #include "dalle2/base/torch.h"

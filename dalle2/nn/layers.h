@@ -104,7 +104,7 @@ at::Tensor Sinusoid(const at::Tensor& position, int64_t dim);
 // Turns each pair of neighbours among the first dimensions of `x` by an angle. `cos` and `sin` have one for each pair.
 at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
-// Pictures in [0, 1] with three channels. Transparency is laid on white.
+// Images in [0, 1] with three channels. Transparency is laid on white.
 at::Tensor AsRgb(const at::Tensor& pictures);
 
 // Of the angle between vectors along the last dimension.

@@ -41,7 +41,8 @@ void AdamW::Update(const std::vector<Slice>& slices, double lr, const Decision& 
     if (weights.empty()) continue;
     at::_fused_adamw_(weights, gradients, first, second, {}, Tensors(weights.size(), decision.updates), lr,
                       config_.beta1(), config_.beta2(), decays ? config_.weight_decay() : 0, config_.eps(),
-                      /*amsgrad=*/false, /*maximize=*/false, decision.divisor, decision.skipped);
+                      /*amsgrad=*/false, /*maximize=*/false, /*grad_scale=*/decision.divisor,
+                      /*found_inf=*/decision.skipped);
   }
 }
 

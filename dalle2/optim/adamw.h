@@ -25,10 +25,10 @@ class AdamW {
   struct Decision {
     at::Tensor grad_norm;  // Before clipping.
     at::Tensor skipped;    // 1 or 0, as a float.
-    at::Tensor divisor;    // Of the gradients.
-    at::Tensor updates;
+    at::Tensor divisor;    // The loss scale times the clipping factor.
+    at::Tensor updates;    // How many steps were not skipped.
 
-    // One copy, which waits for the device.
+    // Copies all four to the host in one transfer, which waits for the device.
     Decision OnHost() const {
       const at::Tensor all = at::stack({grad_norm, skipped, divisor, updates}).cpu();
       return {all[0], all[1], all[2], all[3]};

@@ -77,7 +77,7 @@ void SuggestLayout(const GpuMemoryEstimator& estimator, const ParallelConfig& gi
 
 absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, int ranks, double device_gib) {
   ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
-  RETURN_IF_ERROR(SettleConfig(task.config, std::nullopt, ranks, ""));
+  RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, std::nullopt, ranks, ""));
   const Config& config = task.config;
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   const int64_t parameters = task.network.ParameterCount();

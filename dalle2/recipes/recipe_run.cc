@@ -64,7 +64,7 @@ absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recip
       ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
       const Path folder = options.folder / stage.name();
       ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
-      RETURN_IF_ERROR(InStage(stage, SettleConfig(task.config, earlier, job.group->size(), folder)));
+      RETURN_IF_ERROR(InStage(stage, ResolveAndCheckConfig(task.config, earlier, job.group->size(), folder)));
       RETURN_IF_ERROR(InStage(stage, FetchMetricNetworks(stage.config(), folder).status()));
     }
     return WriteRecipe(options.folder, recipe);
@@ -81,12 +81,12 @@ absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recip
   return Ending::kDone;
 }
 
-absl::Status GeneratePrompts(const Recipe& recipe, const Job& job, const Path& folder) {
+absl::Status SampleRecipePrompts(const Recipe& recipe, const Job& job, const Path& folder) {
   if (recipe.prompts().empty()) return absl::OkStatus();
   const GenerationRequest request = {.prompts = {recipe.prompts().begin(), recipe.prompts().end()}};
   ASSIGN_OR_RETURN(Cascade cascade, Cascade::Open(folder));
   if (cascade.decoders.empty())
-    return BadInput("the recipe has prompts, and no decoder that could draw them. Its stages are trained.");
+    return BadInput("the recipe has prompts, and no decoder that could generate their images. Its stages are trained.");
   ASSIGN_OR_RETURN(const GenerationInputs inputs, GenerationInputs::Read(request, cascade));
   ASSIGN_OR_RETURN(ImageOutput each, ImageOutput::Open(folder / "samples/prompts", request));
   ASSIGN_OR_RETURN(ImageOutput grid, ImageOutput::Open(folder / "samples/prompts.png", request));

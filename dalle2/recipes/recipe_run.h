@@ -15,7 +15,7 @@ absl::Status CheckStages(const Recipe& recipe, const std::vector<Recipe::Stage>&
 absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recipe::Stage>& stages, const Job& job,
                                    const RunOptions& options);
 
-// Draws the recipe's prompts, if it has any, into DIR/samples/prompts/N.png and the grid DIR/samples/prompts.png.
-absl::Status GeneratePrompts(const Recipe& recipe, const Job& job, const Path& folder);
+// Samples the recipe's prompts, if it has any, into DIR/samples/prompts/N.png and the grid DIR/samples/prompts.png.
+absl::Status SampleRecipePrompts(const Recipe& recipe, const Job& job, const Path& folder);
 
 }  // namespace dalle2

@@ -67,7 +67,7 @@ absl::StatusOr<Cascade> Cascade::Open(const std::string& list) {
     if (!follows)
       return BadInput(stage->folder.string(), " is of another family than the stages before it. Give those of one.");
     if (const int takes = stage->from_size(); before != nullptr && takes != before->size()) {
-      return BadInput(before->folder.string(), " draws ", before->size(), " pixels, and ", stage->folder.string(),
+      return BadInput(before->folder.string(), " generates ", before->size(), " pixels, and ", stage->folder.string(),
                       takes == 0 ? " is no upsampler" : absl::StrCat(" enlarges ", takes),
                       ". Give stages that follow one another.");
     }
@@ -84,7 +84,7 @@ std::vector<Cascade::Stage*> Cascade::stages() {
   return all;
 }
 
-absl::StatusOr<Encoders> Cascade::LoadTextEncoders(const EncoderConfig& given, SampleSpec& spec) const {
+absl::StatusOr<Encoders> Cascade::LoadTextEncoders(const EncoderConfig& given, const SampleSpec& spec) const {
   ASSIGN_OR_RETURN(const std::vector<FrozenModel> frozen, SharedByAll(*this));
   for (Stage& stage : Users(*this)) {
     *stage.config.mutable_encoder() = Located(stage, given);

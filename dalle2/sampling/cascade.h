@@ -33,9 +33,9 @@ struct Cascade {
   // The prior, then the decoders.
   std::vector<Stage*> stages();
 
-  // The frozen models that the stages were trained with: what reads text and CLIP's pictures for all, and a stage's own
+  // The frozen models that the stages were trained with: what reads text and CLIP's images for all, and a stage's own
   // VAE, if it has one. `given` may say where they are now, and is refused if it names others.
-  absl::StatusOr<Encoders> LoadTextEncoders(const EncoderConfig& given, SampleSpec& spec) const;
+  absl::StatusOr<Encoders> LoadTextEncoders(const EncoderConfig& given, const SampleSpec& spec) const;
   absl::StatusOr<std::shared_ptr<const FrozenVae>> LoadVae(const Stage& stage, const EncoderConfig& given) const;
   // Any CLIP that `given`, the cascade or a stage's config names.
   absl::StatusOr<std::shared_ptr<const FrozenClip>> LoadAnyClip(const EncoderConfig& given) const;

@@ -8,7 +8,7 @@
 namespace dalle2 {
 namespace {
 
-// Pictures that pass through one stage before the next is loaded.
+// Images that pass through one stage before the next is loaded.
 constexpr int64_t kRound = 1024;
 
 absl::StatusOr<Generator> MakeGenerator(const Cascade::Stage& stage, const GenerationRequest& request,
@@ -44,7 +44,7 @@ at::Tensor BestOf(int count, const std::function<at::Tensor(int)>& draw,
   return best;
 }
 
-// Runs one stage on the pictures [first, end). `carried` holds what earlier stages made for them.
+// Runs one stage on the images [first, end). `carried` holds what earlier stages made for them.
 absl::Status RunStage(const Cascade::Stage& stage, const Generator& model, const GenerationRequest& request,
                       const GenerationInputs& inputs, const Job& job, int64_t first, int64_t end,
                       const TensorMap& carried, const ResultSink& sink) {

@@ -1,4 +1,4 @@
-// From prompts to pictures: the prior, the decoder and its upsamplers, with one of them in memory at a time.
+// From prompts to images: the prior, the decoder and its upsamplers, with one of them in memory at a time.
 #pragma once
 
 #include <functional>
@@ -9,11 +9,11 @@
 
 namespace dalle2 {
 
-// Takes the number of the first of some results, and those, on the host: pictures in [0, 1], or a lone prior's
+// Takes the number of the first of some results, and those, on the host: images in [0, 1], or a lone prior's
 // embeddings.
 using ResultSink = std::function<absl::Status(int64_t first, const at::Tensor& results)>;
 
-// Picture i depends on its inputs, the seed and i, and not on the batch that it is drawn in.
+// Image i depends on its inputs, the seed and i, and not on the batch that it is drawn in.
 absl::Status Generate(Cascade& cascade, const GenerationRequest& request, const GenerationInputs& inputs,
                       const Job& job, const ResultSink& sink);
 

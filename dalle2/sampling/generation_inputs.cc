@@ -32,7 +32,7 @@ absl::StatusOr<at::Tensor> ReadRows(std::string_view flag, const Path& path, con
   return rows;
 }
 
-// The picture's centre, [1, channels, size, size] in [0, 1].
+// The image's centre, [1, channels, size, size] in [0, 1].
 absl::StatusOr<at::Tensor> ReadPicture(std::string_view flag, const Path& path, int channels, int size,
                                        bool for_clip = false) {
   if (path.extension() == ".npy" && !for_clip) return ReadRows(flag, path, {channels, size, size});
@@ -76,9 +76,8 @@ absl::Status ChooseStages(const GenerationRequest& request, Cascade& cascade) {
   if (!request.upsample.empty() && cascade.decoders.empty())
     return BadInput("--upsample needs the checkpoint of an upsampler.");
   if (request.upsample.empty() && !has_base && !cascade.decoders.empty()) {
-    return BadInput(
-        cascade.decoders[0].folder.string(),
-        " is an upsampler. Add the stages before it to --checkpoint, or give it a picture with --upsample.");
+    return BadInput(cascade.decoders[0].folder.string(),
+                    " is an upsampler. Add the stages before it to --checkpoint, or give it an image with --upsample.");
   }
   if (cascade.decoders.empty()) {
     if (!cascade.prior || !request.inpaint.empty()) return BadInput("--checkpoint has no decoder. Add one.");
@@ -134,7 +133,7 @@ absl::Status ReadPictures(const GenerationRequest& request, const Cascade& casca
   ASSIGN_OR_RETURN(const at::Tensor mask, ReadPicture("--mask", request.mask, 1, last.data().image_size()));
   rows[keys::kInpaintKeep] = mask < 0.5;
   if (rows[keys::kInpaintKeep].all().item<bool>())
-    return BadInput("--mask is all dark. Make it white where the picture is to be drawn anew.");
+    return BadInput("--mask is all dark. Make it white where the image is to be repainted.");
   return absl::OkStatus();
 }
 
@@ -147,12 +146,12 @@ at::Tensor Tokenized(const std::vector<std::string>& prompts, const Tokenizer& t
   return tokens;
 }
 
-absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& cascade, SampleSpec needs,
+absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& cascade, const SampleSpec& needs,
                               GenerationInputs& inputs) {
   const bool lacks_embed = needs.image_embed_dim > 0 && !cascade.prior && request.image_embeds.empty();
   Path picture = request.variations_of;
   if (!picture.empty() && !lacks_embed) return BadInput("no stage takes the embedding of --image. Leave it out.");
-  // A picture that is worked on can also say what it shows.
+  // An image that is worked on can also say what it shows.
   if (picture.empty() && lacks_embed) picture = request.inpaint.empty() ? request.upsample : request.inpaint;
   if (picture.empty() && lacks_embed) {
     return BadInput("this decoder needs --image_embeds (a .npy whose last dimension is ", needs.image_embed_dim,
@@ -160,16 +159,17 @@ absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& c
   }
   if (!request.prompts.empty() && needs.text_embed_dim + needs.text_encoding_dim == 0 && !needs.always_tokens)
     return BadInput(
-        "no stage that draws reads a prompt. Add a prior to --checkpoint, and give no --image or --image_embeds.");
+        "no stage that runs reads a prompt. Add a prior to --checkpoint, and give no --image or --image_embeds.");
   if (request.prompts.empty() && picture.empty()) return absl::OkStatus();
 
   ASSIGN_OR_RETURN(inputs.text_encoders, cascade.LoadTextEncoders(request.encoder, needs));
+  const SampleSpec& encoded = inputs.text_encoders.spec;
   if (!picture.empty()) {
     ASSIGN_OR_RETURN(inputs.rows[keys::kClipImage],
-                     ReadPicture("--image", picture, 3, needs.clip_image_size, /*for_clip=*/true));
+                     ReadPicture("--image", picture, 3, encoded.clip_image_size, /*for_clip=*/true));
   }
   if (request.prompts.empty()) return absl::OkStatus();
-  inputs.rows[keys::kTokens] = Tokenized(request.prompts, *needs.tokenizer, needs.context_length);
+  inputs.rows[keys::kTokens] = Tokenized(request.prompts, *encoded.tokenizer, encoded.context_length);
   if (cascade.decoders.empty() || cascade.decoders[0].traits().clip_candidates <= 1) return absl::OkStatus();
   absl::StatusOr<std::shared_ptr<const FrozenClip>> ranker = cascade.LoadAnyClip(request.encoder);
   RETURN_IF_ERROR(At("--best_of", ranker.status()));
@@ -194,7 +194,7 @@ absl::Status CountPictures(const GenerationRequest& request, const Family& first
   if (inputs.rows.empty() && request.count == 1) inputs.pictures = inputs.init_noise.size(0);
   if (inputs.init_noise.size(0) == inputs.pictures) return absl::OkStatus();
   return BadInput("--init_noise has ", inputs.init_noise.size(0), " rows, and there are ", inputs.pictures,
-                  " pictures to draw. They must agree.");
+                  " images to generate. They must agree.");
 }
 
 }  // namespace
@@ -214,7 +214,7 @@ absl::StatusOr<GenerationInputs> GenerationInputs::Read(const GenerationRequest&
     return BadInput("the prior needs --prompt, or --text_embeds.");
   if (request.prompts.empty() && needs.text_encoding_dim > 0 && request.text_encodings.empty()) {
     if (cascade.prior || inputs.rows.empty()) return BadInput("this model needs --prompt, or --text_encodings.");
-    LOG(INFO) << "There is no prompt, so the decoder draws without its text.";
+    LOG(INFO) << "There is no prompt, so the decoder samples without its text.";
     inputs.rows[keys::kTextEncodings] = at::zeros({1, 1, needs.text_encoding_dim});
   }
   RETURN_IF_ERROR(CountPictures(request, *cascade.stages()[0]->family(), inputs));

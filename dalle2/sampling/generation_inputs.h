@@ -12,19 +12,19 @@ namespace dalle2 {
 
 struct GenerationRequest {
   std::vector<std::string> prompts;
-  // Picture files. The last four may also be .npy files of [rows, channels, size, size] in [0, 1].
+  // Image files. The last four may also be .npy files of [rows, channels, size, size] in [0, 1].
   Path variations_of;
   Path upsample;
   Path prime;
   Path inpaint;
-  Path mask;  // Light where the picture is to be drawn anew.
+  Path mask;  // Light where the image is to be drawn anew.
   // .npy files, with a row for each condition.
   Path image_embeds;
   Path text_embeds;
   Path text_encodings;
-  Path init_noise;  // Of the first stage. It has a row for each picture.
+  Path init_noise;  // Of the first stage. It has a row for each image.
 
-  int64_t count = 1;  // Pictures for each condition.
+  int64_t count = 1;  // Images for each condition.
   int64_t batch_size = 16;
   int inpaint_repeats = 5;
   uint64_t seed = 0;

@@ -17,7 +17,7 @@ absl::StatusOr<ImageOutput> ImageOutput::Open(const Path& path, const Generation
   const std::string extension = absl::AsciiStrToLower(path.extension().string());
   const bool one_file = extension == ".png" || extension == ".npy";
   if (extension == ".jpg" || extension == ".jpeg" || extension == ".webp")
-    return BadInput("pictures are written as .png.");
+    return BadInput("images are written as .png.");
   if (one_file && IsFolder(path)) return BadInput(path.string(), " is a folder. Give another name.");
   const Path folder = one_file ? path.parent_path() : path;
   RETURN_IF_ERROR(MakeFolders(folder));

@@ -1,4 +1,4 @@
-// Where drawn pictures go: a folder of N.png, a .png with a grid, or a .npy.
+// Where drawn images go: a folder of N.png, a .png with a grid, or a .npy.
 #pragma once
 
 #include <map>

@@ -27,7 +27,7 @@ absl::Status SetDecoderSamplers(const std::vector<int>& steps, const std::vector
       return BadInput("--steps and --cond_scale are for decoders. A prior takes --prior_steps and --prior_cond_scale.");
     if (given > 1 && given != count)
       return BadInput("--steps and --cond_scale take one value, or one for each of the ", count,
-                      " decoder stages that draw.");
+                      " decoder stages that run.");
   }
   const bool any_guided =
       std::ranges::any_of(cascade.decoders, [](const Cascade::Stage& stage) { return stage.traits().can_be_guided; });

@@ -212,7 +212,7 @@ TEST_F(LatentTest, DecodersWorkOnAVaesLatents) {
   };
   EXPECT_EQ(sample(absl::StrCat((root / "base").string(), ",", (root / "large").string())).sizes(),
             at::IntArrayRef({7, 3, 16, 16}));
-  // A corner pixel depends on one token, so it is that of a picture of only that token.
+  // A corner pixel depends on one token, so it is that of an image of only that token.
   const at::Tensor corners =
       FrozenVae::Load(TinyVae(), "").value()->On(at::kCPU).Decode(at::arange(9).view({9, 1})).flatten(2).select(2, 0);
   EXPECT_LT(at::cdist(sample(root / "base").flatten(2).select(2, 0), corners, 1).amin(1).max().item<float>(), 1e-5);

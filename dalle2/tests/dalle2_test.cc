@@ -1,4 +1,4 @@
-// From captions to pictures, as a user meets it: pretrained CLIPs, `embed`, recipes and `sample`.
+// From captions to images, as a user meets it: pretrained CLIPs, `embed`, recipes and `sample`.
 
 #include "absl/strings/substitute.h"
 #include "dalle2/checkpoint/checkpoint.h"
@@ -20,7 +20,7 @@ using ::testing::AllOf;
 using ::testing::HasSubstr;
 using ::testing::Not;
 
-// testdata/clip has what open_clip and transformers make of four pictures and captions, with weights of these shapes.
+// testdata/clip has what open_clip and transformers make of four images and captions, with weights of these shapes.
 TEST(PretrainedTest, BothKindsOfFolderGiveTheirLibrarysEmbeddings) {
   const Path recorded = "dalle2/tests/testdata/clip";
   for (const auto& [kind, file] :
@@ -85,7 +85,7 @@ TEST_F(EmbedTest, StoredEmbeddingsTrainAsThoseMadeOnTheFly) {
   const Arguments plain = {"prior.condition_on_text_encodings=false", "--max_steps=3"};
   const Arguments stored = {"data.image_embeddings_url=" + (root / "ordered").string(),
                             "data.text_embeddings_url=" + (root / "ordered").string()};
-  ASSERT_THAT(Train("fly", plain), Ends(0, "CLIP encodes the pictures and the captions"));
+  ASSERT_THAT(Train("fly", plain), Ends(0, "CLIP encodes the images and the captions"));
   ASSERT_THAT(Train("stored", plain + stored + Arguments{"encoder.clip="}), Ends(0, ""));
   for (const auto& [step, loss] : Metric(root / "fly"))
     EXPECT_NEAR(Metric(root / "stored").at(step), loss, 2e-3 * loss);
@@ -178,7 +178,7 @@ TEST_F(RecipeTest, StagesRunApartOrInterruptedGiveTheSamePictures) {
     ASSERT_THAT(Train("parts", {stage}), Ends(0, "step 6/6"));
   ASSERT_THAT(Train("parts"), Ends(0, "prompts.png"));
   EXPECT_EQ(Contents(root / "parts/samples/prompts.png"), Contents(root / "run/samples/prompts.png"));
-  // Its labels are dark on white, under pictures that are enlarged to 96 pixels.
+  // Its labels are dark on white, under images that are enlarged to 96 pixels.
   const Image grid = DecodeImage(Contents(root / "run/samples/prompts.png")).value();
   EXPECT_GT(std::count_if(grid.pixels.begin() + 3 * 98 * grid.width, grid.pixels.end(),
                           [](uint8_t level) { return level < 128; }),

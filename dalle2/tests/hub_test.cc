@@ -1,11 +1,11 @@
 // The real T5s against what `transformers` made of the same captions. It downloads them, so ci/round_trip runs it.
 
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/encoders/frozen_t5.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/training/stepper.h"
-#include "dalle2/data/batch.h"
 #include "nlohmann/json.hpp"
 
 namespace dalle2 {
@@ -18,8 +18,7 @@ TEST(HubTest, TheRealT5sMatchTransformers) {
         LoadRecording("dalle2/tests/testdata/hub" + name.substr(name.find('/')) + ".safetensors", encoder);
     encoder.set_t5(name);
     ASSERT_OK_AND_ASSIGN(const auto t5, FrozenT5::Load(encoder));
-    SampleSpec spec;
-    ASSERT_OK(t5->ConfigureInputs(spec));
+    ASSERT_OK_AND_ASSIGN(const SampleSpec spec, t5->WithOwnInputs({}));
     const at::Tensor tokens = at::empty(recording.tensors["tokens"].sizes(), at::kLong);
     for (int i = 0; const std::string caption : nlohmann::json::parse(recording.metadata["captions"]))
       spec.tokenizer->Encode(caption, {tokens[i++].data_ptr<int64_t>(), static_cast<size_t>(tokens.size(1))});

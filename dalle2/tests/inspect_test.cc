@@ -1,4 +1,4 @@
-// Data as people really have it, through `inspect`. Sample i is the flat colour i with the caption "picture i", so a
+// Data as people really have it, through `inspect`. Sample i is the flat colour i with the caption "image i", so a
 // wrong pair shows.
 
 #include <array>
@@ -43,7 +43,7 @@ class InspectTest : public testing::Test {
         {{"XDG_CACHE_HOME", root / "cache"}});
   }
 
-  // The captions are "picture i", but for `others`.
+  // The captions are "image i", but for `others`.
   nlohmann::json Expect(size_t samples, const std::string& mention = "", const Captions& others = {},
                         const Arguments& more = {}) const {
     const Finished finished = Inspect(more);

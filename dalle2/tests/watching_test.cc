@@ -70,7 +70,7 @@ class WatchingTest : public RunTest {
 TEST_F(WatchingTest, ScoresAreTheSameOnTwoRanksAndInEvaluate) {
   const Arguments common = {"train.steps=4", "data.image_size=18", "data.splits={train: 0.5 val: 0.5 test: 0}"};
   const Arguments options = common + AllScores() + Arguments{"evaluate.samples=7"};
-  ASSERT_THAT(Train("one", options), Ends(0, "fid is taken on 7 pictures, which is too few"));
+  ASSERT_THAT(Train("one", options), Ends(0, "fid is taken on 7 images, which is too few"));
   ASSERT_THAT(Train("two", options + Arguments{"--nproc=2", "evaluate.cache_dir=" + (root / "other").string()}),
               Ends(0, ""));
   const nlohmann::json later = Evaluate({"--checkpoint", root / "one", "--nproc=2", "parallel.zero_stage=3"});
@@ -155,7 +155,7 @@ TEST_F(WatchingTest, AMissingNetworkIsNamedBeforeTheFirstStepAndCanBeFetched) {
 }
 
 TEST_F(WatchingTest, TheLossIsSplitByNoiseLevel) {
-  // The picture is the harder to tell, the more noise there is.
+  // The image is the harder to tell, the more noise there is.
   ASSERT_THAT(Train("run", {"data={url: 'builtin:shapes' image_size: 8}",
                             "decoder.unet.image_embed_dim=", "decoder.sampler.cond_scale=1",
                             "decoder.diffusion={prediction: x_start learned_variance: false}", "optimizer.lr=0.02",

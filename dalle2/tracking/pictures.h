@@ -1,4 +1,4 @@
-// Tensors as PNG files. Pictures are [count, 1, 3 or 4, height, width] in [0, 1], on the host.
+// Tensors as PNG files. Images are [count, 1, 3 or 4, height, width] in [0, 1], on the host.
 #pragma once
 
 #include "absl/status/status.h"
@@ -7,14 +7,14 @@
 
 namespace dalle2 {
 
-// One picture, [channels, height, width]. The notes go into the PNG's metadata.
+// One image, [channels, height, width]. The notes go into the PNG's metadata.
 absl::Status WritePicture(const Path& path, const at::Tensor& picture,
                           const std::map<std::string, std::string>& notes = {});
 
-// Rows of `columns` pictures with a white border, as one picture. Small ones are enlarged by a whole factor.
+// Rows of `columns` images with a white border, as one image. Small ones are enlarged by a whole factor.
 at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns);
 
-// The same, with a label under each picture.
+// The same, with a label under each image.
 at::Tensor MakeLabelledGrid(const at::Tensor& pictures, const std::vector<std::string>& labels, int64_t columns);
 
 // Each row of `real`, and under it the same row of `drawn`.

@@ -134,10 +134,11 @@ absl::Status Report::Write() {
       EscapeHtml(std::filesystem::absolute(folder_ / "").lexically_normal().parent_path().filename().string());
   std::string html = absl::StrCat(kHead, "<title>", name, "</title><h1>", name, "</h1>", Summary(curves_, start));
   if (const std::string grids = grids_.Html(curves_.step); !grids.empty()) {
-    absl::StrAppend(&html,
-                    "<h2>Samples</h2><p>Under each real picture is what the model drew in its place, always from the "
-                    "same noise.</p>",
-                    grids, "<ol>", Items(events.Last("captions"), "captions"), "</ol>");
+    absl::StrAppend(
+        &html,
+        "<h2>Samples</h2><p>Under each real image is what the model generated in its place, always from the "
+        "same noise.</p>",
+        grids, "<ol>", Items(events.Last("captions"), "captions"), "</ol>");
   }
   const std::string skipped = Items(events.Last("skipped"), "reasons");
   absl::StrAppend(&html, Charts(curves_, events), "<h2>Skipped samples</h2>",

@@ -85,7 +85,7 @@ std::string LoaderVerdict(const Curves& curves) {
     return absl::StrFormat("The loader keeps up: the run waits for data %.0f%% of the time.", 100 * share);
   return absl::StrFormat(
       "The loader is holding the run back: it waits for data %.0f%% of the time. Raise data.threads, or shrink and "
-      "pack the pictures with `dalle2 convert shards --resize`.",
+      "pack the images with `dalle2 convert shards --resize`.",
       100 * share);
 }
 
@@ -109,7 +109,7 @@ Verdict AssessRun(const Curves& curves, const std::string& metric, bool higher_i
   if (trend == Trend::kImproving && usable(loss) && TrendOf(curves, loss, false).trend != Trend::kImproving)
     reason += " The validation loss has stopped falling, which is no reason to stop.";
   if (trend == Trend::kLevel) {
-    reason += chosen->first == loss ? " Pictures often go on improving after the loss has levelled off: look at the "
+    reason += chosen->first == loss ? " Images often go on improving after the loss has levelled off: look at the "
                                       "samples, or let evaluate.fd_dinov2 measure them."
                                     : " Stop, or go on with a lower learning rate.";
   }

@@ -35,7 +35,7 @@ absl::Status Checkpointer::Finish(bool may_fail) {
       absl::StrCat("step ", *step, " is not saved: ", status.message(),
                    saved_step_ > 0 ? absl::StrCat(" The checkpoint of step ", saved_step_, " is intact.") : "");
   // A wrong path will not get better.
-  if (!may_fail || absl::IsInvalidArgument(status)) return Agree(group_, absl::Status(status.code(), text));
+  if (!may_fail || absl::IsInvalidArgument(status)) return AllReduceStatus(group_, absl::Status(status.code(), text));
   LOG_IF(WARNING, group_.rank() == 0) << text << " Training goes on.";
   return absl::OkStatus();
 }
@@ -45,9 +45,9 @@ void Checkpointer::WaitForMirror() {
   LOG_IF(WARNING, !copied.ok()) << copied.message();
 }
 
-absl::Status Checkpointer::Close(bool needs_mirror) {
+absl::Status Checkpointer::Close(bool wait_for_upload) {
   RETURN_IF_ERROR(Finish(/*may_fail=*/false));
-  if (needs_mirror)
+  if (wait_for_upload)
     return OnRankZero(group_, [this] { return mirror_ == nullptr ? absl::OkStatus() : mirror_->Wait(); });
   WaitForMirror();
   return absl::OkStatus();

@@ -31,9 +31,9 @@ class Checkpointer {
   bool IsWriting() const { return saver_.pending() && !saver_.IsWritten(); }
   // Commits the pending save, if there is one. It waits for any rank that is still writing.
   absl::Status Commit() { return Finish(/*may_fail=*/true); }
-  // Waits for the pending save, and for the mirror. Only here is a full disk an error, and with `needs_mirror` a failed
-  // upload.
-  absl::Status Close(bool needs_mirror);
+  // Waits for the pending save, and for the mirror. Only here is a full disk an error, and with `wait_for_upload` a
+  // failed upload.
+  absl::Status Close(bool wait_for_upload);
 
  private:
   absl::Status Finish(bool may_fail);

@@ -35,7 +35,7 @@ Decision Decide(const Plan& plan, const LoopState& state, const Vote& vote) {
   const bool last = step == state.last_step;
   const bool stopping = state.stopping || vote.stop_signal;
   const bool grid = state.has_grid && plan.SamplesGrid(step);
-  const bool metrics = state.has_metrics && plan.Scores(step);
+  const bool metrics = state.has_scores && plan.Scores(step);
   decision.validate = plan.Validates(step) || vote.time_to_validate;
   decision.log = plan.Logs(step) || last || decision.validate || grid || metrics;
   decision.save = plan.Saves(step) || last || stopping || state.save_due || vote.time_to_save;

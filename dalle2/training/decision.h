@@ -28,13 +28,13 @@ struct LoopState {
   // stopping comes here only if its last loss was not finite, and goes on until it has a step that can be saved.
   bool CanStopBeforeStep() const { return step >= first_step && !stopping; }
 
-  int64_t step = 0;          // The number of steps that the run has taken.
-  int64_t first_step = 0;    // The first step of this job.
-  int64_t last_step = 0;     // The last step of this job, which --max_steps may make earlier than the run's.
-  bool stopping = false;     // A signal has come.
-  bool save_due = false;     // A save is waiting for a step whose loss is finite.
-  bool has_grid = false;     // The model can generate a grid of images.
-  bool has_metrics = false;  // FID or another metric is configured.
+  int64_t step = 0;         // The number of steps that the run has taken.
+  int64_t first_step = 0;   // The first step of this job.
+  int64_t last_step = 0;    // The last step of this job, which --max_steps may make earlier than the run's.
+  bool stopping = false;    // A signal has come.
+  bool save_due = false;    // A save is waiting for a step whose loss is finite.
+  bool has_grid = false;    // The model can generate a grid of images.
+  bool has_scores = false;  // FID or another metric is configured.
 };
 
 struct Decision {

@@ -46,7 +46,7 @@ TEST(DecideTest, FollowsTheTable) {
       {"validation.every_steps", before(33), {}, validate},
       {"a grid", before(44, {.has_grid = true}), {}, log},
       {"a model with no grid", before(44), {}, step},
-      {"metrics", before(47, {.has_metrics = true}), {}, log},
+      {"metrics", before(47, {.has_scores = true}), {}, log},
       {"a run with no metrics", before(47), {}, step},
       {"--max_steps", before(57), {}, log_and_save},
       {"checkpoint.every_seconds", before(4), {.time_to_save = true}, save},

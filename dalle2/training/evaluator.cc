@@ -121,12 +121,13 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   std::vector<TensorMap> predictions;
   for (int64_t number = 0; number * reading.global_batch < samples; ++number) {
     const absl::StatusOr<Batch> batch = source->Next();
-    RETURN_IF_ERROR(Agree(*job_.group, batch.status()));
+    RETURN_IF_ERROR(AllReduceStatus(*job_.group, batch.status()));
     const int64_t done = number * reading.global_batch;
     const int64_t first = done + reading.rank * share;
-    const std::vector<Stepper::Part> parts =
-        stepper_.Parts(batch->tensors, Rng(0, job_.device).Fork("held out"), first);
-    ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, task_.predict && done < kMostScored ? &predictions : nullptr));
+    const std::vector<Stepper::EncodedBatch> parts =
+        stepper_.SplitIntoMicroBatches(batch->tensors, Rng(0, job_.device).Fork("held out"), first);
+    const bool predicts = task_.predict && done < kMostScored;
+ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, predicts ? &predictions : nullptr));
     // The last batch is full like any other, and only its start counts.
     losses.push_back(SliceBatch(values, 0, std::max<int64_t>(samples - first, 0)));
   }
@@ -138,17 +139,18 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& parts, int64_t number,
+absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::EncodedBatch>& parts, int64_t number,
                                              std::vector<TensorMap>* predictions) {
   TensorMap values;
   RETURN_IF_ERROR(
       Run(/*averaged=*/false, [&](const InferFn& infer) { values = stepper_.Losses(parts, number, infer); }));
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
-    if (stepper_.has_average()) values["loss_ema"] = stepper_.Losses(parts, number, infer).at("loss");
+    if (stepper_.has_ema()) values["loss_ema"] = stepper_.Losses(parts, number, infer).at("loss");
     if (predictions == nullptr) return;
     std::vector<TensorMap> own;
     own.reserve(parts.size());
-    for (const Stepper::Part& part : parts) own.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
+    for (const Stepper::EncodedBatch& part : parts)
+      own.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
     for (auto& [name, value] : predictions->emplace_back(GatherBatch(stepper_.data_group(), JoinBatches(own))))
       value = value.cpu();
   }));
@@ -156,10 +158,11 @@ absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::Part>& p
 }
 
 absl::StatusOr<at::Tensor> Evaluator::Generate(const TensorMap& batch, std::string_view purpose, int64_t first) {
-  const std::vector<Stepper::Part> inputs = stepper_.Parts(batch, Rng(0, job_.device).Fork(purpose), first);
+  const std::vector<Stepper::EncodedBatch> inputs =
+      stepper_.SplitIntoMicroBatches(batch, Rng(0, job_.device).Fork(purpose), first);
   Tensors parts;
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
-    for (const Stepper::Part& part : inputs)
+    for (const Stepper::EncodedBatch& part : inputs)
       parts.push_back(training_data_.decode(task_.generate(part.input, part.rng, infer)).cpu());
   }));
   return at::cat(parts);
@@ -184,10 +187,11 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
         << "The scores are of all " << samples << " samples of their split.";
   }
   sheet_->Clear();
-  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, (training_data_.captioned == nullptr ? data_ : *training_data_.captioned).Open(reading));
+  const Dataset& data = training_data_.captioned == nullptr ? data_ : *training_data_.captioned;
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data.Open(reading));
   for (int64_t done = 0; done < samples; done += reading.global_batch) {
     const absl::StatusOr<Batch> batch = source->Next();
-    RETURN_IF_ERROR(Agree(*job_.group, batch.status()));
+    RETURN_IF_ERROR(AllReduceStatus(*job_.group, batch.status()));
     ASSIGN_OR_RETURN(const at::Tensor drawn,
                      Generate(batch->tensors, "scores", done + reading.rank * reading.global_batch / reading.ranks));
     const at::Tensor real = ToModelInput(batch->tensors, at::kCPU).at(keys::kImage);
@@ -223,7 +227,7 @@ absl::StatusOr<TensorMap> Evaluator::GridSamples() {
 absl::Status Evaluator::WriteGrid(const Path& path) {
   if (!grid_samples_) {
     const absl::StatusOr<TensorMap> samples = GridSamples();
-    RETURN_IF_ERROR(Agree(*job_.group, samples.status()));
+    RETURN_IF_ERROR(AllReduceStatus(*job_.group, samples.status()));
     grid_samples_ = *samples;
   }
   Communicator& group = stepper_.data_group();

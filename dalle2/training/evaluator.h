@@ -34,11 +34,11 @@ class Evaluator {
   // an empty split.
   absl::Status AddLosses(Split split, Metrics& metrics);
 
-  // Adds those of the evaluate section, of pictures that the averaged weights draw.
+  // Adds those of the evaluate section, of images that the averaged weights draw.
   absl::Status AddScores(Metrics& metrics);
 
   absl::Status WriteGrid(const Path& path);
-  // Of its pictures, once one has been written. None if the model reads no captions.
+  // Of its images, once one has been written. None if the model reads no captions.
   std::vector<std::string> grid_captions() const;
 
  private:
@@ -48,7 +48,7 @@ class Evaluator {
   absl::StatusOr<at::Tensor> Generate(const TensorMap& batch, std::string_view purpose, int64_t first);
   absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
   // A value for each sample of this rank's share. It may add the whole batch's predictions to a list.
-  absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::Part>& parts, int64_t number,
+  absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::EncodedBatch>& parts, int64_t number,
                                     std::vector<TensorMap>* predictions);
   absl::StatusOr<TensorMap> GridSamples();
 

@@ -85,7 +85,7 @@ void FeatureCache::Write() const {
   all["checksum"] = Checksum(rows_);
   absl::Status status = MakeFolders(file_.parent_path());
   if (status.ok()) status = WriteSafetensors(file_, all);
-  LOG_IF(WARNING, !status.ok()) << "the real pictures' features are not cached: " << status.message()
+  LOG_IF(WARNING, !status.ok()) << "the real images' features are not cached: " << status.message()
                                 << " Set evaluate.cache_dir.";
 }
 

@@ -1,4 +1,4 @@
-// The features of real pictures, by the pictures' content. A cache that is lost or damaged only costs time.
+// The features of real images, by the images' content. A cache that is lost or damaged only costs time.
 #pragma once
 
 #include <functional>
@@ -15,7 +15,7 @@ class FeatureCache {
 
   explicit FeatureCache(Path file);
 
-  // On the host, with a `key` for each picture. It calls `describe` for those that it lacks.
+  // On the host, with a `key` for each image. It calls `describe` for those that it lacks.
   TensorMap Features(const at::Tensor& pictures, const Describe& describe);
   // Whether it has had to, since the last Keep.
   bool missed() const { return missed_; }

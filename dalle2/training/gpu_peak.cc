@@ -29,13 +29,14 @@ void Evaluate(const Task& task, Stepper& stepper, const TensorMap& batch, int64_
   const Config& config = task.config;
   const Rng rng(0, MetaGpu());
   const bool validates = config.validation().samples() > 0;
-  const bool scores = !ScoresOf(config.evaluate()).empty();
+  const bool scores = !ConfiguredScores(config.evaluate()).empty();
   const int64_t ranks = stepper.data_group().size();
   const int64_t in_grid = task.generate ? (config.grid().pictures() + ranks - 1) / ranks : 0;
   const int64_t micro_batch = config.train().micro_batch_size();
   const int64_t held = validates || scores ? share : in_grid;
   if (held == 0) return;
-  const Stepper::Part part = stepper.Parts(SliceBatch(batch, 0, std::min(micro_batch, held)), rng, 0)[0];
+  const Stepper::EncodedBatch part =
+      stepper.SplitIntoMicroBatches(SliceBatch(batch, 0, std::min(micro_batch, held)), rng, 0)[0];
   Tensors other_parts;
   for (int64_t samples = micro_batch; samples < held; samples += micro_batch) {
     for (const auto& [name, tensor] : part.input) other_parts.push_back(at::empty_like(tensor));

@@ -36,7 +36,8 @@ double Activations(const std::vector<BlockCost>& costs, BlockRange blocks, const
 
 double BytesAcross(const Network& network, const std::vector<BlockCost>& costs, size_t cut, int64_t samples) {
   double bytes = 0;
-  const std::vector<std::string> names = cut < costs.size() ? ValuesAcross(network, cut) : std::vector<std::string>();
+  const std::vector<std::string> names =
+      cut < costs.size() ? TensorsCrossingBoundary(network, cut) : std::vector<std::string>();
   for (size_t i = 0; i < cut; ++i) {
     const std::vector<std::string>& writes = network.blocks()[i].writes;
     if (std::ranges::find_first_of(writes, names) != writes.end()) bytes += costs[i].output_bytes.At(samples);

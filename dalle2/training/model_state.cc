@@ -27,10 +27,10 @@ ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, cons
 
 Tensors ModelState::BuffersOf(size_t bucket) const {
   return {store_.masters()[bucket], first_moments_[bucket], second_moments_[bucket],
-          has_average() ? averages_[bucket] : at::Tensor()};
+          has_ema() ? averages_[bucket] : at::Tensor()};
 }
 
-void ModelState::StartAverage() {
+void ModelState::InitEma() {
   for (size_t i = 0; i < averages_.size(); ++i) {
     averages_[i].copy_(store_.masters()[i]);
     for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
@@ -96,8 +96,8 @@ void ModelState::UpdateOnHost(int64_t step, double lr, const AdamW::Decision& de
   }
 }
 
-void ModelState::WithAverage(const std::function<void()>& work) {
-  if (!has_average()) return work();
+void ModelState::WithEmaWeights(const std::function<void()>& work) {
+  if (!has_ema()) return work();
   store_.With(averages_, work);
 }
 

@@ -19,11 +19,11 @@ class ModelState {
              StateMemory memory);
 
   ParameterStore& store() { return store_; }
-  bool has_average() const { return !averages_.empty(); }
+  bool has_ema() const { return !averages_.empty(); }
   bool on_disk() const { return memory_.on_disk(); }
 
   // After the master weights have been filled: the average starts as their copy.
-  void StartAverage();
+  void InitEma();
   // After anything has been filled, or read, from outside.
   void PublishWeights();
 
@@ -31,7 +31,7 @@ class ModelState {
   AdamW::Decision Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale);
 
   // Runs `work` while the network has the average, if there is one.
-  void WithAverage(const std::function<void()>& work);
+  void WithEmaWeights(const std::function<void()>& work);
 
   // Views, named as in a checkpoint.
   Pieces pieces() const;

@@ -11,7 +11,7 @@ namespace {
 
 // What the run measures, each with whether higher is better.
 std::map<std::string, bool> Measured(const Task& task) {
-  std::map<std::string, bool> all = ScoresOf(task.config.evaluate());
+  std::map<std::string, bool> all = ConfiguredScores(task.config.evaluate());
   if (task.config.validation().samples() == 0) return all;
   all["val_loss"] = false;
   if (task.config.ema().enabled()) all["val_loss_ema"] = false;
@@ -21,9 +21,9 @@ std::map<std::string, bool> Measured(const Task& task) {
 
 }  // namespace
 
-absl::StatusOr<Monitor> Monitor::Create(const Task& task) {
+absl::StatusOr<PlateauMonitor> PlateauMonitor::Create(const Task& task) {
   const Config& config = task.config;
-  Monitor monitor;
+  PlateauMonitor monitor;
   const StoppingConfig& stopping = monitor.config_ = config.stopping();
   const std::string usual = config.ema().enabled() ? "val_loss_ema" : "val_loss";
   const std::string metric = stopping.has_metric() ? stopping.metric() : usual;
@@ -42,12 +42,12 @@ absl::StatusOr<Monitor> Monitor::Create(const Task& task) {
   return monitor;
 }
 
-void Monitor::Resume(const MonitorState& saved) {
+void PlateauMonitor::Resume(const MonitorState& saved) {
   if (saved.metric() == state_.metric()) state_ = saved;
   if (saved.has_lr_scale()) state_.set_lr_scale(saved.lr_scale());
 }
 
-bool Monitor::Observe(int64_t step, double value) {
+bool PlateauMonitor::Observe(int64_t step, double value) {
   if (step <= state_.last_step()) return false;
   const double cost = higher_is_better_ ? -value : value;
   state_.set_last_step(step);

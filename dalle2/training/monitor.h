@@ -7,10 +7,10 @@
 
 namespace dalle2 {
 
-class Monitor {
+class PlateauMonitor {
  public:
   // It is an error if the task does not measure that metric.
-  static absl::StatusOr<Monitor> Create(const Task& task);
+  static absl::StatusOr<PlateauMonitor> Create(const Task& task);
 
   // If the metric is another now, only the learning rate carries over.
   void Resume(const MonitorState& saved);
@@ -22,7 +22,7 @@ class Monitor {
   bool out_of_patience() const { return config_.patience() > 0 && state_.stale() >= config_.patience(); }
 
  private:
-  Monitor() = default;
+  PlateauMonitor() = default;
 
   StoppingConfig config_;
   double least_scale_ = 0;

@@ -54,7 +54,7 @@ absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
   return config;
 }
 
-absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder) {
+absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder) {
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   ranks = shape.data;
   TrainConfig& train = *config.mutable_train();

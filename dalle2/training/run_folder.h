@@ -15,9 +15,9 @@ absl::StatusOr<File> LockRunFolder(const Path& folder);
 // The config of the run that the folder holds, if that has got as far as logging or saving a step.
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 
-// Sets the global batch size where the config gives it by rank, and checks that its layout works on
-// `ranks` and that it goes on with `earlier`.
-absl::Status SettleConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder);
+// Sets the global batch size if the config gives it by rank. Then it checks that the parallel layout works on `ranks`,
+// and that the config may resume a run that had the config `earlier`. `folder` names that run in errors.
+absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder);
 
 absl::Status WriteResolvedConfig(const Path& folder, Config config);
 

@@ -30,7 +30,7 @@ nlohmann::json AsJson(const google::protobuf::Message& message) {
 }  // namespace
 
 absl::Status RunRecord::Open(int64_t step, int64_t last_step, const std::string& build, const std::string& run_id,
-                             const Monitor& monitor) {
+                             const PlateauMonitor& monitor) {
   return OnRankZero(*job_.group, [&]() -> absl::Status {
     // A run that resumes has one already, and its disk may be full for now.
     if (const absl::Status written = WriteResolvedConfig(folder_, config_); step == 0) RETURN_IF_ERROR(written);

@@ -21,7 +21,7 @@ class RunRecord {
 
   // The run goes on after `step`. `run_id` is that of its checkpoint, if it has one.
   absl::Status Open(int64_t step, int64_t last_step, const std::string& build, const std::string& run_id,
-                    const Monitor& monitor);
+                    const PlateauMonitor& monitor);
   bool HasEvaluation(int64_t step) const;
   // Until then, the line of that step may be written anew.
   void StartTracker();

@@ -23,7 +23,7 @@ Path FeatureCacheFolder(const EvaluateConfig& config);
 
 class ScoreSheet {
  public:
-  // `source` names the real pictures, so that those of other sources do not push them out of the cache.
+  // `source` names the real images, so that those of other sources do not push them out of the cache.
   ScoreSheet(EvaluateConfig config, const FeatureExtractor& extractor, Communicator& group, at::Device device,
              std::string_view source);
 

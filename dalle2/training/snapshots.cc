@@ -72,7 +72,7 @@ bool Saver::IsWritten() const { return written_.wait_for(std::chrono::seconds(0)
 
 absl::Status Saver::Finish() {
   absl::StatusOr<Manifest> part = written_.get();
-  absl::Status status = Agree(group_, part.status());
+  absl::Status status = AllReduceStatus(group_, part.status());
   if (status.ok()) {
     *part->mutable_cursor() = manifest_.cursor();
     const std::vector<std::string> parts = group_.AllGather(part->SerializeAsString());
@@ -133,7 +133,7 @@ absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const 
       damaged.emplace_back(step, status);
       continue;
     }
-    RETURN_IF_ERROR(Agree(group, manifest.status()));
+    RETURN_IF_ERROR(AllReduceStatus(group, manifest.status()));
     RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
       for (const auto& [newer, fault] : damaged) {
         ASSIGN_OR_RETURN(const Path aside, history.SetAside(newer));
@@ -163,7 +163,7 @@ absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, con
                                                  }));
   absl::StatusOr<CheckpointReader> reader = CheckpointReader::Open(folder);
   const absl::StatusOr<bool> averaged = reader.ok() ? reader->ReadWeightPieces(weights, true) : reader.status();
-  RETURN_IF_ERROR(Agree(group, At(kKey, averaged.status())));
+  RETURN_IF_ERROR(AllReduceStatus(group, At(kKey, averaged.status())));
   LOG(INFO) << "Starting from the " << (*averaged ? "EMA" : "live") << " weights of " << folder << ".";
   return absl::OkStatus();
 }

@@ -38,7 +38,7 @@ absl::StatusOr<std::unique_ptr<Stepper>> Stepper::Create(const Task& task, const
   absl::StatusOr<StateMemory> memory = StateMemory::Create(
       parallel.offload(), job.device, parallel.has_offload_dir() ? Path(parallel.offload_dir()) : run_folder,
       ModelState::Elements(config, plans, shape.shards));
-  RETURN_IF_ERROR(Agree(*job.group, memory.status()));
+  RETURN_IF_ERROR(AllReduceStatus(*job.group, memory.status()));
   return std::unique_ptr<Stepper>(
       new Stepper(task, job, std::move(encode), shape, mesh, std::move(plans), *std::move(memory)));
 }
@@ -59,13 +59,13 @@ Stepper::Stepper(const Task& task, const Job& job, Encoder encode, const MeshSha
 
 void Stepper::Initialize() {
   state_.store().Initialize(task_.config.seed());
-  state_.StartAverage();
+  state_.InitEma();
   state_.PublishWeights();
 }
 
 absl::Status Stepper::Initialize(const std::function<absl::Status(const Pieces&)>& fill) {
   RETURN_IF_ERROR(fill(state_.store().PiecesOf(state_.store().masters(), "")));
-  state_.StartAverage();
+  state_.InitEma();
   state_.PublishWeights();
   return absl::OkStatus();
 }
@@ -86,7 +86,7 @@ absl::Status Stepper::Load(const std::function<absl::Status(const Pieces&)>& fil
 
 Pieces Stepper::ShareToSave() const {
   Pieces share = job_.group->rank() == 0 ? AsPieces(Scalars()) : Pieces();
-  // Ranks that hold the same pieces take runs of about equal size.
+  // Replicas hold identical state, so they split the writing. Each saves a range of pieces of about the same size.
   const Pieces held = state_.pieces();
   int64_t total = 0;
   for (const Piece& piece : held) total += piece.values.numel();
@@ -97,25 +97,31 @@ Pieces Stepper::ShareToSave() const {
   return share;
 }
 
-int Stepper::CountParts(const TensorMap& batch) const {
+int Stepper::CountMicroBatches(const TensorMap& batch) const {
   const int64_t samples = batch.begin()->second.size(0);
   return static_cast<int>((samples + micro_batch_ - 1) / micro_batch_);
 }
 
-Stepper::Part Stepper::PartOf(const TensorMap& batch, const Rng& rng, int64_t first, int index) const {
+Stepper::EncodedBatch Stepper::EncodeMicroBatch(const TensorMap& batch, const Rng& rng, int64_t first,
+                                                int index) const {
   const TimeSpan span("encoders");
   const int64_t begin = index * micro_batch_;
   const int64_t end = std::min(begin + micro_batch_, batch.begin()->second.size(0));
   TensorMap input = ToModelInput(SliceBatch(batch, begin, end), job_.device);
-  // A library may choose its kernel by an address's alignment.
-  for (auto& [name, tensor] : input) tensor = task_.config.train().bitwise() ? tensor.clone() : tensor;
+  // A slice's alignment depends on its offset in the batch, and libraries pick kernels by alignment, which round
+  // differently. A clone is always aligned.
+  if (task_.config.train().bitwise()) {
+    for (auto& [name, tensor] : input) tensor = tensor.clone();
+  }
   return {encode_(std::move(input), {job_.device, job_.precision}), rng.ForSamples(first + begin, end - begin)};
 }
 
-std::vector<Stepper::Part> Stepper::Parts(const TensorMap& batch, const Rng& rng, int64_t first) const {
-  std::vector<Part> parts;
-  parts.reserve(CountParts(batch));
-  for (int index = 0; index < CountParts(batch); ++index) parts.push_back(PartOf(batch, rng, first, index));
+std::vector<Stepper::EncodedBatch> Stepper::SplitIntoMicroBatches(const TensorMap& batch, const Rng& rng,
+                                                                  int64_t first) const {
+  std::vector<EncodedBatch> parts;
+  parts.reserve(CountMicroBatches(batch));
+  for (int index = 0; index < CountMicroBatches(batch); ++index)
+    parts.push_back(EncodeMicroBatch(batch, rng, first, index));
   return parts;
 }
 
@@ -123,10 +129,10 @@ InferFn Stepper::InferWith(const Rng& rng) const {
   return [this, rng](const TensorMap& inputs) { return executor_.Infer(inputs, rng.Fork("infer")); };
 }
 
-TensorMap Stepper::Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const {
+TensorMap Stepper::Losses(const std::vector<EncodedBatch>& parts, int64_t step, const InferFn& infer) const {
   const Objective& objective = *task_.objective;
   std::vector<TensorMap> results;
-  for (const Part& part : parts) {
+  for (const EncodedBatch& part : parts) {
     const Objective::Example example = objective.Prepare(part.input, part.rng, step, infer);
     const TensorMap outputs = infer(example.inputs);
     results.push_back(objective.couples_samples() ? outputs
@@ -141,26 +147,27 @@ TensorMap Stepper::Losses(const std::vector<Part>& parts, int64_t step, const In
 Stepper::Prepared Stepper::Prepare(const TensorMap& batch, int64_t step, int index) const {
   const int64_t global_batch = task_.config.train().global_batch_size();
   const int64_t first = (step - 1) * global_batch + mesh_.data.rank() * (global_batch / mesh_.data.size());
-  const Part part = PartOf(batch, rng_, first, index);
-  bool inferred = false;
+  const EncodedBatch part = EncodeMicroBatch(batch, rng_, first, index);
+  bool ran_network = false;
   const InferFn infer = [&](const TensorMap& inputs) {
-    inferred = true;
+    ran_network = true;
     return InferWith(part.rng)(inputs);
   };
   Objective::Example example = task_.objective->Prepare(part.input, part.rng, step, infer);
-  return {std::move(example), part.rng.Fork("network").WithDropout(), inferred};
+  return {std::move(example), part.rng.Fork("network").WithDropout(), ran_network};
 }
 
 void Stepper::Run(const TensorMap& batch, int64_t step, const LossFn& loss) {
-  const int count = CountParts(batch);
+  const int count = CountMicroBatches(batch);
   // Self-conditioning runs the network to prepare an example, which a pipeline cannot do in the middle of its schedule.
-  // Only in such a step are all micro-batches prepared ahead.
+  // So a pipeline prepares its first micro-batch now. If that ran the network, it prepares the others now too.
   std::map<int, Prepared> ahead;
   for (int index = 0; index < count && mesh_.pipeline.size() > 1; ++index) {
     ahead.emplace(index, Prepare(batch, step, index));
-    if (!ahead.at(index).inferred) break;
+    if (!ahead.at(index).ran_network) break;
   }
   executor_.Accumulate(count, [&](int turn) {
+    // This order makes the gradients sum in the same tree on any number of ranks.
     const int index = task_.config.train().bitwise() ? BitwiseOrder(turn, count) : turn;
     Prepared prepared = ahead.contains(index) ? std::move(ahead.extract(index).mapped()) : Prepare(batch, step, index);
     const auto scaled_loss = [this, &loss, index,
@@ -180,12 +187,14 @@ void Stepper::Accumulate(const TensorMap& batch, int64_t step, const at::Tensor&
   });
 }
 
-// The loss needs the outputs of all micro-batches before any goes backward. If there are several, each runs twice.
+// For a loss that compares samples across the batch, such as CLIP's. It runs all micro-batches without gradients, takes
+// the loss's gradients for their outputs over the global batch, and then runs each again to backpropagate its slice.
+// One micro-batch needs no first pass, except in a pipeline or with train.bitwise.
 void Stepper::AccumulateCoupled(const TensorMap& batch, int64_t step, const at::Tensor& losses) {
   const bool bitwise = task_.config.train().bitwise();
-  const bool twice = CountParts(batch) > 1 || mesh_.pipeline.size() > 1 || bitwise;
+  const bool twice = CountMicroBatches(batch) > 1 || mesh_.pipeline.size() > 1 || bitwise;
   std::vector<TensorMap> early_outputs;
-  for (int index = 0; twice && index < CountParts(batch); ++index) {
+  for (int index = 0; twice && index < CountMicroBatches(batch); ++index) {
     const Prepared prepared = Prepare(batch, step, index);
     early_outputs.push_back(executor_.Infer(prepared.example.inputs, prepared.rng));
   }
@@ -195,17 +204,19 @@ void Stepper::AccumulateCoupled(const TensorMap& batch, int64_t step, const at::
       whole = LossOverWholeBatch(mesh_.data, *task_.objective, twice ? JoinBatches(early_outputs) : outputs, bitwise);
       losses.copy_(whole->losses);
     }
-    at::Tensor stand_in = at::zeros({}, job_.device);  // It has the loss's gradients.
+    // Its gradient for each output equals the real loss's.
+    at::Tensor surrogate_loss = at::zeros({}, job_.device);
     for (const auto& [name, output] : outputs)
-      stand_in = stand_in + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
-    return stand_in;
+      surrogate_loss = surrogate_loss + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
+    return surrogate_loss;
   });
 }
 
 Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_scale) {
   const int64_t global_batch = task_.config.train().global_batch_size();
   const int64_t share = global_batch / mesh_.data.size();
-  // The ranks add only zeros to one another's losses, so the mean has the same bits on any number of them.
+  // One slot for each sample of the global batch. A rank fills its own slots and leaves the rest zero, so the
+  // all-reduce below is exact, and the mean has the same bits on any number of ranks.
   const at::Tensor losses = at::zeros({global_batch}, job_.device);
   const at::Tensor own_losses = losses.narrow(0, mesh_.data.rank() * share, share);
   if (task_.objective->couples_samples()) {
@@ -228,7 +239,7 @@ Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_s
 void Stepper::WithWeights(bool averaged, const std::function<void(const InferFn&)>& work) {
   const at::NoGradGuard no_grad;
   if (!averaged) return work(InferWith(rng_));
-  state_.WithAverage([&] { work(InferWith(rng_)); });
+  state_.WithEmaWeights([&] { work(InferWith(rng_)); });
 }
 
 }  // namespace dalle2

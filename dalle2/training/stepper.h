@@ -15,7 +15,7 @@
 
 namespace dalle2 {
 
-// The trainer/ tensors of a run's state before its first step, but for the count of updates.
+// The initial values of the loss scaler's state, which a checkpoint stores under the names `trainer/*`.
 TensorMap InitialTrainerState();
 
 // All ranks call each method, in the same order.
@@ -27,7 +27,7 @@ class Stepper {
     at::Tensor loss;  // The mean over the global batch.
     at::Tensor grad_norm;
     at::Tensor skipped_in_a_row;
-    double gradient_wait_s;  // That the host waited for the other ranks' gradients after backward.
+    double gradient_wait_s;  // The seconds that the host waited for the other ranks' gradients after backward.
   };
 
   // The task's config must have its global batch size. Call Initialize or Load next.
@@ -37,7 +37,8 @@ class Stepper {
   // The ranks that share each batch.
   Communicator& data_group() const { return mesh_.data; }
 
-  // From the seed, or with what `fill` puts into this rank's pieces of the weights.
+  // Initializes the weights from the seed, or with what `fill` writes. A Piece is the slice of a named tensor that this
+  // rank holds.
   void Initialize();
   absl::Status Initialize(const std::function<absl::Status(const Pieces&)>& fill);
   // `fill` gets this rank's pieces of all that a checkpoint holds.
@@ -49,19 +50,20 @@ class Stepper {
   // Takes step number `step`, from 1, on this rank's share of its batch.
   Outcome Step(int64_t step, const TensorMap& batch, double lr_scale);
 
-  // Runs `work` with a function that infers with the live weights, or with their average if there is one.
+  // Runs `work` with a function that infers with the live weights, or with the EMA's if there is one.
   void WithWeights(bool averaged, const std::function<void(const InferFn&)>& work);
-  bool has_average() const { return state_.has_average(); }
+  bool has_ema() const { return state_.has_ema(); }
 
-  struct Part {
+  struct EncodedBatch {
     TensorMap input;  // On the device, and encoded.
     Rng rng;
   };
-  // Cuts a batch from a Source into micro-batches. Its first sample has the ordinal `first` of `rng`.
-  std::vector<Part> Parts(const TensorMap& batch, const Rng& rng, int64_t first) const;
+  // Splits a batch into micro-batches. `first` is the position of its first sample in the run, which keys its random
+  // numbers.
+  std::vector<EncodedBatch> SplitIntoMicroBatches(const TensorMap& batch, const Rng& rng, int64_t first) const;
 
-  // Of each sample of this rank's share of a batch, without gradients: `loss`, and `noise_level` if there is one.
-  TensorMap Losses(const std::vector<Part>& parts, int64_t step, const InferFn& infer) const;
+  // Returns each sample's `loss`, and its `noise_level` if it has one. It computes no gradients.
+  TensorMap Losses(const std::vector<EncodedBatch>& parts, int64_t step, const InferFn& infer) const;
 
  private:
   Stepper(const Task& task, const Job& job, Encoder encode, const MeshShape& shape, const Mesh& mesh,
@@ -70,14 +72,14 @@ class Stepper {
   // A micro-batch that is ready for its forward pass.
   struct Prepared {
     Objective::Example example;
-    Rng rng;        // For the network.
-    bool inferred;  // Whether preparing it ran the network.
+    Rng rng;           // For the network.
+    bool ran_network;  // Whether preparing it ran the network.
   };
   // The sum of a micro-batch's losses. Its first sample is number `begin` of this rank's share.
   using LossFn = std::function<at::Tensor(const TensorMap& outputs, const TensorMap& targets, int64_t begin)>;
 
-  int CountParts(const TensorMap& batch) const;
-  Part PartOf(const TensorMap& batch, const Rng& rng, int64_t first, int index) const;
+  int CountMicroBatches(const TensorMap& batch) const;
+  EncodedBatch EncodeMicroBatch(const TensorMap& batch, const Rng& rng, int64_t first, int index) const;
   Prepared Prepare(const TensorMap& batch, int64_t step, int index) const;
   // Both write the samples' losses into `losses`, on the last stage.
   void Accumulate(const TensorMap& batch, int64_t step, const at::Tensor& losses);

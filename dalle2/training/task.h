@@ -24,7 +24,7 @@ using Encoder = std::function<TensorMap(TensorMap batch, const Executor::Options
 struct TrainingData {
   std::unique_ptr<Dataset> data;
   Encoder encode = [](TensorMap batch, const Executor::Options&) { return batch; };
-  // From what a task draws to pictures in [0, 1].
+  // From what a task draws to images in [0, 1].
   std::function<at::Tensor(const at::Tensor&)> decode = std::identity();
   FeatureExtractor extractor;
   // The same samples with their captions, if the extractor needs those and `data` lacks them.
@@ -49,10 +49,10 @@ struct Task {
   // The rest is optional.
 
   // Logs what the user should know about data like this batch, which is on the host.
-  std::function<void(const TensorMap& batch)> remark_on;
+  std::function<void(const TensorMap& batch)> warn_about_first_batch;
   // What it logs of a step, beside what all do.
   std::function<std::map<std::string, double>(int64_t step)> describe_step;
-  // A picture for each sample of the batch, or what TrainingData::decode turns into one.
+  // An image for each sample of the batch, or what TrainingData::decode turns into one.
   std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> generate;
   // Validation calls the first on held-out samples, and gives all its results, on the host, to the second. That
   // returns named scores, whose means are logged.

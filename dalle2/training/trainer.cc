@@ -50,7 +50,7 @@ bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && c
 class Trainer {
  public:
   Trainer(const Task& task, const Job& job, const RunOptions& options, const TrainingData& training_data, Plan plan,
-          Monitor monitor, Stepper& stepper, Mirror* mirror)
+          PlateauMonitor monitor, Stepper& stepper, Mirror* mirror)
       : task_(task),
         job_(job),
         group_(*job.group),
@@ -71,7 +71,7 @@ class Trainer {
     std::string text = done ? "Done." : "Stopped at --max_steps.";
     if (stopping_) text = "Stopped by a signal.";
     record_.Close(step_, {ending.ok() ? text : absl::StrCat("Failed: ", ending.status().message()), done,
-                          stopping_ || !ending.ok(), unevaluated_});
+                          stopping_ || !ending.ok(), evaluation_interrupted_});
     return ending;
   }
 
@@ -85,7 +85,8 @@ class Trainer {
     if (step_ >= stop_at_ || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size());
     while (step_ < stop_at_) {
-      // A run that is to end early goes on until it has a step that can be saved.
+      // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
+      // saved, so that may take more steps.
       if (EndsEarly() && saved_step_ == step_) break;
       RETURN_IF_ERROR(Iterate());
     }
@@ -99,7 +100,7 @@ class Trainer {
 
   // One turn of the loop: read a batch, vote, decide, and do what was decided.
   absl::Status Iterate() {
-    if (timeline_) timeline_->Switch(true);
+    if (timeline_) timeline_->SetRecording(true);
     std::optional<TimeSpan> span(std::in_place, "step");
     const LoopState state = CurrentState();
     const Vote vote = ReadBatchAndVote(state);
@@ -113,14 +114,14 @@ class Trainer {
     TakeStep(next_batch_->value());
     next_batch_.reset();
     span.reset();
-    if (timeline_) timeline_->Switch(false);
+    if (timeline_) timeline_->SetRecording(false);
 
     save_due_ = decision.save;
     if (!decision.read_loss) return absl::OkStatus();
-    RETURN_IF_ERROR(Report(decision.log));
+    RETURN_IF_ERROR(ReadLossAndLog(decision.log));
     const Stopwatch pause;
     // An evaluation may make a save due, by finding the best model so far or by ending the run.
-    RETURN_IF_ERROR(Evaluate(decision.validate));
+    RETURN_IF_ERROR(EvaluateIfDue(decision.validate));
     // A save that falls on a step whose loss is not finite stays due.
     if ((save_due_ || stopping_) && *loss_is_finite_)
       RETURN_IF_ERROR(Save(/*is_last=*/step_ == stop_at_ || EndsEarly()));
@@ -135,10 +136,11 @@ class Trainer {
             .stopping = stopping_,
             .save_due = save_due_,
             .has_grid = task_.generate != nullptr,
-            .has_metrics = !ScoresOf(task_.config.evaluate()).empty()};
+            .has_scores = HasScores()};
   }
 
-  // This is the only collective call on the host in an ordinary step.
+  // The vote is the OR of all ranks' flags, such as a stop signal or a data error, so that all ranks make the same
+  // decision. It is the only collective call on the host in an ordinary step.
   Vote ReadBatchAndVote(const LoopState& state) {
     const Stopwatch waiting;
     const ValidationConfig& validation = task_.config.validation();
@@ -157,7 +159,7 @@ class Trainer {
 
   void TakeStep(const Batch& batch) {
     ++step_;
-    if (step_ == 1 && group_.rank() == 0 && task_.remark_on) task_.remark_on(batch.tensors);
+    if (step_ == 1 && group_.rank() == 0 && task_.warn_about_first_batch) task_.warn_about_first_batch(batch.tensors);
     outcome_ = stepper_.Step(step_, batch.tensors, monitor_.state().lr_scale());
     cursor_ = batch.cursor;
     val_loss_.reset();
@@ -166,7 +168,7 @@ class Trainer {
   }
 
   absl::Status SaveAfterSignal() {
-    if (!loss_is_finite_) RETURN_IF_ERROR(Report(/*logs=*/false));
+    if (!loss_is_finite_) RETURN_IF_ERROR(ReadLossAndLog(/*logs=*/false));
     return *loss_is_finite_ && saved_step_ != step_ ? Save(/*is_last=*/true) : absl::OkStatus();
   }
 
@@ -175,15 +177,17 @@ class Trainer {
     return options_.trace.empty() ? absl::OkStatus() : At("--trace", WriteTrace(options_.trace, *timeline_));
   }
 
-  bool SamplesGrid() const { return task_.generate && plan_.SamplesGrid(step_); }
+  bool GridIsDue() const { return task_.generate && plan_.SamplesGrid(step_); }
 
-  bool Scores() const { return !ScoresOf(task_.config.evaluate()).empty() && plan_.Scores(step_); }
+  // Scores are the metrics of generated images, such as FID.
+  bool HasScores() const { return !ConfiguredScores(task_.config.evaluate()).empty(); }
+  bool ScoresAreDue() const { return HasScores() && plan_.Scores(step_); }
 
   // Saves the steps that were taken, and returns the error of a rank that could not read its batch.
   absl::Status SaveAndFail() {
-    absl::Status fault = Agree(group_, next_batch_ ? next_batch_->status() : absl::OkStatus());
+    absl::Status fault = AllReduceStatus(group_, next_batch_ ? next_batch_->status() : absl::OkStatus());
     if (step_ > saved_step_) RETURN_IF_ERROR(Save(/*is_last=*/true));
-    RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/false));
+    RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
     return fault;
   }
 
@@ -197,13 +201,13 @@ class Trainer {
       saved_step_ = step_ = saved->step();
       cursor_ = saved->cursor();
       monitor_.Resume(saved->monitor());
-      RETURN_IF_ERROR(
-          Agree(group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
+      RETURN_IF_ERROR(AllReduceStatus(
+          group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
       LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
       LOG_IF(WARNING, group_.rank() == 0 && saved->config().train().bitwise() &&
                           BitwiseSettings(saved->config()) != BitwiseSettings(task_.config))
-          << "train.bitwise, micro_batch_size, threads, precision or parallel.bucket_mib has changed, so this run will "
-             "follow the unbroken one only to rounding.";
+          << "train.bitwise, micro_batch_size, threads, precision or parallel.bucket_mib has changed, so the results "
+             "will differ from an uninterrupted run's by rounding errors.";
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
       const auto fill = [&](const Pieces& weights) {
         return LoadWeights(group_, ResolveStage(base, options_.folder), weights);
@@ -219,19 +223,19 @@ class Trainer {
                     .threads = job_.data_threads,
                     .batches_done = step_,
                     .cursor = cursor_});
-    RETURN_IF_ERROR(Agree(group_, source.status()));
+    RETURN_IF_ERROR(AllReduceStatus(group_, source.status()));
     source_ = *std::move(source);
     RETURN_IF_ERROR(record_.Open(step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     // A signal may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))
-      RETURN_IF_ERROR(Evaluate(plan_.Validates(step_)));
+      RETURN_IF_ERROR(EvaluateIfDue(plan_.Validates(step_)));
     record_.StartTracker();
     if (saved) checkpoints_.Resumed(step_);
     return absl::OkStatus();
   }
 
-  // Reads the step's loss from the device, and prints the progress.
-  absl::Status Report(bool logs) {
+  // Reads the step's loss from the device, and prints the progress. It fails if the run has diverged.
+  absl::Status ReadLossAndLog(bool logs) {
     const at::Tensor values = at::stack({outcome_.loss, outcome_.grad_norm, outcome_.skipped_in_a_row}).cpu();
     const auto loss = values[0].item<double>();
     const auto skipped = values[2].item<int64_t>();
@@ -263,40 +267,41 @@ class Trainer {
   }
 
   absl::Status Diverged(const std::string& what) {
-    RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/false));
+    RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
     const int64_t intact = checkpoints_.saved_step();
-    return Agree(group_, Failure(what, ", so step ", step_, " is not saved. ",
-                                 intact > 0 ? absl::StrCat("The checkpoint of step ", intact, " is intact. ") : "",
-                                 "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
+    return AllReduceStatus(group_,
+                           Failure(what, ", so step ", step_, " is not saved. ",
+                                   intact > 0 ? absl::StrCat("The checkpoint of step ", intact, " is intact. ") : "",
+                                   "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
   // Runs the evaluations that are due. If early stopping ends the run, it also runs the final ones.
-  absl::Status Measure(bool validates, Metrics& metrics) {
+  absl::Status RunEvaluations(bool validates, Metrics& metrics) {
     const Config& config = task_.config;
     if (validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
-    if (Scores()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
-    RETURN_IF_ERROR(Observe(metrics));
+    if (ScoresAreDue()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
+    RETURN_IF_ERROR(WatchForPlateau(metrics));
     const bool last = step_ == plan_.last_step() || monitor_.out_of_patience();
-    if (last && !Scores() && !ScoresOf(config.evaluate()).empty()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
+    if (last && HasScores() && !ScoresAreDue()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
     if (last && !validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
     if (last) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kTest, metrics));
-    const bool draws = SamplesGrid() || (last && task_.generate && config.grid().pictures() > 0);
-    if (draws) RETURN_IF_ERROR(evaluator_.WriteGrid(GridFile(options_.folder, step_)));
+    const bool writes_grid = GridIsDue() || (last && task_.generate && config.grid().pictures() > 0);
+    if (writes_grid) RETURN_IF_ERROR(evaluator_.WriteGrid(GridFile(options_.folder, step_)));
     record_.AddCaptions(step_, evaluator_.grid_captions());
     LOG(INFO) << "step " << step_ << Headlines(metrics)
-              << (draws ? "  " + GridFile(options_.folder, step_).string() : "");
+              << (writes_grid ? "  " + GridFile(options_.folder, step_).string() : "");
     return absl::OkStatus();
   }
 
-  absl::Status Observe(const Metrics& metrics) {
+  // Gives the watched metric to the monitor, which may lower the learning rate, end the run or make a save due.
+  absl::Status WatchForPlateau(const Metrics& metrics) {
     const MonitorState& state = monitor_.state();
     // Only rank 0 has the scores.
-    ASSIGN_OR_RETURN(const std::string text, FromRankZero(
-                                                 group_,
-                                                 [&] {
-                                                   const std::optional<double> value = ValueOf(metrics, state.metric());
-                                                   return value ? absl::StrFormat("%a", *value) : "";
-                                                 }));
+    const auto exact_text = [&] {
+      const std::optional<double> value = ValueOf(metrics, state.metric());
+      return value ? absl::StrFormat("%a", *value) : "";
+    };
+    ASSIGN_OR_RETURN(const std::string text, FromRankZero(group_, exact_text));
     if (text.empty()) return absl::OkStatus();
     if (monitor_.Observe(step_, std::strtod(text.c_str(), nullptr))) {
       record_.AddRemark(
@@ -317,23 +322,22 @@ class Trainer {
     return absl::OkStatus();
   }
 
-  absl::Status Evaluate(bool validates) {
-    if (!validates && !SamplesGrid() && !Scores()) return absl::OkStatus();
+  absl::Status EvaluateIfDue(bool validates) {
+    if (!validates && !GridIsDue() && !ScoresAreDue()) return absl::OkStatus();
     const Stopwatch time;
     Metrics metrics;
-    const absl::Status status = Measure(validates, metrics);
-    unevaluated_ = absl::IsCancelled(status);
-    stopping_ = stopping_ || unevaluated_;
-    if (unevaluated_) return absl::OkStatus();
+    const absl::Status status = RunEvaluations(validates, metrics);
+    evaluation_interrupted_ = absl::IsCancelled(status);
+    stopping_ = stopping_ || evaluation_interrupted_;
+    if (evaluation_interrupted_) return absl::OkStatus();
     RETURN_IF_ERROR(status);
     if (validates) since_validation_ = Stopwatch();
-    val_loss_ = ValueOf(metrics, stepper_.has_average() ? "val_loss_ema" : "val_loss");
+    val_loss_ = ValueOf(metrics, stepper_.has_ema() ? "val_loss_ema" : "val_loss");
     metrics.emplace_back(kEvaluationTime, time.Seconds());
     record_.AddEvaluation(step_, metrics);
     return absl::OkStatus();
   }
 
-  // Nothing changes the state after the last save, so that needs no copy. State on disk may be too large for one.
   absl::Status Save(bool is_last) {
     record_.Sync(step_, data_.SkippedSummary());
     Manifest manifest;
@@ -342,12 +346,14 @@ class Trainer {
     manifest.set_step(step_);
     if (val_loss_ && std::isfinite(*val_loss_)) manifest.set_val_loss(*val_loss_);
     manifest.set_run_id(record_.run_id());
-    if (unevaluated_) manifest.set_unevaluated(true);
+    if (evaluation_interrupted_) manifest.set_unevaluated(true);
     *manifest.mutable_monitor() = monitor_.state();
     *manifest.mutable_config() = task_.config;
     *manifest.mutable_cursor() = cursor_;
     saved_step_ = step_;
     save_due_ = false;
+    // A background save first copies the state. The last save blocks instead, since no step follows it. So does the
+    // save of state that is offloaded to disk, whose copy may not fit in RAM.
     return checkpoints_.Save(std::move(manifest), stepper_.ShareToSave(),
                              /*in_background=*/!is_last && !stepper_.on_disk());
   }
@@ -355,8 +361,8 @@ class Trainer {
   absl::StatusOr<Ending> Finish() {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
-    if (timeline_) timeline_->Switch(false);
-    RETURN_IF_ERROR(checkpoints_.Close(/*needs_mirror=*/!stopping_));
+    if (timeline_) timeline_->SetRecording(false);
+    RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/!stopping_));
     if (options_.profile) RETURN_IF_ERROR(OnRankZero(group_, [this] { return PrintProfile(); }));
     if (!stopping_)
       return step_ < plan_.last_step() && !monitor_.out_of_patience() ? Ending::kAtMaxSteps : Ending::kDone;
@@ -372,7 +378,7 @@ class Trainer {
   std::vector<FrozenModel> frozen_;
 
   const Plan plan_;
-  Monitor monitor_;
+  PlateauMonitor monitor_;
   RunRecord record_;
   Checkpointer checkpoints_;
   Stepper& stepper_;
@@ -382,50 +388,53 @@ class Trainer {
   std::optional<Timeline> timeline_;
   std::optional<Progress> progress_;
 
-  int64_t first_step_ = 0;  // Of this job.
+  int64_t first_step_ = 0;  // The first step since this process started or resumed.
   int64_t stop_at_ = 0;
   int64_t step_ = 0;
   Stepper::Outcome outcome_;            // Of this step.
   std::optional<bool> loss_is_finite_;  // Once the host has read it.
-  int64_t saved_step_ = 0;              // Or being saved.
+  int64_t saved_step_ = 0;              // The latest step that is saved, or being saved.
   std::optional<double> val_loss_;      // Of this step.
   double gradient_wait_s_ = 0;
   DataCursor cursor_;
   bool save_due_ = false;
   bool stopping_ = false;
-  bool unevaluated_ = false;
+  bool evaluation_interrupted_ = false;
 
   Stopwatch since_validation_;
 };
 
-// Claims the folder on rank 0, and gives every rank the config with its global batch settled.
+// Rank 0 locks the folder, restores it from checkpoint.mirror_url, and checks the config against the earlier run's.
+// All ranks then take its config, with the global batch size filled in.
 absl::Status ClaimFolder(Communicator& group, const Path& folder, Config& config, std::optional<File>& lock,
                          std::optional<Mirror>& mirror) {
   const auto claim = [&]() -> absl::StatusOr<std::string> {
     ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
     ASSIGN_OR_RETURN(std::optional<Config> earlier, ConfigOfRun(folder));
     if (config.checkpoint().has_mirror_url()) {
-      if (earlier) RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
+      if (earlier) RETURN_IF_ERROR(ResolveAndCheckConfig(config, earlier, group.size(), folder));
       ASSIGN_OR_RETURN(mirror, Mirror::Open(config, folder));
       RETURN_IF_ERROR(At("checkpoint.mirror_url", mirror->Restore([&](const Manifest& manifest) {
-        return SettleConfig(config, manifest.config(), group.size(), "it");
+        return ResolveAndCheckConfig(config, manifest.config(), group.size(), /*folder=*/"it");
       })));
     }
-    RETURN_IF_ERROR(SettleConfig(config, earlier, group.size(), folder));
+    RETURN_IF_ERROR(ResolveAndCheckConfig(config, earlier, group.size(), folder));
     return config.SerializeAsString();
   };
   ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(group, claim));
-  Config first;
-  CHECK(first.ParseFromString(bytes));
-  absl::Status status = SettleConfig(config, first, group.size(), folder);
+  Config rank0_config;
+  CHECK(rank0_config.ParseFromString(bytes));
+  absl::Status status = ResolveAndCheckConfig(config, rank0_config, group.size(), folder);
   if (!status.ok()) {
-    status = BadInput("its config differs from rank 0's (", absl::StrJoin(LastingDifferences(first, config), "; "),
-                      "). Start all ranks with one command.");
+    status =
+        BadInput("its config differs from rank 0's (", absl::StrJoin(LastingDifferences(rank0_config, config), "; "),
+                 "). Start all ranks with one command.");
   }
-  // Cadences must agree too, or some ranks would wait for a save that the others never make.
-  *first.mutable_data() = config.data();
-  config = first;
-  return Agree(group, status);
+  // All ranks must save and evaluate at the same steps, so all use rank 0's config. Only `data` stays their own, since
+  // its paths may differ between nodes.
+  *rank0_config.mutable_data() = config.data();
+  config = rank0_config;
+  return AllReduceStatus(group, status);
 }
 
 absl::StatusOr<Plan> MakePlan(Communicator& group, const Config& config, const Dataset& data) {
@@ -440,15 +449,19 @@ absl::StatusOr<Plan> MakePlan(Communicator& group, const Config& config, const D
 absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options) {
   Communicator& group = *job.group;
   const std::string first_build = group.AllGather(options.build)[0];
-  RETURN_IF_ERROR(Agree(group, options.build == first_build ? absl::OkStatus()
-                                                            : BadInput("it runs ", options.build, ", and rank 0 runs ",
-                                                                       first_build, ". Give all nodes one image.")));
+  absl::Status same_build;
+  if (options.build != first_build) {
+    same_build = BadInput("it runs ", options.build, ", and rank 0 runs ", first_build,
+                          ". Use the same container image or package on all nodes.");
+  }
+  // The rank's name is put before each such message.
+  RETURN_IF_ERROR(AllReduceStatus(group, same_build));
   std::optional<File> lock;
   std::optional<Mirror> mirror;
   RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock, mirror));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
   const absl::StatusOr<TrainingData> training_data = task.open_data(options.folder);
-  RETURN_IF_ERROR(Agree(group, training_data.status()));
+  RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return training_data->data->Check(); }));
   ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *training_data->data));
   LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
@@ -456,7 +469,7 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
             << " samples, in " << options.folder.string() << ".";
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,
                    Stepper::Create(task, job, training_data->encode, options.folder));
-  ASSIGN_OR_RETURN(Monitor monitor, Monitor::Create(task));
+  ASSIGN_OR_RETURN(PlateauMonitor monitor, PlateauMonitor::Create(task));
   return Trainer(task, job, options, *training_data, std::move(plan), std::move(monitor), *stepper,
                  mirror ? &*mirror : nullptr)
       .Run();

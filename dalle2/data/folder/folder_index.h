@@ -28,7 +28,7 @@ class FolderIndex {
   std::string PathOf(uint32_t folder, uint64_t name) const {
     return absl::StrCat(Text(watched_[folder].path), Text(name));
   }
-  // Of the pictures' paths.
+  // Of the images' paths.
   uint64_t fingerprint() const { return fingerprint_; }
 
  private:

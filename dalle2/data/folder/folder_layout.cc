@@ -21,18 +21,18 @@ using Picture = FolderScan::Picture;
 
 class FolderLayout : public Layout {
  public:
-  FolderLayout(Url root, FolderIndex index, std::shared_ptr<const KeyedRows> embeddings, const SampleSpec& spec,
+  FolderLayout(Url root, FolderIndex index, std::shared_ptr<const KeyedRows> embeddings, const ReadPlan& plan,
                const DataContext& context)
       : root_(std::move(root)),
         index_(std::move(index)),
         embeddings_(std::move(embeddings)),
-        spec_(spec),
+        plan_(plan),
         context_(context) {}
 
   std::string Describe() const override {
     return absl::StrCat("a folder of ", WithCommas(std::ssize(index_.pictures())), " pictures");
   }
-  const SampleSpec& spec() const override { return spec_; }
+  const ReadPlan& read_plan() const override { return plan_; }
 
   std::vector<FrozenModel> Frozen() const override {
     return embeddings_ == nullptr ? Layout::Frozen() : embeddings_->frozen();
@@ -43,7 +43,7 @@ class FolderLayout : public Layout {
       context_.skipped.Note("rows with no picture", absl::StrCat(index_.Text(row), ": there is no such picture"));
     for (const uint64_t warning : index_.undecodable()) context_.skipped.NoteUndecodable(index_.Text(warning));
     const auto captioned = [](const Picture& picture) { return picture.caption != FolderScan::kNone; };
-    if (!spec_.always_tokens || spec_.optional_captions || std::ranges::any_of(index_.pictures(), captioned))
+    if (!plan_.always_tokens || plan_.optional_captions || std::ranges::any_of(index_.pictures(), captioned))
       return absl::OkStatus();
     return BadInput("the model needs captions, and ", root_,
                     " has none. Put a.txt beside a.jpg, or add a metadata.csv.");
@@ -127,10 +127,10 @@ class FolderLayout : public Layout {
   }
 
   absl::Status ReadFiles(const Picture& picture, Record& record) const {
-    if (spec_.reads_pictures()) {
+    if (plan_.reads_pictures()) {
       ASSIGN_OR_RETURN(record.picture, ReadSmall(root_ / record.key, kLargestPicture));
     }
-    if (!spec_.reads_captions() || picture.caption == FolderScan::kNone) return absl::OkStatus();
+    if (!plan_.reads_captions() || picture.caption == FolderScan::kNone) return absl::OkStatus();
     if (picture.caption_folder == FolderScan::kInTable) {
       record.caption = index_.Text(picture.caption);
       return absl::OkStatus();
@@ -154,36 +154,37 @@ class FolderLayout : public Layout {
     RETURN_IF_ERROR(status);
 ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_->Join(record));
     if (!joined) return std::nullopt;
-    return context_.IfUsable(std::move(record), spec_);
+    return context_.IfUsable(std::move(record), plan_);
   }
 
   const Url root_;
   const FolderIndex index_;
   const std::shared_ptr<const KeyedRows> embeddings_;  // May be null.
-  const SampleSpec spec_;
+  const ReadPlan plan_;
   const DataContext& context_;
 };
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Layout>> OpenFolderLayout(const DataConfig::Source& source, FolderIndex index,
-                                                         SampleSpec spec, const DataContext& context) {
+                                                         const SampleSpec& wanted, const DataContext& context) {
+  ReadPlan plan = {wanted};
   ASSIGN_OR_RETURN(Url root, Url::Parse(source.url()));
   if (index.pictures().empty()) {
     return BadInput("data.url: ", root,
                     " holds no .tar shard, no embeddings and no JPEG, PNG, WebP or BMP file. For shards in folders "
                     "below it, give a pattern such as DIR/*/*.tar.");
   }
-  ASSIGN_OR_RETURN(auto embeddings, KeyedRows::Open(source.image_embeddings_url(), spec.image_embed_dim, context));
+  ASSIGN_OR_RETURN(auto embeddings, KeyedRows::Open(source.image_embeddings_url(), plan.image_embed_dim, context));
   if ((embeddings == nullptr && !source.image_embeddings_url().empty()) || !source.text_embeddings_url().empty() ||
       !source.metadata_url().empty()) {
     return BadInput(
-        "data.url is a folder of pictures. The only stored embeddings that go with it are those of `dalle2 embed "
+        "data.url is a folder of images. The only stored embeddings that go with it are those of `dalle2 embed "
         "--layout=rows`, as data.image_embeddings_url. Clear the other URLs.");
   }
-  if (embeddings == nullptr) RETURN_IF_ERROR(ComputeImageEmbeds(spec));
-  RETURN_IF_ERROR(ComputeText(spec));
-  return std::make_unique<FolderLayout>(std::move(root), std::move(index), std::move(embeddings), spec, context);
+  if (embeddings == nullptr) RETURN_IF_ERROR(plan.ComputeImageEmbeds());
+  RETURN_IF_ERROR(plan.ComputeText());
+  return std::make_unique<FolderLayout>(std::move(root), std::move(index), std::move(embeddings), plan, context);
 }
 
 }  // namespace dalle2

@@ -1,4 +1,4 @@
-// A tree of pictures. Each epoch deals them out to the shards anew, and a picture's files are read by the thread that
+// A tree of images. Each epoch deals them out to the shards anew, and an image's files are read by the thread that
 // decodes it.
 #pragma once
 
@@ -11,6 +11,6 @@
 namespace dalle2 {
 
 absl::StatusOr<std::unique_ptr<Layout>> OpenFolderLayout(const DataConfig::Source& source, FolderIndex index,
-                                                         SampleSpec spec, const DataContext& context);
+                                                         const SampleSpec& wanted, const DataContext& context);
 
 }  // namespace dalle2

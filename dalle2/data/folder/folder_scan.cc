@@ -39,7 +39,7 @@ struct Listing {
 
 std::string_view Stem(std::string_view name) { return name.substr(0, name.rfind('.')); }
 
-// Captions may be in a folder like that of the pictures, such as tags/ beside imgs/.
+// Captions may be in a folder like that of the images, such as tags/ beside imgs/.
 std::string WithoutRoles(std::string_view folder) {
   constexpr std::array kRoles = {"imgs", "images", "img", "tags", "captions", "texts", "txt"};
   std::vector<std::string> parts = absl::StrSplit(folder, '/');
@@ -133,7 +133,7 @@ class Scanner {
     }
   }
 
-  // Pairs pictures and captions that are still alone, if they have one stem and their folders have one `group`.
+  // Pairs images and captions that are still alone, if they have one stem and their folders have one `group`.
   void PairByName(const std::function<std::string(std::string_view)>& group, bool only_unique) {
     if (captions_.empty()) return;
     std::vector<uint64_t> groups(scan_.watched.size());
@@ -152,7 +152,7 @@ class Scanner {
       }
       return -1;
     };
-    // Pictures of one stem in several folders cannot all be meant.
+    // Images of one stem in several folders cannot all be meant.
     std::vector<uint32_t> claimant(captions_.size(), UINT32_MAX);
     std::vector<bool> disputed(captions_.size());
     for (const Picture& picture : scan_.pictures) {
@@ -190,7 +190,7 @@ class Scanner {
         if (found == by_path.end() || found->first != key)
           return scan_.unmatched.push_back(scan_.Add(absl::StrCat("'", file, "' in ", folder, name)));
         Picture& picture = scan_.pictures[found->second];
-        // Each row of a picture is one of its captions.
+        // Each row of an image is one of its captions.
         const bool again = picture.caption_folder == FolderScan::kInTable;
         const std::string joined = absl::StrCat(again ? scan_.At(picture.caption) : "", again ? "\n" : "", caption);
         if (!again || std::ssize(joined) <= kLongestCaption)
@@ -199,7 +199,7 @@ class Scanner {
         any_matched = true;
       }));
       if (!any_matched && scan_.unmatched.size() > unmatched_before) {
-        return BadInput("no row of ", table, " names a picture that is there, such as ",
+        return BadInput("no row of ", table, " names an image that is there, such as ",
                         scan_.At(scan_.unmatched[unmatched_before]),
                         ". Give each file's path from the table's folder, with its extension.");
       }

@@ -1,4 +1,4 @@
-// Walks a tree of pictures, and finds the caption of each.
+// Walks a tree of images, and finds the caption of each.
 #pragma once
 
 #include <cstdint>
@@ -36,7 +36,7 @@ struct FolderScan {
   std::string text;
   std::vector<Picture> pictures;      // By place.
   std::vector<Watched> watched;       // The folders come first.
-  std::vector<uint64_t> unmatched;    // Rows of tables that name no picture.
+  std::vector<uint64_t> unmatched;    // Rows of tables that name no image.
   std::vector<uint64_t> undecodable;  // Warnings about tables with bytes that do not decode.
 };
 

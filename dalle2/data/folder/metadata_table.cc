@@ -40,7 +40,7 @@ std::optional<size_t> FindColumn(const Strings& header, const Strings& names) {
 }
 
 absl::Status NoColumn(bool of_files, const DataConfig::Captions& config) {
-  if (of_files) return BadInput("it has no file_name. Give that name to the column of the pictures' files.");
+  if (of_files) return BadInput("it has no file_name. Give that name to the column of the images' files.");
   return BadInput("it has no ", absl::StrJoin(CaptionColumns(config), " or "),
                   ". Set data.captions.column to the column of the captions.");
 }

@@ -57,7 +57,7 @@ class LaneDataset : public Dataset {
     if (reading.cursor.has_fingerprint() && reading.cursor.fingerprint() != fingerprint) {
       return BadInput("data.url has other training shards (", shards, ") than when the checkpoint was saved (",
                       reading.cursor.shards(),
-                      "), or other pictures. Point it at the same data, or start a new run in another --output_dir "
+                      "), or other images. Point it at the same data, or start a new run in another --output_dir "
                       "with train.init_from.");
     }
     Reading start = reading;
@@ -126,7 +126,7 @@ class LaneDataset : public Dataset {
 
 absl::StatusOr<std::unique_ptr<Dataset>> MakeDataset(Collection collection, uint64_t seed) {
   for (size_t i = 1; i < collection.layouts.size(); ++i) {
-    if (collection.layouts[i]->spec() == collection.layouts[0]->spec()) continue;
+    if (collection.layouts[i]->read_plan() == collection.layouts[0]->read_plan()) continue;
     return BadInput("data.sources[", i,
                     "] and data.sources[0] do not store the same kinds of embedding. Store them for both with `dalle2 "
                     "embed`, or for neither.");

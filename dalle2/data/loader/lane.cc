@@ -62,9 +62,9 @@ const Shard& Lane::ShardAt(int64_t shard) const {
 }
 
 absl::StatusOr<bool> Lane::IsUsable(const Record& record) const {
-  const SampleSpec& spec = plan_.layout->spec();
-  ASSIGN_OR_RETURN(const auto facts,
-                   FillRow(record, spec, *plan_.context, std::nullopt, EmptyBatch(1, spec, plan_.context->config), 0));
+  const ReadPlan& read_plan = plan_.layout->read_plan();
+  ASSIGN_OR_RETURN(const auto facts, FillRow(record, read_plan, *plan_.context, std::nullopt,
+                                             EmptyBatch(1, read_plan, plan_.context->config), 0));
   return facts.has_value();
 }
 

@@ -19,7 +19,7 @@ class LaneSource : public Source {
   LaneSource(std::vector<LanePlan> plans, Reading reading)
       : plans_(std::move(plans)),
         context_(*plans_[0].context),
-        spec_(plans_[0].layout->spec()),
+        read_plan_(plans_[0].layout->read_plan()),
         reading_(std::move(reading)),
         share_(reading_.global_batch / reading_.ranks),
         first_slot_(reading_.rank * share_),
@@ -104,8 +104,8 @@ class LaneSource : public Source {
   }
 
   absl::StatusOr<Pending> PickBatch(int64_t number) {
-    Pending pending = {.batch = {.tensors = EmptyBatch(share_, spec_, context_.config)}};
-    if (!reading_.training && spec_.reads_captions())
+    Pending pending = {.batch = {.tensors = EmptyBatch(share_, read_plan_, context_.config)}};
+    if (!reading_.training && read_plan_.reads_captions())
       pending.batch.tensors[keys::kCaption] = at::zeros({share_, kCaptionBytes}, at::kChar);
     const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
@@ -129,8 +129,8 @@ class LaneSource : public Source {
     return pending;
   }
 
-  // A picture that fails to decode gives its slot to a sample from the far side of its window. Closing the gap instead
-  // would move all later samples, and each rank would have to decode the other ranks' pictures to know its own.
+  // An image that fails to decode gives its slot to a sample from the far side of its window. Closing the gap instead
+  // would move all later samples, and each rank would have to decode the other ranks' images to know its own.
   // Returns what was read and skipped for this slot.
   absl::StatusOr<SkipCount> Fill(const Lane::Pick& pick, int64_t ordinal, const TensorMap& tensors, int64_t row) const {
     const std::vector<Record>& records = pick.window->records;
@@ -140,7 +140,7 @@ class LaneSource : public Source {
       const size_t index = attempt == 0 ? pick.index : (pick.index + records.size() / 2 + attempt - 1) % records.size();
       // Damage may lie outside the centre that was tried when the window was read, so the last round takes the centre.
       const std::optional<uint64_t> augment = attempt <= records.size() ? seed : std::nullopt;
-      ASSIGN_OR_RETURN(const auto facts, FillRow(records[index], spec_, context_, augment, tensors, row));
+      ASSIGN_OR_RETURN(const auto facts, FillRow(records[index], read_plan_, context_, augment, tensors, row));
       if (!facts) continue;
       SkipCount skips = pick.skips;
       skips.Add(counter.count());
@@ -151,7 +151,7 @@ class LaneSource : public Source {
 
   const std::vector<LanePlan> plans_;
   const DataContext& context_;
-  const SampleSpec& spec_;
+  const ReadPlan& read_plan_;
   const Reading reading_;
   const int64_t share_;
   const int64_t first_slot_;

@@ -1,4 +1,4 @@
-// clip-retrieval's image embeddings for the pictures that they were made of. Their rows are in no useful order, so they
+// clip-retrieval's image embeddings for the images that they were made of. Their rows are in no useful order, so they
 // are found by the keys in the metadata, at 16 bytes of memory a row.
 #pragma once
 

@@ -29,10 +29,10 @@ struct RowFiles {
 
 class RowReader : public ShardReader {
  public:
-  RowReader(const RowFiles& files, const Shard& shard, int64_t position, const SampleSpec& spec,
+  RowReader(const RowFiles& files, const Shard& shard, int64_t position, const ReadPlan& plan,
             const DataContext& context)
       : files_(files),
-        spec_(spec),
+        plan_(plan),
         context_(context),
         begin_(shard.begin),
         end_(shard.end),
@@ -41,12 +41,12 @@ class RowReader : public ShardReader {
 
   // Also checks that the files go together.
   absl::Status Start() {
-    RETURN_IF_ERROR(OpenRows(files_.image, spec_.image_embed_dim, image_));
-    if (!files_.text.empty()) RETURN_IF_ERROR(OpenRows(files_.text, spec_.text_embed_dim, text_));
+    RETURN_IF_ERROR(OpenRows(files_.image, plan_.image_embed_dim, image_));
+    if (!files_.text.empty()) RETURN_IF_ERROR(OpenRows(files_.text, plan_.text_embed_dim, text_));
     if (files_.metadata.empty()) return absl::OkStatus();
     const std::vector<std::string> columns = CaptionColumns(context_.config.captions());
     ASSIGN_OR_RETURN(captions_, ParquetText::Open(files_.metadata, context_.storage, columns));
-    if (!captions_->has_column() && spec_.always_tokens) {
+    if (!captions_->has_column() && plan_.always_tokens) {
       return BadInput(files_.metadata, " has no column of text named ", absl::StrJoin(columns, " or "),
                       ". Set data.captions.column.");
     }
@@ -62,10 +62,10 @@ class RowReader : public ShardReader {
       context_.skipped.CountRead();
       if (!block_captions_.empty())
         record.caption = DecodeParquetCaption(block_captions_[index], record.name, context_);
-      if (!CopyRow(block_image_, index, spec_.image_embed_dim, record.image_embed) ||
-          !CopyRow(block_text_, index, spec_.text_embed_dim, record.text_embed)) {
+      if (!CopyRow(block_image_, index, plan_.image_embed_dim, record.image_embed) ||
+          !CopyRow(block_text_, index, plan_.text_embed_dim, record.text_embed)) {
         context_.Skip(record, "missing embeddings", "that file, or the one of its text, is cut short");
-      } else if (std::optional<Record> usable = context_.IfUsable(std::move(record), spec_)) {
+      } else if (std::optional<Record> usable = context_.IfUsable(std::move(record), plan_)) {
         return usable;
       }
     }
@@ -108,7 +108,7 @@ class RowReader : public ShardReader {
   }
 
   const RowFiles& files_;
-  const SampleSpec& spec_;
+  const ReadPlan& plan_;
   const DataContext& context_;
   const int64_t begin_;
   const int64_t end_;
@@ -126,20 +126,20 @@ class RowReader : public ShardReader {
 
 class RowLayout : public Layout {
  public:
-  RowLayout(std::vector<RowFiles> files, const SampleSpec& spec, std::vector<FrozenModel> frozen,
+  RowLayout(std::vector<RowFiles> files, const ReadPlan& plan, std::vector<FrozenModel> frozen,
             const DataContext& context)
-      : files_(std::move(files)), spec_(spec), frozen_(std::move(frozen)), context_(context) {
+      : files_(std::move(files)), plan_(plan), frozen_(std::move(frozen)), context_(context) {
     for (const RowFiles& file : files_) rows_ += file.rows;
     if (context.config.has_max_rows()) rows_ = std::min(rows_, context.config.max_rows());
   }
 
   std::string Describe() const override { return absl::StrCat(WithCommas(rows_), " rows of embeddings"); }
-  const SampleSpec& spec() const override { return spec_; }
+  const ReadPlan& read_plan() const override { return plan_; }
   std::vector<FrozenModel> Frozen() const override { return frozen_; }
 
   absl::Status Check() const override {
     return ForEachInParallel(std::ssize(files_), kWaitingThreads,
-                             [this](int64_t i) { return RowReader(files_[i], {}, 0, spec_, context_).Start(); });
+                             [this](int64_t i) { return RowReader(files_[i], {}, 0, plan_, context_).Start(); });
   }
 
   std::vector<Shard> Shards(Split split) const override {
@@ -166,7 +166,7 @@ class RowLayout : public Layout {
 
   absl::StatusOr<std::unique_ptr<ShardReader>> Open(const Shard& shard, int64_t position,
                                                     std::optional<uint64_t> /*order*/) const override {
-    auto reader = std::make_unique<RowReader>(files_[shard.file], shard, position, spec_, context_);
+    auto reader = std::make_unique<RowReader>(files_[shard.file], shard, position, plan_, context_);
     RETURN_IF_ERROR(reader->Start());
     return reader;
   }
@@ -183,7 +183,7 @@ class RowLayout : public Layout {
   }
 
   const std::vector<RowFiles> files_;
-  const SampleSpec spec_;
+  const ReadPlan plan_;
   const std::vector<FrozenModel> frozen_;
   const DataContext& context_;
   int64_t rows_ = 0;
@@ -207,7 +207,7 @@ absl::StatusOr<bool> Attach(const std::string& typed, const Url& root, const std
   return true;
 }
 
-absl::StatusOr<std::vector<RowFiles>> ListImageFiles(const Url& url, const Storage& storage, SampleSpec& spec) {
+absl::StatusOr<std::vector<RowFiles>> ListImageFiles(const Url& url, const Storage& storage, ReadPlan& plan) {
   absl::StatusOr<std::map<int64_t, Url>> found = NumberedFiles(url / "img_emb", ".npy", "img_emb_", false, storage);
   if (!found.ok() || found->empty()) found = NumberedFiles(url, ".npy", "img_emb_", false, storage);
   RETURN_IF_ERROR(found.status());
@@ -217,7 +217,7 @@ absl::StatusOr<std::vector<RowFiles>> ListImageFiles(const Url& url, const Stora
   RETURN_IF_ERROR(ForEachInParallel(std::ssize(files), kWaitingThreads, [&](int64_t i) -> absl::Status {
     ASSIGN_OR_RETURN(const NpyRows rows, NpyRows::Open(files[i].image, storage));
     files[i].rows = rows.shape()[0];
-    if (i == 0 && spec.image_embed_dim == SampleSpec::kAsStored) spec.image_embed_dim = rows.shape().back();
+    if (i == 0 && plan.image_embed_dim == SampleSpec::kAsStored) plan.image_embed_dim = rows.shape().back();
     return absl::OkStatus();
   }));
   return files;
@@ -225,33 +225,34 @@ absl::StatusOr<std::vector<RowFiles>> ListImageFiles(const Url& url, const Stora
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Layout>> OpenRowLayout(const DataConfig::Source& source, SampleSpec spec,
+absl::StatusOr<std::unique_ptr<Layout>> OpenRowLayout(const DataConfig::Source& source, const SampleSpec& wanted,
                                                       const DataContext& context) {
+  ReadPlan plan = {wanted};
   ASSIGN_OR_RETURN(const Url url, Url::Parse(source.url()));
-  if (spec.image_embed_dim == SampleSpec::kAsStored) spec.channels = 0;
-  if (spec.reads_pictures())
-    return BadInput("data.url, ", url, ", holds embeddings and no pictures. Only a prior trains on that.");
+  if (plan.image_embed_dim == SampleSpec::kAsStored) plan.channels = 0;
+  if (plan.reads_pictures())
+    return BadInput("data.url, ", url, ", holds embeddings and no images. Only a prior trains on that.");
   if (!source.image_embeddings_url().empty())
     return BadInput("data.url holds the image embeddings. Clear data.image_embeddings_url.");
-  ASSIGN_OR_RETURN(std::vector<RowFiles> files, ListImageFiles(url, context.storage, spec));
+  ASSIGN_OR_RETURN(std::vector<RowFiles> files, ListImageFiles(url, context.storage, plan));
   const Url root = files[0].image.parent().parent();
 
   bool has_text = false;
-  if (spec.text_embed_dim > 0 && spec.text_encoding_dim == 0) {
+  if (plan.text_embed_dim > 0 && plan.text_encoding_dim == 0) {
     ASSIGN_OR_RETURN(has_text,
                      Attach(source.text_embeddings_url(), root, "text_emb", &RowFiles::text, context.storage, files));
   }
-  if (!has_text) RETURN_IF_ERROR(ComputeText(spec));
-  if (spec.reads_captions()) {
+  if (!has_text) RETURN_IF_ERROR(plan.ComputeText());
+  if (plan.reads_captions()) {
     ASSIGN_OR_RETURN(const bool has_captions,
                      Attach(source.metadata_url(), root, "metadata", &RowFiles::metadata, context.storage, files));
-    if (!has_captions && spec.always_tokens)
+    if (!has_captions && plan.always_tokens)
       return BadInput("the model needs captions, and ", root / "metadata",
                       " holds no Parquet files. Set data.metadata_url.");
   }
   std::vector<FrozenModel> frozen;
   RETURN_IF_ERROR(AddMakersOf(files[0].image.parent().name() == "img_emb" ? root : url, context.storage, frozen));
-  return std::make_unique<RowLayout>(std::move(files), spec, std::move(frozen), context);
+  return std::make_unique<RowLayout>(std::move(files), plan, std::move(frozen), context);
 }
 
 }  // namespace dalle2

@@ -98,8 +98,8 @@ class ShardWriter {
 absl::StatusOr<int64_t> PackShards(const Collection& collection, const Packing& packing) {
   ShardWriter writer(packing);
   for (const std::unique_ptr<Layout>& layout : collection.layouts) {
-    if (!layout->spec().reads_pictures())
-      return BadInput("data.url holds embeddings and no pictures, so there is nothing to pack.");
+    if (!layout->read_plan().reads_pictures())
+      return BadInput("data.url holds embeddings and no images, so there is nothing to pack.");
     for (const Shard& shard : layout->Shards(Split::kAll)) {
       RETURN_IF_ERROR(
           ScanRecords(*layout, shard, 16 * packing.threads, [&](const std::vector<Record>& records) -> absl::Status {

@@ -9,7 +9,7 @@ namespace dalle2 {
 struct Packing {
   Path folder;
   int64_t shard_samples = 10000;  // At most 10,000. A shard also ends at 512 MiB.
-  int shorter_side = 0;           // If not 0, larger pictures are shrunk to it and stored as JPEG.
+  int shorter_side = 0;           // If not 0, larger images are shrunk to it and stored as JPEG.
   int threads = 1;
 };
 

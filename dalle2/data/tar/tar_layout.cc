@@ -16,10 +16,10 @@ constexpr size_t kShardsToSplitWhole = 100;
 
 class TarLayout : public Layout {
  public:
-  TarLayout(std::vector<TarFiles> tars, const SampleSpec& spec, std::vector<FrozenModel> frozen,
+  TarLayout(std::vector<TarFiles> tars, const ReadPlan& plan, std::vector<FrozenModel> frozen,
             const DataContext& context)
       : tars_(std::move(tars)),
-        spec_(spec),
+        plan_(plan),
         frozen_(std::move(frozen)),
         context_(context),
         whole_shards_(tars_.size() >= kShardsToSplitWhole) {
@@ -33,13 +33,13 @@ class TarLayout : public Layout {
   std::string Describe() const override {
     return absl::StrCat(WithCommas(std::ssize(tars_)), " WebDataset shard", tars_.size() == 1 ? "" : "s");
   }
-  const SampleSpec& spec() const override { return spec_; }
+  const ReadPlan& read_plan() const override { return plan_; }
   std::vector<FrozenModel> Frozen() const override { return frozen_; }
 
   absl::Status Check() const override {
     return ForEachInParallel(std::ssize(tars_), kWaitingThreads, [this](int64_t i) {
       if (tars_[i].tar.is_local()) RETURN_IF_ERROR(File::OpenToRead(tars_[i].tar.text()).status());
-      return TarEmbeddings::Open(tars_[i], spec_, context_.storage).status();
+      return TarEmbeddings::Open(tars_[i], plan_, context_.storage).status();
     });
   }
 
@@ -58,7 +58,7 @@ class TarLayout : public Layout {
     const auto wanted = [this, id = shard.id, split = shard.split](std::string_view key) {
       return whole_shards_ || IsIn(split, Hash(id, key));
     };
-    return ReadTar(tars_[shard.file], spec_, context_, wanted, position);
+    return ReadTar(tars_[shard.file], plan_, context_, wanted, position);
   }
 
  private:
@@ -69,7 +69,7 @@ class TarLayout : public Layout {
   }
 
   const std::vector<TarFiles> tars_;
-  const SampleSpec spec_;
+  const ReadPlan plan_;
   const std::vector<FrozenModel> frozen_;
   const DataContext& context_;
   bool whole_shards_;
@@ -89,63 +89,64 @@ absl::StatusOr<std::vector<int64_t>> RowShape(const std::vector<TarFiles>& tars,
 
 // The length of the first sample's KEY.npy, or 0.
 absl::StatusOr<int64_t> OwnEmbeddingLength(const TarFiles& files, const DataContext& context) {
-  const SampleSpec spec = {.channels = 0, .image_embed_dim = SampleSpec::kAsStored};
-  ASSIGN_OR_RETURN(const auto reader, ReadTar(files, spec, context, [](std::string_view) { return true; }, 0));
+  const ReadPlan plan = {{.channels = 0, .image_embed_dim = SampleSpec::kAsStored}};
+  ASSIGN_OR_RETURN(const auto reader, ReadTar(files, plan, context, [](std::string_view) { return true; }, 0));
   ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
   return record ? std::ssize(record->image_embed) : 0;
 }
 
 absl::Status FindImageEmbeds(const DataConfig::Source& source, const DataContext& context, std::vector<TarFiles>& tars,
-                             SampleSpec& spec) {
-  if (spec.image_embed_dim == 0) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const auto keyed, KeyedRows::Open(source.image_embeddings_url(), spec.image_embed_dim, context));
+                             ReadPlan& plan) {
+  if (plan.image_embed_dim == 0) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const auto keyed, KeyedRows::Open(source.image_embeddings_url(), plan.image_embed_dim, context));
   for (TarFiles& files : tars) files.keyed = keyed;
   if (keyed != nullptr) return absl::OkStatus();
-  const bool any_length = spec.image_embed_dim == SampleSpec::kAsStored;
+  const bool any_length = plan.image_embed_dim == SampleSpec::kAsStored;
   ASSIGN_OR_RETURN(const bool in_files, AttachEmbeddings(source.image_embeddings_url(), /*text=*/false, context, tars));
   if (in_files && any_length) {
     ASSIGN_OR_RETURN(const std::vector<int64_t> shape, RowShape(tars, &TarFiles::image_embeddings, context.storage));
-    spec.image_embed_dim = shape.empty() ? 1 : std::max<int64_t>(shape.back(), 1);
+    plan.image_embed_dim = shape.empty() ? 1 : std::max<int64_t>(shape.back(), 1);
   }
   // With no CLIP to fall back on, each sample is asked for its own.
-  if (in_files || (!any_length && spec.clip_image_size == 0)) return absl::OkStatus();
+  if (in_files || (!any_length && plan.clip_image_size == 0)) return absl::OkStatus();
   ASSIGN_OR_RETURN(const int64_t length, OwnEmbeddingLength(tars[0], context));
-  if (length == 0) return ComputeImageEmbeds(spec);
-  if (any_length) spec.image_embed_dim = length;
+  if (length == 0) return plan.ComputeImageEmbeds();
+  if (any_length) plan.image_embed_dim = length;
   return absl::OkStatus();
 }
 
 absl::Status FindText(const DataConfig::Source& source, const DataContext& context, std::vector<TarFiles>& tars,
-                      SampleSpec& spec) {
+                      ReadPlan& plan) {
   // The files hold one of the two, and CLIP gives both at once.
-  if ((spec.text_embed_dim > 0) == (spec.text_encoding_dim > 0)) return ComputeText(spec);
+  if ((plan.text_embed_dim > 0) == (plan.text_encoding_dim > 0)) return plan.ComputeText();
   std::vector<TarFiles> paired = tars;
   ASSIGN_OR_RETURN(const bool in_files, AttachEmbeddings(source.text_embeddings_url(), /*text=*/true, context, paired));
-  if (!in_files) return ComputeText(spec);
+  if (!in_files) return plan.ComputeText();
   ASSIGN_OR_RETURN(const std::vector<int64_t> shape, RowShape(paired, &TarFiles::text_embeddings, context.storage));
-  const bool other_kind = (shape.size() == 2) != (spec.text_encoding_dim > 0);
-  if (other_kind && source.text_embeddings_url().empty()) return ComputeText(spec);
-  if (spec.text_encoding_dim > 0) spec.text_tokens = shape.size() == 2 ? shape[0] : 1;
+  const bool other_kind = (shape.size() == 2) != (plan.text_encoding_dim > 0);
+  if (other_kind && source.text_embeddings_url().empty()) return plan.ComputeText();
+  if (plan.text_encoding_dim > 0) plan.text_tokens = shape.size() == 2 ? shape[0] : 1;
   tars = std::move(paired);
   return absl::OkStatus();
 }
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& source, SampleSpec spec,
+absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& source, const SampleSpec& wanted,
                                                       const DataContext& context) {
+  ReadPlan plan = {wanted};
   absl::StatusOr<std::vector<TarFiles>> tars = ListTars(source.url(), context);
   RETURN_IF_ERROR(At("data.url", tars.status()));
   if (!source.metadata_url().empty())
     return BadInput("data.metadata_url goes with a folder of embeddings, and data.url has shards. Clear it.");
-  RETURN_IF_ERROR(FindImageEmbeds(source, context, *tars, spec));
-  RETURN_IF_ERROR(FindText(source, context, *tars, spec));
+  RETURN_IF_ERROR(FindImageEmbeds(source, context, *tars, plan));
+  RETURN_IF_ERROR(FindText(source, context, *tars, plan));
   std::vector<FrozenModel> frozen;
   if (tars->front().keyed != nullptr) frozen = tars->front().keyed->frozen();
   for (const Url& file : {tars->front().image_embeddings, tars->front().text_embeddings}) {
     if (!file.empty()) RETURN_IF_ERROR(AddMakersOf(file.parent(), context.storage, frozen));
   }
-  return std::make_unique<TarLayout>(*std::move(tars), spec, std::move(frozen), context);
+  return std::make_unique<TarLayout>(*std::move(tars), plan, std::move(frozen), context);
 }
 
 }  // namespace dalle2

@@ -8,7 +8,7 @@
 
 namespace dalle2 {
 
-absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& source, SampleSpec spec,
+absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& source, const SampleSpec& wanted,
                                                       const DataContext& context);
 
 }  // namespace dalle2

@@ -40,17 +40,17 @@ absl::StatusOr<std::optional<NpyRows>> OpenRows(const Url& url, const Storage& s
 
 class TarSamples : public ShardReader {
  public:
-  TarSamples(const TarFiles& files, const SampleSpec& spec, const DataContext& context,
+  TarSamples(const TarFiles& files, const ReadPlan& plan, const DataContext& context,
              std::function<bool(std::string_view)> wanted)
       : files_(files),
         name_(files.tar.Shown()),
-        spec_(spec),
+        plan_(plan),
         context_(context),
         config_(context.config),
         wanted_(std::move(wanted)) {}
 
   absl::Status Start(int64_t position) {
-    ASSIGN_OR_RETURN(embeddings_, TarEmbeddings::Open(files_, spec_, context_.storage));
+    ASSIGN_OR_RETURN(embeddings_, TarEmbeddings::Open(files_, plan_, context_.storage));
     if (embeddings_.image) RETURN_IF_ERROR(embeddings_.image->Fetch());
     if (embeddings_.text) RETURN_IF_ERROR(embeddings_.text->Fetch());
     ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, context_.storage.Open(files_.tar));
@@ -118,7 +118,7 @@ class TarSamples : public ShardReader {
   }
 
   bool TakesOwnEmbeddings() const {
-    return spec_.image_embed_dim != 0 && files_.image_embeddings.empty() && files_.keyed == nullptr;
+    return plan_.image_embed_dim != 0 && files_.image_embeddings.empty() && files_.keyed == nullptr;
   }
 
   // Where the current member goes, and the most bytes that it may have.
@@ -126,10 +126,10 @@ class TarSamples : public ShardReader {
     const auto is = [this](const std::string& chosen, bool usual) {
       return chosen.empty() ? usual : absl::EqualsIgnoreCase(extension_, absl::StripPrefix(chosen, "."));
     };
-    if (spec_.reads_pictures() && is(config_.picture_extension(), IsPictureExtension(extension_)))
+    if (plan_.reads_pictures() && is(config_.picture_extension(), IsPictureExtension(extension_)))
       return {&group.picture, kLargestPicture};
     if (extension_ == "npy" && TakesOwnEmbeddings()) return {&group.embedding, kLargestSideFile};
-    if (!spec_.reads_captions()) return {};
+    if (!plan_.reads_captions()) return {};
     if (extension_ == "json") return {&group.json, kLargestSideFile};
     const bool usual =
         !config_.captions().has_column() && (extension_ == "txt" || extension_ == "caption" || extension_ == "text");
@@ -187,16 +187,16 @@ class TarSamples : public ShardReader {
     if (!member) return BadInput("it has no .npy, and neither data.image_embeddings_url nor encoder.clip gives one");
     absl::StatusOr<NpyArray> array = DecodeNpy(*member);
     RETURN_IF_ERROR(At("its .npy", array.status()));
-    if (spec_.image_embed_dim == SampleSpec::kAsStored || std::ssize(array->values) == spec_.image_embed_dim)
+    if (plan_.image_embed_dim == SampleSpec::kAsStored || std::ssize(array->values) == plan_.image_embed_dim)
       return std::move(array->values);
     return BadInput("its .npy has shape ", FormatShape(array->shape), ", and the model's image_embed_dim is ",
-                    spec_.image_embed_dim);
+                    plan_.image_embed_dim);
   }
 
   absl::StatusOr<std::optional<Record>> Join(Group group) const {
     Record record = {.key = group.key, .name = absl::StrCat(group.key, " in ", name_)};
     if (!group.oversized.empty()) return context_.Skip(record, "oversized files", "its ." + group.oversized);
-    if (spec_.reads_pictures()) {
+    if (plan_.reads_pictures()) {
       if (!group.picture)
         return context_.Skip(record, "samples with no picture",
                              "it has no .jpg, .png, .webp or .bmp, or no data.picture_extension");
@@ -211,25 +211,32 @@ class TarSamples : public ShardReader {
       record.caption_per_line = true;
     }
     // The damage may have taken its caption.
-    if (damaged_ && spec_.reads_captions() && !record.caption) return std::nullopt;
+    if (damaged_ && plan_.reads_captions() && !record.caption) return std::nullopt;
 
-    if (TakesOwnEmbeddings() && (group.embedding || spec_.image_embed_dim > 0)) {
+    if (TakesOwnEmbeddings() && (group.embedding || plan_.image_embed_dim > 0)) {
       absl::StatusOr<std::vector<float>> own = OwnEmbedding(group.embedding);
       if (!own.ok())
         return context_.Skip(record, group.embedding ? "unreadable embeddings" : "missing embeddings",
                              own.status().message());
       record.image_embed = *std::move(own);
     }
-    ASSIGN_OR_RETURN(const bool has_image, files_.keyed != nullptr ? files_.keyed->Join(record) : ReadRow(group, record, embeddings_.image, files_.image_embeddings, record.image_embed));
+    bool has_image = false;
+    if (files_.keyed != nullptr) {
+      ASSIGN_OR_RETURN(has_image, files_.keyed->Join(record));
+    } else {
+      auto& image = record.image_embed;
+      ASSIGN_OR_RETURN(has_image, ReadRow(group, record, embeddings_.image, files_.image_embeddings, image));
+    }
     if (!has_image) return std::nullopt;
-    ASSIGN_OR_RETURN(const bool has_text, ReadRow(group, record, embeddings_.text, files_.text_embeddings, spec_.text_embed_dim > 0 ? record.text_embed : record.text_encodings));
+    auto& text = plan_.text_embed_dim > 0 ? record.text_embed : record.text_encodings;
+    ASSIGN_OR_RETURN(const bool has_text, ReadRow(group, record, embeddings_.text, files_.text_embeddings, text));
     if (!has_text) return std::nullopt;
-    return context_.IfUsable(std::move(record), spec_);
+    return context_.IfUsable(std::move(record), plan_);
   }
 
   const TarFiles& files_;
   const std::string name_;
-  const SampleSpec spec_;
+  const ReadPlan plan_;
   const DataContext& context_;
   const DataConfig& config_;
   const std::function<bool(std::string_view)> wanted_;
@@ -244,15 +251,20 @@ class TarSamples : public ShardReader {
 
 }  // namespace
 
-absl::StatusOr<TarEmbeddings> TarEmbeddings::Open(const TarFiles& files, const SampleSpec& spec,
-                                                  const Storage& storage) {
+absl::StatusOr<TarEmbeddings> TarEmbeddings::Open(const TarFiles& files, const ReadPlan& plan, const Storage& storage) {
   TarEmbeddings rows;
   constexpr std::string_view kRule =
       "Set decoder.unet.image_embed_dim, or prior.net.dim, to the length of the embeddings. A VAE's tokens must be "
       "made at this data.image_size.";
-  ASSIGN_OR_RETURN(rows.image, OpenRows(files.image_embeddings, storage, {spec.image_embed_dim}, kRule));
-  ASSIGN_OR_RETURN(rows.text, spec.text_embed_dim > 0 ? OpenRows(files.text_embeddings, storage, {spec.text_embed_dim}, kRule)
-       : OpenRows(files.text_embeddings, storage, {spec.text_tokens, spec.text_encoding_dim}, "All files must be [rows, tokens, the U-Net's text_embed_dim], with the same tokens."));
+  ASSIGN_OR_RETURN(rows.image, OpenRows(files.image_embeddings, storage, {plan.image_embed_dim}, kRule));
+  if (plan.text_embed_dim > 0) {
+    ASSIGN_OR_RETURN(rows.text, OpenRows(files.text_embeddings, storage, {plan.text_embed_dim}, kRule));
+    return rows;
+  }
+  constexpr std::string_view kEncodingsRule =
+      "All files must be [rows, tokens, the U-Net's text_embed_dim], with the same tokens.";
+  const std::vector<int64_t> shape = {plan.text_tokens, plan.text_encoding_dim};
+  ASSIGN_OR_RETURN(rows.text, OpenRows(files.text_embeddings, storage, shape, kEncodingsRule));
   return rows;
 }
 
@@ -261,11 +273,11 @@ std::optional<int64_t> RowOfKey(std::string_view key, int width) {
   return absl::SimpleAtoi(RowDigits(key, width), &row) ? std::optional(row) : std::nullopt;
 }
 
-absl::StatusOr<std::unique_ptr<ShardReader>> ReadTar(const TarFiles& files, const SampleSpec& spec,
+absl::StatusOr<std::unique_ptr<ShardReader>> ReadTar(const TarFiles& files, const ReadPlan& plan,
                                                      const DataContext& context,
                                                      std::function<bool(std::string_view key)> wanted,
                                                      int64_t position) {
-  auto reader = std::make_unique<TarSamples>(files, spec, context, std::move(wanted));
+  auto reader = std::make_unique<TarSamples>(files, plan, context, std::move(wanted));
   RETURN_IF_ERROR(reader->Start(position));
   return reader;
 }

@@ -16,7 +16,7 @@ namespace dalle2 {
 // Opens a tar's embedding files and checks their shapes. A file that is not needed, or is cut inside its header, stays
 // empty.
 struct TarEmbeddings {
-  static absl::StatusOr<TarEmbeddings> Open(const TarFiles& files, const SampleSpec& spec, const Storage& storage);
+  static absl::StatusOr<TarEmbeddings> Open(const TarFiles& files, const ReadPlan& plan, const Storage& storage);
 
   std::optional<NpyRows> image;
   std::optional<NpyRows> text;
@@ -27,7 +27,7 @@ std::optional<int64_t> RowOfKey(std::string_view key, int width);
 
 // Gives the samples whose keys are `wanted`, from `position` on. A damaged tar ends after its last whole sample.
 // `files` and `context` must outlive the result.
-absl::StatusOr<std::unique_ptr<ShardReader>> ReadTar(const TarFiles& files, const SampleSpec& spec,
+absl::StatusOr<std::unique_ptr<ShardReader>> ReadTar(const TarFiles& files, const ReadPlan& plan,
                                                      const DataContext& context,
                                                      std::function<bool(std::string_view key)> wanted,
                                                      int64_t position);

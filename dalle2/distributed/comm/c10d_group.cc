@@ -259,7 +259,8 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(const World& world, std::c
     options.masterListenFd = world.master_socket;
   } else if (options.isServer) {
     // Left to itself, the store listens on every interface.
-    ASSIGN_OR_RETURN(const Listener listener, Listen(IsLoopbackName(world.master_host) ? world.master_host : "", world.master_port));
+    const std::string address = IsLoopbackName(world.master_host) ? world.master_host : "";
+    ASSIGN_OR_RETURN(const Listener listener, Listen(address, world.master_port));
     options.masterListenFd = listener.socket;
   }
   StorePtr store;

@@ -32,7 +32,7 @@ std::unique_ptr<Communicator> GroupOfOne() { return std::make_unique<Alone>(); }
 
 bool AnyRank(Communicator& group, bool condition) { return group.Vote(condition ? 1 : 0) != 0; }
 
-absl::Status Agree(Communicator& group, const absl::Status& status) {
+absl::Status AllReduceStatus(Communicator& group, const absl::Status& status) {
   if (!AnyRank(group, !status.ok())) return absl::OkStatus();
   const std::vector<std::string> all =
       group.AllGather(static_cast<char>(status.code()) + std::string(status.message()));
@@ -46,12 +46,12 @@ absl::Status Agree(Communicator& group, const absl::Status& status) {
 absl::StatusOr<std::string> FromRankZero(Communicator& group,
                                          const std::function<absl::StatusOr<std::string>()>& work) {
   const absl::StatusOr<std::string> result = group.rank() == 0 ? work() : "";
-  RETURN_IF_ERROR(Agree(group, result.status()));
+  RETURN_IF_ERROR(AllReduceStatus(group, result.status()));
   return group.AllGather(*result)[0];
 }
 
 absl::Status OnRankZero(Communicator& group, const std::function<absl::Status()>& work) {
-  return Agree(group, group.rank() == 0 ? work() : absl::OkStatus());
+  return AllReduceStatus(group, group.rank() == 0 ? work() : absl::OkStatus());
 }
 
 bool IsReportedElsewhere(const absl::Status& status) { return status.GetPayload(kReportedElsewhere).has_value(); }

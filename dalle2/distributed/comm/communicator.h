@@ -55,7 +55,7 @@ std::unique_ptr<Communicator> GroupOfOne();
 bool AnyRank(Communicator& group, bool condition);
 
 // The error of the first rank that has one, on all ranks, so that they fail together.
-absl::Status Agree(Communicator& group, const absl::Status& status);
+absl::Status AllReduceStatus(Communicator& group, const absl::Status& status);
 
 // Runs `work` on rank 0 and gives its result to all.
 absl::StatusOr<std::string> FromRankZero(Communicator& group, const std::function<absl::StatusOr<std::string>()>& work);

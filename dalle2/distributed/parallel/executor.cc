@@ -41,10 +41,10 @@ Executor::Executor(const Network& network, BlockRange blocks, Communicator& pipe
       pipeline_(pipeline),
       store_(store),
       options_(options),
-      incoming_(ValuesAcross(network, blocks.begin)),
-      outgoing_(ValuesAcross(network, blocks.end)),
-      outputs_(ValuesAcross(network, network.blocks().size())) {
-  for (const Block& block : network.blocks()) computed_.insert(block.writes.begin(), block.writes.end());
+      incoming_(TensorsCrossingBoundary(network, blocks.begin)),
+      outgoing_(TensorsCrossingBoundary(network, blocks.end)),
+      outputs_(TensorsCrossingBoundary(network, network.blocks().size())) {
+  for (const Block& block : network.blocks()) block_output_names_.insert(block.writes.begin(), block.writes.end());
 }
 
 TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng, const Executor::Options& options) {
@@ -53,12 +53,13 @@ TensorMap Infer(const Network& network, const TensorMap& inputs, const Rng& rng,
   return network.Run(inputs, rng);
 }
 
-// With the stage at that distance, if there is one.
-void Executor::Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const {
+// Sends the tensors `names` from `send` to the stage at `offset` from this one, and receives them into `receive`.
+// Either may be null. It does nothing if there is no such stage.
+void Executor::Exchange(int offset, const std::vector<std::string>& names, TensorMap* send, TensorMap* receive) const {
   const int peer = pipeline_.rank() + offset;
   if (peer < 0 || peer >= pipeline_.size()) return;
   const TimeSpan span("communication", "pipeline");
-  ExchangeValues(pipeline_, peer, names, options_.device, out, in);
+  ExchangeValues(pipeline_, peer, names, options_.device, send, receive);
 }
 
 TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
@@ -71,6 +72,7 @@ TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
     for (size_t j = 0; j < outputs.size(); ++j) values[network_.blocks()[i].writes[j]] = outputs[j];
   }
   Exchange(1, outgoing_, &values, nullptr);
+  // The last stage's outputs are passed back through the pipeline, so that all stages have them.
   Exchange(1, outputs_, nullptr, &values);
   TensorMap outputs;
   for (const std::string& name : outputs_) outputs[name] = values.at(name);
@@ -85,29 +87,34 @@ Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) 
   return block.forward(inputs, rng.Fork(block.name));
 }
 
-at::Tensor Executor::Cut(const std::string& name, const at::Tensor& value) const {
-  return value.detach().requires_grad_(computed_.contains(name) && value.is_floating_point());
+at::Tensor Executor::DetachAsLeaf(const std::string& name, const at::Tensor& value) const {
+  return value.detach().requires_grad_(block_output_names_.contains(name) && value.is_floating_point());
 }
 
 void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) {
-  // Autograd would hand each block's backward pass to the device's own thread, and wake this one again after it.
+  // Run backward on this thread. By default autograd uses a worker thread for each device, which would cost two thread
+  // switches for each block.
   c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
   const absl::Cleanup restore = [&, was = autograd.get_multithreading_enabled()] {
     autograd.set_multithreading_enabled(was);
   };
   autograd.set_multithreading_enabled(false);
 
+  // The schedule is 1F1B. A stage sends activations to the next stage and receives gradients from it, and does the
+  // reverse with the previous stage. An action computes or sends micro-batch `current`, and may receive `arriving`.
   std::vector<MicroBatchState> states(count);
-  for (const auto& [kind, own, receives] : Schedule(pipeline_.rank(), pipeline_.size(), count)) {
-    const auto part = [&](int index, TensorMap MicroBatchState::* member) {
+  for (const auto& [kind, current, arriving] : Schedule(pipeline_.rank(), pipeline_.size(), count)) {
+    const auto field_or_null = [&](int index, TensorMap MicroBatchState::* member) {
       return index == Action::kNone ? nullptr : &(states[index].*member);
     };
-    if (kind == Action::Kind::kForward) Forward(make_work(own), states[own]);
-    if (kind == Action::Kind::kBackward) Backward(states[own], {own, count});
-    if (kind == Action::Kind::kWithNext)
-      Exchange(1, outgoing_, part(own, &MicroBatchState::values), part(receives, &MicroBatchState::gradients));
-    if (kind == Action::Kind::kWithPrevious)
-      Exchange(-1, incoming_, part(own, &MicroBatchState::gradients), part(receives, &MicroBatchState::values));
+    if (kind == Action::Kind::kForward) Forward(make_work(current), states[current]);
+    if (kind == Action::Kind::kBackward) Backward(states[current], {current, count});
+    if (kind == Action::Kind::kExchangeWithNext)
+      Exchange(1, outgoing_, field_or_null(current, &MicroBatchState::values),
+               field_or_null(arriving, &MicroBatchState::gradients));
+    if (kind == Action::Kind::kExchangeWithPrevious)
+      Exchange(-1, incoming_, field_or_null(current, &MicroBatchState::gradients),
+               field_or_null(arriving, &MicroBatchState::values));
   }
 }
 
@@ -118,7 +125,7 @@ void Executor::Forward(Work made, MicroBatchState& state) const {
   for (size_t i = blocks_.begin; i < blocks_.end; ++i) {
     const Block& block = network_.blocks()[i];
     Pass& pass = state.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
-    for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = Cut(block.reads[j], pass.inputs[j]);
+    for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = DetachAsLeaf(block.reads[j], pass.inputs[j]);
     const at::AutoGradMode keep_graph(!options_.recompute);
     store_.Acquire(i, kForward);
     pass.outputs = RunBlock(i, pass.inputs, work.rng);
@@ -132,7 +139,7 @@ void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
   if (blocks_.end == network_.blocks().size()) {
     TensorMap named;
     Tensors outputs;
-    for (const std::string& name : outputs_) outputs.push_back(named[name] = Cut(name, state.values.at(name)));
+    for (const std::string& name : outputs_) outputs.push_back(named[name] = DetachAsLeaf(name, state.values.at(name)));
     AddByName(outputs_, Differentiate({work.loss(named)}, {}, outputs), state.gradients);
   }
   state.values.clear();
@@ -140,14 +147,15 @@ void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
     Pass& pass = state.passes.back();
     store_.Acquire(i, kBackward);
     if (options_.recompute) pass.outputs = RunBlock(i, pass.inputs, work.rng);
-    const Tensors gradients = ParameterGradients(i, std::move(pass), state.gradients);
+    const Tensors gradients = BackwardBlock(i, std::move(pass), state.gradients);
     store_.Release(i, kBackward);
     store_.AddGradients(i, gradients, micro_batch);
   }
 }
 
-// It also trades the gradients of the block's outputs for those of its inputs.
-Tensors Executor::ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const {
+// Returns the gradients of the block's parameters. In `gradients`, it removes those of the block's outputs, and adds
+// those of its inputs.
+Tensors Executor::BackwardBlock(size_t index, Pass pass, TensorMap& gradients) const {
   const Block& block = network_.blocks()[index];
   const TimeSpan span("backward", block.name);
   Tensors outputs;

@@ -57,16 +57,16 @@ class Executor {
   Tensors RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const;
   void Forward(Work made, MicroBatchState& state) const;
   void Backward(MicroBatchState& state, MicroBatch micro_batch);
-  Tensors ParameterGradients(size_t index, Pass pass, TensorMap& gradients) const;
-  at::Tensor Cut(const std::string& name, const at::Tensor& value) const;
-  void Exchange(int offset, const std::vector<std::string>& names, TensorMap* out, TensorMap* in) const;
+  Tensors BackwardBlock(size_t index, Pass pass, TensorMap& gradients) const;
+  at::Tensor DetachAsLeaf(const std::string& name, const at::Tensor& value) const;
+  void Exchange(int offset, const std::vector<std::string>& names, TensorMap* send, TensorMap* receive) const;
 
   const Network& network_;
   BlockRange blocks_;
   Communicator& pipeline_;
   ParameterStore& store_;
   Options options_;
-  std::set<std::string> computed_;  // The values that blocks write.
+  std::set<std::string> block_output_names_;
   std::vector<std::string> incoming_;
   std::vector<std::string> outgoing_;
   std::vector<std::string> outputs_;

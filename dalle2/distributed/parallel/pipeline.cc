@@ -33,7 +33,7 @@ std::vector<BlockRange> BalanceStages(const std::vector<double>& block_costs, in
   return ranges;
 }
 
-std::vector<std::string> ValuesAcross(const Network& network, size_t cut) {
+std::vector<std::string> TensorsCrossingBoundary(const Network& network, size_t cut) {
   std::vector<std::string> names;
   for (size_t i = 0; i < cut; ++i) {
     std::ranges::copy_if(network.blocks()[i].writes, std::back_inserter(names),
@@ -48,18 +48,19 @@ std::vector<Action> Schedule(int stage, int stages, int micro_batches) {
   const int ahead = std::min(stages - 1 - stage, micro_batches);
   std::vector<Action> actions;
   for (int i = 0; i < ahead; ++i)
-    actions.insert(actions.end(), {{kWithPrevious, kNone, i}, {kForward, i}, {kWithNext, i}});
-  if (ahead < micro_batches) actions.push_back({kWithPrevious, kNone, ahead});
+    actions.insert(actions.end(), {{kExchangeWithPrevious, kNone, i}, {kForward, i}, {kExchangeWithNext, i}});
+  if (ahead < micro_batches) actions.push_back({kExchangeWithPrevious, kNone, ahead});
   for (int i = ahead; i < micro_batches; ++i) {
     actions.insert(actions.end(), {{kForward, i},
-                                   {kWithNext, i, i - ahead},
+                                   {kExchangeWithNext, i, i - ahead},
                                    {kBackward, i - ahead},
-                                   {kWithPrevious, i - ahead, i + 1 < micro_batches ? i + 1 : kNone}});
+                                   {kExchangeWithPrevious, i - ahead, i + 1 < micro_batches ? i + 1 : kNone}});
   }
   for (int i = micro_batches - ahead; i < micro_batches; ++i)
-    actions.insert(actions.end(), {{kWithNext, kNone, i}, {kBackward, i}, {kWithPrevious, i}});
+    actions.insert(actions.end(), {{kExchangeWithNext, kNone, i}, {kBackward, i}, {kExchangeWithPrevious, i}});
   std::erase_if(actions, [&](const Action& action) {
-    return (action.kind == kWithPrevious && stage == 0) || (action.kind == kWithNext && stage + 1 == stages);
+    return (action.kind == kExchangeWithPrevious && stage == 0) ||
+           (action.kind == kExchangeWithNext && stage + 1 == stages);
   });
   return actions;
 }

@@ -19,10 +19,10 @@ struct BlockRange {
 std::vector<BlockRange> BalanceStages(const std::vector<double>& block_costs, int stages);
 
 // What the blocks before `cut` write, and the rest read or the network gives out.
-std::vector<std::string> ValuesAcross(const Network& network, size_t cut);
+std::vector<std::string> TensorsCrossingBoundary(const Network& network, size_t cut);
 
 struct Action {
-  enum class Kind { kForward, kBackward, kWithPrevious, kWithNext };
+  enum class Kind { kForward, kBackward, kExchangeWithPrevious, kExchangeWithNext };
   static constexpr int kNone = -1;
 
   Kind kind;

@@ -29,7 +29,7 @@ TEST(ScheduleTest, NeverBlocksAndHoldsFewMicroBatches) {
         } else if (action.kind == kBackward) {
           ASSERT_EQ(action.micro_batch, backwards[s]++);
           ASSERT_LE(backwards[s], s + 1 == stages ? forwards[s] : backwards[s + 1]);
-        } else if (action.kind == kWithNext && left[s + 1].front().kind == kWithPrevious) {
+        } else if (action.kind == kExchangeWithNext && left[s + 1].front().kind == kExchangeWithPrevious) {
           ASSERT_EQ(std::pair(action.micro_batch, action.receives),
                     std::pair(left[s + 1].front().receives, left[s + 1].front().micro_batch));
           left[s + 1].pop_front();

@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/data/collection.h"
 #include "dalle2/families/dalle/dalle_format.h"
 #include "dalle2/model/dalle/dalle.h"
 #include "dalle2/model/dalle/transformer.h"
@@ -33,7 +34,7 @@ ModelInputs DalleFamily::Inputs() const {
 absl::StatusOr<Task> DalleFamily::MakeModel(at::Device /*device*/) const {
   ASSIGN_OR_RETURN(const DalleConfig resolved, ResolveDalle(config().dalle()));
   if (!config().data().has_image_size())
-    return BadInput("data.image_size is not set. Give the pictures' side in pixels.");
+    return BadInput("data.image_size is not set. Give the images' side in pixels.");
   if (HasStoredTokens(config().data()) && (config().data().has_random_crop() || config().data().flip()))
     return BadInput(
         "stored tokens cannot be cropped or flipped. Clear data.random_crop and data.flip, or "
@@ -58,7 +59,7 @@ absl::Status DalleFamily::CheckVae(const Vae::Shape& shape) const {
   const int64_t size = config().data().image_size();
   const int64_t side = size / shape.stride;
   if (dalle.image_fmap_size() != side) {
-    return BadInput("the VAE makes ", side, " by ", side, " tokens of a picture of ", size,
+    return BadInput("the VAE makes ", side, " by ", side, " tokens of an image of ", size,
                     " pixels, and the model takes ", dalle.image_fmap_size(), " by ", dalle.image_fmap_size(),
                     ". Set dalle.image_fmap_size=", side,
                     ", or data.image_size=", dalle.image_fmap_size() * shape.stride, ".");

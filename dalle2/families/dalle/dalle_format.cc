@@ -104,11 +104,10 @@ absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) c
 
   // The file does not name its tokenizer, and only the size tells a wrong one.
   const DalleFamily family(config);
-  SampleSpec spec = family.Inputs().sample;
   EncoderConfig text_only;
   text_only.set_tokenizer(config.encoder().tokenizer());
-  ASSIGN_OR_RETURN(const Encoders text, Encoders::Load(family, text_only, "", spec));
-  LOG_IF(WARNING, spec.tokenizer->vocab_size() != config.dalle().num_text_tokens())
+  ASSIGN_OR_RETURN(const Encoders text, Encoders::Load(family, text_only, "", family.Inputs().sample));
+  LOG_IF(WARNING, text.spec.tokenizer->vocab_size() != config.dalle().num_text_tokens())
       << "the tokenizer has fewer tokens than the model. If it is not the model's own, import again with "
          "encoder.tokenizer.";
   RETURN_IF_ERROR(BindWeights(model->Parameters(), WithPrefix(vae.imported.state, "weights/"), "it"));

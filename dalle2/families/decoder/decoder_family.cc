@@ -45,7 +45,7 @@ absl::StatusOr<Task> DecoderFamily::MakeModel(at::Device device) const {
       return batch;
     };
   }
-  task.remark_on = [decoder](const TensorMap& batch) { RemarkOnLengths(decoder->config(), batch); };
+  task.warn_about_first_batch = [decoder](const TensorMap& batch) { RemarkOnLengths(decoder->config(), batch); };
   task.generate = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     return decoder->Generate(batch, rng, infer);
   };

@@ -136,7 +136,7 @@ void TranslateDecoder(JsonSection decoder, const Stage& stage, Translation& out)
     decoder.Refuse(
         "vae", "is set, and a JSON config cannot name one. Remove it, and give decoder.latent={...} and encoder.vae.");
   if (!decoder.Bool("auto_normalize_img", decoder.Take("auto_normalize_img"), true)) {
-    decoder.Refuse("auto_normalize_img", "is false, and pictures are always scaled to [-1, 1] here. Remove it.");
+    decoder.Refuse("auto_normalize_img", "is false, and images are always scaled to [-1, 1] here. Remove it.");
   }
   decoder.Finish();
 }
@@ -176,7 +176,7 @@ void TranslatePreprocessing(JsonSection steps, Config& config) {
   if (is_on("RandomHorizontalFlip")) config.mutable_data()->set_flip(true);
   if (const Json& flip = steps.Take("RandomHorizontalFlip");
       flip.is_object() && !flip.empty() && flip != Json{{"p", 0.5}}) {
-    steps.Note("RandomHorizontalFlip", "has settings with no effect: half of the pictures are flipped, as in Python.");
+    steps.Note("RandomHorizontalFlip", "has settings with no effect: half of the images are flipped, as in Python.");
   }
   steps.Take("ToTensor");
   steps.Finish();
@@ -276,7 +276,7 @@ void TranslateEvaluate(JsonSection evaluate) {
     metric.MapTheRest(*EvaluateConfig::descriptor()->FindFieldByName(ours)->message_type(), field + ".");
     for (const auto* unused :
          {"normalize", "reset_real_features", "sync_on_compute", "dist_sync_on_step", "compute_on_cpu"})
-      metric.NoEffect(unused, "the pictures' range is known, and their features are gathered from all ranks.");
+      metric.NoEffect(unused, "the images' range is known, and their features are gathered from all ranks.");
     metric.Finish();
   }
   evaluate.Finish();

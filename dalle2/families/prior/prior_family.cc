@@ -54,7 +54,7 @@ absl::StatusOr<Task> PriorFamily::MakeModel(at::Device device) const {
   if (const DataConfig& data = config().data();
       data.has_random_crop() || data.flip() || data.fit() != DataConfig::crop) {
     return BadInput(
-        "CLIP always sees a picture's centre, so a prior has no use for data.random_crop, data.flip or data.fit. Leave "
+        "CLIP always sees an image's centre, so a prior has no use for data.random_crop, data.flip or data.fit. Leave "
         "them out.");
   }
   Task task = {.config = config(), .network = BuildPriorNetwork(prior->config()), .objective = prior};

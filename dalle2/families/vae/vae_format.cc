@@ -80,7 +80,8 @@ bool VaeFormat::RecognizesWeights(const ImportRequest& request) const {
 absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) const {
   if (IsOpenAiVae(request.from)) {
     if (!request.config.empty()) return BadInput("OpenAI's files say their own config. Leave --config out.");
-    ASSIGN_OR_RETURN(const StoredVae stored, ReadOpenAiVae(IsFolder(request.from) ? request.from : request.from.parent_path()));
+    const Path folder = IsFolder(request.from) ? request.from : request.from.parent_path();
+    ASSIGN_OR_RETURN(const StoredVae stored, ReadOpenAiVae(folder));
     return ImportVae(PretrainedConfig(stored.config), stored.weights, request);
   }
   const TorchFile& file = *request.file;

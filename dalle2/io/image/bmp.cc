@@ -45,7 +45,7 @@ struct Bitmap {
   std::array<uint32_t, 4> masks = {0xFF0000, 0xFF00, 0xFF, 0};
 };
 
-// One byte for each pixel, or nothing if the data ends before the picture does.
+// One byte for each pixel, or nothing if the data ends before the image does.
 std::string ExpandRuns(const Bitmap& bitmap, std::string_view data) {
   std::string pixels(bitmap.width * bitmap.height, '\0');
   int64_t x = 0;

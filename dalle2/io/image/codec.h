@@ -1,4 +1,4 @@
-// What image.cc asks of each picture format. Here sizes and boxes are those of the stored picture, before any rotation.
+// What image.cc asks of each image format. Here sizes and boxes are those of the stored image, before any rotation.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +21,7 @@ absl::StatusOr<PictureHeader> PngHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> WebpHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> BmpHeader(std::string_view bytes);
 
-// What is wanted of a picture. A format with no opacity may give RGB all the same.
+// What is wanted of an image. A format with no opacity may give RGB all the same.
 struct Crop {
   Box box;
   int shrink;    // It may be shrunk by up to this factor.
@@ -36,8 +36,8 @@ absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Crop& crop);
 // The unsigned number in `size` bytes at `offset`. Bytes past the end count as 0.
 uint32_t ReadNumber(std::string_view bytes, size_t offset, int size, bool big_endian);
 
-// Takes a picture's RGBA rows from the top down and keeps the box. One of over a megapixel is averaged
-// in squares, so a huge picture is never in memory at its full size.
+// Takes an image's RGBA rows from the top down and keeps the box. One of over a megapixel is averaged
+// in squares, so a huge image is never in memory at its full size.
 class RowCollector {
  public:
   explicit RowCollector(const Crop& crop);

@@ -32,7 +32,7 @@ constexpr std::array kCodecs = {
           BmpHeader, DecodeBmp},
 };
 
-// From 1 to 8. Cameras write damaged EXIF now and then, and such a picture is taken as upright.
+// From 1 to 8. Cameras write damaged EXIF now and then, and such an image is taken as upright.
 int Orientation(std::string_view exif) {
   constexpr uint32_t kTag = 0x112;
   const bool big = exif.starts_with("MM");
@@ -45,7 +45,7 @@ int Orientation(std::string_view exif) {
   return 1;
 }
 
-// An upright picture is the stored one mirrored along these axes, and then transposed if the orientation is over 4.
+// An upright image is the stored one mirrored along these axes, and then transposed if the orientation is over 4.
 bool MirrorsX(int orientation) { return orientation == 2 || orientation == 3 || orientation >= 7; }
 bool MirrorsY(int orientation) { return orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7; }
 
@@ -119,7 +119,7 @@ bool LooksLikeImage(std::string_view bytes) {
 absl::StatusOr<EncodedImage> EncodedImage::Open(std::string_view bytes, int64_t most_pixels) {
   const auto* codec = std::ranges::find_if(kCodecs, [&](const Codec& one) { return one.matches(bytes); });
   if (codec == kCodecs.end())
-    return BadInput(bytes.empty() ? "it is empty" : "it is not a JPEG, PNG, WebP or BMP picture");
+    return BadInput(bytes.empty() ? "it is empty" : "it is not a JPEG, PNG, WebP or BMP image");
   ASSIGN_OR_RETURN(const PictureHeader header, codec->header(bytes));
   constexpr int64_t kLongestSide = 1'000'000;
   if (std::min(header.width, header.height) < 1 || std::max(header.width, header.height) > kLongestSide ||
@@ -141,7 +141,8 @@ absl::StatusOr<Image> EncodedImage::Decode(Box box, int least_side, bool with_al
   if (orientation_ > 4) box = {box.top, box.left, box.height, box.width};
   if (MirrorsX(orientation_)) box.left = stored_width_ - box.left - box.width;
   if (MirrorsY(orientation_)) box.top = stored_height_ - box.top - box.height;
-  ASSIGN_OR_RETURN(Image stored, decode_(bytes_, {box, std::max(std::min(box.width, box.height) / least_side, 1), with_alpha ? 4 : 3}));
+  const int most_shrink = std::max(std::min(box.width, box.height) / least_side, 1);
+ASSIGN_OR_RETURN(Image stored, decode_(bytes_, {box, most_shrink, with_alpha ? 4 : 3}));
   if (with_alpha && stored.channels == 3) stored = Opaque(stored);
   if (orientation_ == 1) return stored;
   return Upright(stored, orientation_);

@@ -1,4 +1,4 @@
-// Picture codecs: JPEG (libjpeg-turbo), PNG, WebP and BMP, known by their content and never by a file's name.
+// Image codecs: JPEG (libjpeg-turbo), PNG, WebP and BMP, known by their content and never by a file's name.
 #pragma once
 
 #include <cstdint>
@@ -29,10 +29,10 @@ struct Crop;
 
 inline constexpr int64_t kUsualMostPixels = 100'000'000;
 
-// Whether the bytes begin like a picture that can be decoded.
+// Whether the bytes begin like an image that can be decoded.
 bool LooksLikeImage(std::string_view bytes);
 
-// A picture whose header has been read. Sizes and boxes are those of the upright picture, after its EXIF rotation.
+// An image whose header has been read. Sizes and boxes are those of the upright image, after its EXIF rotation.
 class EncodedImage {
  public:
   // A header can claim any size, so one of over `most_pixels` is an error. `bytes` must outlive the result.
@@ -43,7 +43,7 @@ class EncodedImage {
   std::string_view format() const { return format_; }  // "jpg", "png", "webp" or "bmp"
 
   // The pixels of `box` in RGB, with transparency laid on white, or in RGBA. Where it saves work they come shrunk, but
-  // their shorter side never to less than `least_side`. A picture that is cut short is an error.
+  // their shorter side never to less than `least_side`. An image that is cut short is an error.
   absl::StatusOr<Image> Decode(Box box, int least_side, bool with_alpha = false) const;
 
  private:

@@ -37,7 +37,7 @@ absl::Status Check(tjhandle codec, int result) {
   return IsHarmless(text) ? absl::OkStatus() : BadInput("its JPEG data is damaged (", text, ")");
 }
 
-// Whether a baseline JPEG defines the two quantisation tables and four Huffman tables of a usual colour picture before
+// Whether a baseline JPEG defines the two quantisation tables and four Huffman tables of a usual colour image before
 // its only scan, and no others.
 bool HasUsualTables(std::string_view jpeg) {
   uint64_t defined = 0;
@@ -58,7 +58,7 @@ bool HasUsualTables(std::string_view jpeg) {
   return defined == 0x3'0003'0003 && jpeg.substr(std::min(at, jpeg.size())).starts_with({"\xFF\xDA\0\x0C\x03", 5});
 }
 
-// Rounds the box's edges to the pixels of a picture that is `factor` times smaller.
+// Rounds the box's edges to the pixels of an image that is `factor` times smaller.
 Box Shrunk(const Box& box, int factor) {
   const auto scaled = [factor](int edge) { return (edge + factor / 2) / factor; };
   const int left = scaled(box.left);
@@ -96,7 +96,7 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Crop& crop) {
   const int shrink = crop.shrink;
   if (!HasEnd(bytes)) return BadInput("its JPEG data is cut short");
   // A new decoder asks the processor what it can do, which is slow in a virtual machine. One that is used again still
-  // has the last picture's tables, so it goes only to a picture that replaces them all.
+  // has the last image's tables, so it goes only to an image that replaces them all.
   static thread_local Handle spare(nullptr, tj3Destroy);
   const bool usual = HasUsualTables(bytes);
   Handle owner = usual && spare != nullptr ? std::move(spare) : Handle(tj3Init(TJINIT_DECOMPRESS), tj3Destroy);

@@ -30,7 +30,7 @@ Image ReadRows(png_structp png, png_infop info, const Crop& crop) {
   png_read_update_info(png, info);
   const auto height = static_cast<int>(png_get_image_height(png, info));
   const size_t stride = png_get_rowbytes(png, info);
-  // An interlaced picture fills in each row several times. The others need one row of memory.
+  // An interlaced image fills in each row several times. The others need one row of memory.
   const auto rows =
       std::make_unique_for_overwrite<uint8_t[]>(stride * (passes > 1 ? height : 1));  // NOLINT(*-c-arrays)
   RowCollector collector(crop);

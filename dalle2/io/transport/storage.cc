@@ -30,7 +30,8 @@ class ResumingStream : public Stream {
     RETURN_IF_ERROR(storage_.Retry(url_, [&]() -> absl::Status {
       std::unique_ptr<Stream> stream = std::move(stream_);
       if (stream == nullptr) {
-        ASSIGN_OR_RETURN(stream, TransportFor(url_, storage_.options().request)->Open(url_, offset_, end_ < 0 ? end_ : end_ - offset_));
+        const int64_t length = end_ < 0 ? end_ : end_ - offset_;
+ASSIGN_OR_RETURN(stream, TransportFor(url_, storage_.options().request)->Open(url_, offset_, length));
       }
       ASSIGN_OR_RETURN(count, stream->Read(out));
       stream_ = std::move(stream);

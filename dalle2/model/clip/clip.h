@@ -1,5 +1,5 @@
-// CLIP's training (Radford et al., 2021): each picture must pick its caption out of the global batch, and each caption
-// its picture. A batch holds `image` and `tokens`.
+// CLIP's training (Radford et al., 2021): each image must pick its caption out of the global batch, and each caption
+// its image. A batch holds `image` and `tokens`.
 #pragma once
 
 #include "dalle2/config/config.pb.h"

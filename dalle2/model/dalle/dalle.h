@@ -12,7 +12,7 @@ namespace dalle2 {
 
 class Dalle : public Objective {
  public:
-  // Uniform noise in (0, 1), [batch, num_image_tokens], for the token at a place in the picture.
+  // Uniform noise in (0, 1), [batch, num_image_tokens], for the token at a place in the image.
   using Noise = std::function<at::Tensor(int64_t place)>;
 
   explicit Dalle(DalleConfig resolved) : config_(std::move(resolved)) {}
@@ -22,7 +22,7 @@ class Dalle : public Objective {
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
-  // A picture's tokens for each caption. If the batch holds prime_tokens, those of images, it goes on from their
+  // An image's tokens for each caption. If the batch holds prime_tokens, those of images, it goes on from their
   // tops.
   at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer) const;
   // Without the cache, each token takes a pass over all before it.

@@ -23,7 +23,7 @@ std::set<int64_t> RandomBlocks(int64_t window) {
   return {blocks.begin(), blocks.begin() + std::ssize(blocks) / 4};
 }
 
-// Its functions take places in the picture.
+// Its functions take places in the image.
 struct Rule {
   std::function<int64_t(int64_t)> group;
   SparseAttention::Sees sees;
@@ -55,7 +55,7 @@ at::Tensor RotaryAngles(const DalleConfig& config) {
   const int64_t dim = config.dim_head() / 3;
   const int64_t side = config.image_fmap_size();
   const int64_t text = config.text_seq_len() + 1;
-  // The picture is far from the text in its sequence, and the text far outside the picture.
+  // The image is far from the text in its sequence, and the text far outside the image.
   const auto angles = [](const at::Tensor& of_text, const at::Tensor& of_picture, const at::Tensor& frequencies) {
     return at::outer(at::cat({of_text, of_picture}), frequencies);
   };

@@ -1,4 +1,4 @@
-// All that depends on where a token stands. The sequence is a start token, the text, and the picture's tokens row by
+// All that depends on where a token stands. The sequence is a start token, the text, and the image's tokens row by
 // row but for the last, which nothing has to follow.
 #pragma once
 

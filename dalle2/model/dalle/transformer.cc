@@ -161,7 +161,7 @@ class Residual : public Module {
 
 int64_t TextVocabulary(const DalleConfig& config) { return int64_t{config.num_text_tokens()} + config.text_seq_len(); }
 
-// `tables` are the text's and the picture's, and `positions` the text's, the rows' and the columns', or none.
+// `tables` are the text's and the image's, and `positions` the text's, the rows' and the columns', or none.
 at::Tensor Embed(const DalleConfig& config, const at::Tensor& tokens, int64_t first, const Tensors& tables,
                  const Tensors& positions) {
   const int64_t text = std::clamp<int64_t>(config.text_seq_len() + 1 - first, 0, tokens.size(1));
@@ -319,7 +319,7 @@ absl::StatusOr<DalleConfig> ResolveDalle(DalleConfig config) {
                     "dalle.null_cond_prob above 0.");
   }
   if (const int tokens = config.image_fmap_size() * config.image_fmap_size(); sampler.prime_tokens() >= tokens)
-    return BadInput("dalle.sampler.prime_tokens must be below the ", tokens, " tokens of a picture.");
+    return BadInput("dalle.sampler.prime_tokens must be below the ", tokens, " tokens of an image.");
   return config;
 }
 

@@ -1,9 +1,9 @@
 // The transformer of DALLE-pytorch 1.6.6 as a list of blocks, with its parameters' names. It reads
-//   tokens         int64 [batch, count]: a part of the sequence, with the picture's tokens counted from 0
+//   tokens         int64 [batch, count]: a part of the sequence, with the image's tokens counted from 0
 //   what PassInputs gives
 // and writes
 //   text_logits    [batch, up to text_seq_len, num_text_tokens + text_seq_len]
-//   image_logits   [batch, up to the picture's tokens, num_image_tokens]
+//   image_logits   [batch, up to the image's tokens, num_image_tokens]
 #pragma once
 
 #include <map>

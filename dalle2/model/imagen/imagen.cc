@@ -34,7 +34,7 @@ TensorMap Imagen::Text(const TensorMap& batch, const at::Tensor& keep) const {
   return {{"text_encodings", batch.at(keys::kTextEncodings)}, {"keep_text", keep}};
 }
 
-// The small picture at the large one's size, in [-1, 1].
+// The small image at the large one's size, in [-1, 1].
 at::Tensor Imagen::Enlarged(const TensorMap& batch) const {
   const at::Tensor small =
       batch.contains(keys::kLowresImage)

@@ -35,7 +35,7 @@ class Decoder : public Objective {
   // With the U-Net's defaults written out.
   const DecoderConfig& config() const { return config_; }
   const DiffusionProcess& process() const { return process_; }
-  // Of one picture, or its latent.
+  // Of one image, or its latent.
   std::vector<int64_t> shape() const { return {config_.unet().channels(), image_size_, image_size_}; }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;

@@ -61,7 +61,7 @@ at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const 
       .gather(3, columns.expand({-1, pictures.size(1), side, side}));
 }
 
-// Each sample has a kernel of its own, so this adds up shifted pictures instead of convolving.
+// Each sample has a kernel of its own, so this adds up shifted images instead of convolving.
 at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const RandomInputs& random) const {
   const int64_t most = config_.blur_kernel_size(1) / 2;
   const at::Tensor offset = at::arange(-most, most + 1, pictures.options());

@@ -1,4 +1,4 @@
-// The small picture that an upsampler is given (Ho et al., 2021). Pictures are [batch, channels, size, size].
+// The small image that an upsampler is given (Ho et al., 2021). Images are [batch, channels, size, size].
 #pragma once
 
 #include <functional>
@@ -14,7 +14,7 @@ namespace dalle2 {
 // What the stage before would have drawn for `image`.
 at::Tensor ShrinkPictures(const at::Tensor& image, int64_t size, bool nearest);
 
-// A square of each picture. The corners are int64 [batch].
+// A square of each image. The corners are int64 [batch].
 at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const at::Tensor& left, int64_t side);
 
 class LowresConditioner {
@@ -39,7 +39,7 @@ class LowresConditioner {
     return ShrinkPictures(image, config_.from_size(), config_.nearest());
   }
 
-  // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take pictures in [0, 1].
+  // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take images in [0, 1].
   TensorMap ForTraining(const at::Tensor& image, const RandomInputs& random) const;
   TensorMap ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const;
 

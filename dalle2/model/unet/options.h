@@ -50,7 +50,7 @@ absl::Status ResolveConvolutions(Options& config) {
   if (!config.has_init_dim()) config.set_init_dim(config.dim());
   if (!config.has_cond_dim()) config.set_cond_dim(config.dim());
   if (config.dim_mults_size() > 14)
-    return BadInput("dim_mults has ", config.dim_mults_size(), " levels, and no picture can be halved that often.");
+    return BadInput("dim_mults has ", config.dim_mults_size(), " levels, and no image can be halved that often.");
   if (config.init_cross_embed()) {
     RETURN_IF_ERROR(
         CheckKernels("init_cross_embed_kernel_sizes", config.init_cross_embed_kernel_sizes(), 1, config.init_dim()));
@@ -63,16 +63,16 @@ absl::Status ResolveConvolutions(Options& config) {
                       int64_t{config.dim()} * std::ranges::min(config.dim_mults()));
 }
 
-// The picture's side must be a multiple of this.
+// The image's side must be a multiple of this.
 template <typename Options>
 int64_t SizeMultiple(const Options& resolved) {
   return int64_t{1} << (resolved.dim_mults_size() - (resolved.memory_efficient() ? 0 : 1));
 }
 
-// Of the pictures and the crops of the model in `section`, whose U-Net sees one place for each `stride` pixels.
+// Of the images and the crops of the model in `section`, whose U-Net sees one place for each `stride` pixels.
 template <typename Model>
 absl::Status CheckSizes(const std::string& section, const Model& config, int64_t image_size, int64_t stride = 1) {
-  if (image_size < 1) return BadInput("data.image_size is not set. Give the pictures' side in pixels.");
+  if (image_size < 1) return BadInput("data.image_size is not set. Give the images' side in pixels.");
   const int64_t multiple = SizeMultiple(config.unet()) * stride;
   for (const auto& [key, size] : {std::pair<std::string, int64_t>{"data.image_size", image_size},
                                   {section + ".upsampler.crop_size", config.upsampler().crop_size()}}) {

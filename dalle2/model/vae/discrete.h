@@ -13,7 +13,7 @@ class DiscreteVae : public Vae {
   explicit DiscreteVae(const DiscreteVaeConfig& config);
 
   // It reads `image`, `gumbel` ([batch, places, tokens], or what broadcasts to that) and `temperature`, [batch]. It
-  // writes `output`, a picture, `tokens`, the likeliest ones, and `divergence`, [batch].
+  // writes `output`, an image, `tokens`, the likeliest ones, and `divergence`, [batch].
   static Network BuildNetwork(const DiscreteVaeConfig& config);
 
  private:
@@ -33,7 +33,7 @@ class VaeObjective : public Objective {
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
-  // The network's outputs with the likeliest tokens, as DALL-E will see the pictures.
+  // The network's outputs with the likeliest tokens, as DALL-E will see the images.
   static TensorMap Reconstruct(const TensorMap& batch, const InferFn& infer);
 
  private:

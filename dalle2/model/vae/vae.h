@@ -1,4 +1,4 @@
-// Between pictures, [batch, channels, size, size] in [0, 1], and grids of tokens. A latent is a grid of vectors like
+// Between images, [batch, channels, size, size] in [0, 1], and grids of tokens. A latent is a grid of vectors like
 // the codebook's, as a feature map.
 #pragma once
 
