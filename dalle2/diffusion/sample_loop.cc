@@ -46,7 +46,7 @@ at::Tensor SampleLoop(const Sampler& sampler, const Denoiser& denoiser, const at
     const GridPoint* before = i == 0 ? nullptr : &sampler.grid[i - 1];
     const GridPoint& now = sampler.grid[i];
     const GridPoint& next = sampler.grid[i + 1];
-    const at::Tensor before_x0 = x0;
+    const at::Tensor before_x0 = x0;  // NOLINT(performance-unnecessary-copy-initialization): denoise replaces x0.
     const bool last = i + 1 == steps;
     const int repeats = last && !sampler.repaints_as_dalle2_pytorch ? 1 : inpaint.repeats;
     for (int repeat = 0; repeat < repeats; ++repeat) {

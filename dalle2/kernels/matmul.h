@@ -1,5 +1,5 @@
-// Matrix multiplication in fp32. MKL, which LibTorch calls, reaches half of the peak on processors that are not
-// Intel's. docs/measurements.md compares this one with MKL's, oneDNN's and BLIS's.
+// Matrix multiplication in fp32. MKL, which LibTorch calls, does not use AVX-512 on processors that are not Intel's.
+// docs/measurements.md compares this one with MKL's, oneDNN's and BLIS's.
 #pragma once
 
 #include "dalle2/base/torch.h"

@@ -36,14 +36,14 @@ void CountAndReplace(const void* errors, UConverterToUnicodeArgs* arguments, con
 }  // namespace
 
 DecodedText DecodeText(std::string_view bytes, const std::string& encoding) {
+  const char* start = bytes.data();
   const auto size = static_cast<int32_t>(bytes.size());
   UErrorCode status = U_ZERO_ERROR;
-  const char* name =
-      encoding.empty() ? ucnv_detectUnicodeSignature(bytes.data(), size, nullptr, &status) : encoding.c_str();
+  const char* name = encoding.empty() ? ucnv_detectUnicodeSignature(start, size, nullptr, &status) : encoding.c_str();
   DecodedText decoded;
   const icu::LocalUConverterPointer converter(ucnv_open(name == nullptr ? "UTF-8" : name, &status));
   ucnv_setToUCallBack(converter.getAlias(), CountAndReplace, &decoded.errors, nullptr, nullptr, &status);
-  icu::UnicodeString text(bytes.data(), size, converter.getAlias(), status);
+  icu::UnicodeString text(start, size, converter.getAlias(), status);
   if (U_FAILURE(status) != 0) ++decoded.errors;
   if (text.charAt(0) == u'\uFEFF') text.remove(0, 1);
   text.toUTF8String(decoded.text);

@@ -46,8 +46,8 @@ class Pickle {
  public:
   static absl::StatusOr<Pickle> Parse(std::string_view bytes);
 
-  Pickle(Pickle&&) = default;
-  Pickle& operator=(Pickle&&) = default;
+  Pickle(Pickle&&) noexcept = default;
+  Pickle& operator=(Pickle&&) noexcept = default;
 
   const Pickled& root() const { return *root_; }
   // The bytes that it took. More may follow it.
