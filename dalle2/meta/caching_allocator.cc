@@ -1,5 +1,7 @@
 #include "dalle2/meta/caching_allocator.h"
 
+#include <algorithm>
+
 namespace dalle2 {
 namespace {
 
@@ -41,6 +43,7 @@ int64_t CachingAllocator::Allocate(int64_t bytes) {
 
 void CachingAllocator::Free(int64_t address) {
   auto freed = blocks_.find(address);
+  largest_temporary_bytes_ = std::max(largest_temporary_bytes_, freed->second.requested);
   allocated_bytes_ -= std::exchange(freed->second.requested, 0);
   FreeBlocks& pool = PoolOf(freed->second.small);
   // It joins its free neighbours in the same segment.

@@ -19,6 +19,8 @@ class CachingAllocator {
   int64_t reserved_bytes() const { return reserved_bytes_; }
   // Asked for, and not yet freed.
   int64_t allocated_bytes() const { return allocated_bytes_; }
+  // The largest allocation that has been freed again.
+  int64_t largest_temporary_bytes() const { return largest_temporary_bytes_; }
 
  private:
   // A part of a segment, which is what one cudaMalloc gives.
@@ -37,6 +39,7 @@ class CachingAllocator {
   FreeBlocks large_pool_;
   int64_t reserved_bytes_ = 0;
   int64_t allocated_bytes_ = 0;
+  int64_t largest_temporary_bytes_ = 0;
 };
 
 }  // namespace dalle2

@@ -75,6 +75,18 @@ Three LayerNormBackward(const at::Tensor& gradient, const at::Tensor& x, at::Int
   return {GradientOf(copies[0], wanted[0]), GradientOf(gain, wanted[1]), GradientOf(bias, wanted[2])};
 }
 
+at::Tensor Softmax(const at::Tensor& x, int64_t /*dim*/, bool to_float) {
+  at::Tensor output = at::empty(x.sizes(), x.options().dtype(to_float ? at::kFloat : x.scalar_type()));
+  const at::Tensor copy = x.contiguous();
+  return output;
+}
+
+at::Tensor SoftmaxBackward(const at::Tensor& gradient, const at::Tensor& output, int64_t /*dim*/, at::ScalarType type) {
+  at::Tensor result = at::empty(gradient.sizes(), gradient.options().dtype(type));
+  const at::Tensor product = (gradient * output).contiguous();
+  return result;
+}
+
 at::Tensor IndexSelect(const at::Tensor& x, int64_t dim, const at::Tensor& index) {
   std::vector<int64_t> shape = x.sizes().vec();
   shape[at::maybe_wrap_dim(dim, x.dim())] = index.numel();
@@ -130,6 +142,8 @@ void AddCudaOperators(torch::Library& backend, torch::Library& autograd) {
       .impl("native_group_norm_backward", GroupNormBackward)
       .impl("native_layer_norm", LayerNorm)
       .impl("native_layer_norm_backward", LayerNormBackward)
+      .impl("_softmax", Softmax)
+      .impl("_softmax_backward_data", SoftmaxBackward)
       .impl("index_select", IndexSelect)
       .impl("embedding_dense_backward", EmbeddingBackward)
       .impl("reflection_pad2d", ReflectionPad)

@@ -34,6 +34,7 @@ TEST(CachingAllocatorTest, JoinsFreeBlocksOnlyWithinASegment) {
   allocator.Free(first);
   allocator.Allocate(40 * kMib);
   EXPECT_EQ(allocator.reserved_bytes(), 80 * kMib);
+  EXPECT_EQ(allocator.largest_temporary_bytes(), 20 * kMib);
 }
 
 TEST(MetaGpuTest, GivesTheShapesThatTheCpuGives) {

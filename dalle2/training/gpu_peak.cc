@@ -12,6 +12,16 @@ namespace {
 // With CUBLAS_WORKSPACE_CONFIG=:4096:8. It comes from the caching allocator.
 constexpr int64_t kCublasWorkspaceBytes = 32 << 20;
 
+// The margin is for the pool of the stream that uploads batches, cuDNN's workspaces and some operators' temporaries.
+// These also shift where tensors land. If one of them splits a large free segment, the allocator reserves another, so
+// the margin is at least the largest temporary tensor.
+int64_t WithMargin(const CachingAllocator& allocator) {
+  constexpr int64_t kPercent = 6;
+  constexpr int64_t kFixedBytes = 32 << 20;
+  const int64_t reserved = allocator.reserved_bytes();
+  return reserved + std::max(reserved * kPercent / 100, allocator.largest_temporary_bytes()) + kFixedBytes;
+}
+
 // Leaves a sampler's loop from inside its denoiser.
 struct SeenEnough : std::exception {};
 
@@ -80,7 +90,7 @@ int64_t SimulateRank(const Task& original, const Config& config, const MeshShape
   }
   for (const int step : {1, 2}) stepper->Step(step, batch, 1);
   Evaluate(task, *stepper, batch, config.train().global_batch_size() / shape.data);
-  return memory.allocator().reserved_bytes();
+  return WithMargin(memory.allocator());
 }
 
 }  // namespace

@@ -9,9 +9,9 @@
 
 namespace dalle2 {
 
-// What the allocator reserves on the rank that needs most, through two steps, a validation and the start of sampling.
-// The layout is that of `config`, but the state is counted as if it were not offloaded. `make_encoder` gives stand-ins
-// for the frozen encoders, and is called for each pipeline stage.
+// What the allocator reserves on the rank that needs most, through two steps, a validation and the start of sampling,
+// plus a margin. The layout is that of `config`, but the state is counted as if it were not offloaded. `make_encoder`
+// gives stand-ins for the frozen encoders, and is called for each pipeline stage.
 int64_t SimulateGpuPeak(const Task& task, const Config& config, const MeshShape& shape, at::ScalarType precision,
                         const std::function<Encoder()>& make_encoder);
 

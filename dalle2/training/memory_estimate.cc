@@ -11,11 +11,6 @@
 namespace dalle2 {
 namespace {
 
-// For what the simulation leaves out: the pool of the stream that uploads batches, some operators' temporaries, and the
-// fragmentation of later steps.
-constexpr double kMargin = 1.06;
-constexpr double kMarginBytes = 32 << 20;
-
 // `amp` is bf16, as on an A100 or later, unless the config asks for the CPU.
 at::ScalarType GpuPrecision(const TrainConfig& train) {
   if (train.precision() == TrainConfig::fp32) return at::kFloat;
@@ -114,7 +109,7 @@ MemoryEstimate GpuMemoryEstimator::Of(const Config& config) const {
   const MeshShape shape = MeshShape::Of(config, ranks_).value();
   MemoryEstimate estimate = Predict(task_.network, costs_, config, shape);
   const auto simulated = static_cast<double>(SimulateGpuPeak(task_, config, shape, precision_, make_encoder_));
-  const double peak = kMargin * (simulated + estimate.unsimulated) + kMarginBytes;
+  const double peak = simulated + estimate.unsimulated;
   estimate.buffers = std::min(estimate.buffers, peak - estimate.state);
   estimate.activations = peak - estimate.state - estimate.buffers;
   return estimate;
