@@ -76,6 +76,28 @@ def fails_without_a_stack_trace(runner: Runner) -> str:
     return ""
 
 
+def keeps_results_apart(runner: Runner, command: str, folder_flag: str, *more: str) -> str:
+    """Neither the null GPU nor a real device goes on with a folder that the other wrote."""
+    for first, second, message in ("cpu", "cuda", "holds real results"), ("cuda", "cpu", "written on the null GPU"):
+        folder = runner.new_path()
+        flags = [command, runner.inputs.config_flag(DECODER), f"{folder_flag}={folder}", *more]
+        runner.run(*flags, f"train.device={first}")
+        before = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        output = runner.run(*flags, f"train.device={second}", status=2).output
+        require(message in output, f"The output lacks {message!r}, and ends: {output[-600:]}")
+        after = {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+        require(after == before, "The refused command changed the folder.")
+    return ""
+
+
+def refuses_a_mirror(runner: Runner) -> str:
+    mirror = runner.new_path()
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", f"checkpoint.mirror_url={mirror}"]
+    output = runner.run("train", *flags, "train.device=cuda", status=2).output
+    require("must not reach a mirror" in output and not mirror.exists(), f"The output ends: {output[-600:]}")
+    return ""
+
+
 def checks(runner: Runner) -> Checks:
     yield "the null GPU's NCCL waits for peers and compares calls", functools.partial(nccl_waits_and_compares, runner)
     stuck = functools.partial(names_the_rank, runner, "NULL_GPU_STALL_RANK", 2, "{} is alive, but its GPU is stuck")
@@ -84,3 +106,7 @@ def checks(runner: Runner) -> Checks:
     failed = functools.partial(names_the_rank, runner, "NULL_GPU_FAIL_RANK", 1, "NCCL has failed for {}")
     yield "an error of NCCL is named", functools.partial(failed, "parallel.zero_stage=3")
     yield "bad input shows no stack trace", functools.partial(fails_without_a_stack_trace, runner)
+    apart = functools.partial(keeps_results_apart, runner)
+    yield "real and null runs stay apart", functools.partial(apart, "train", "--output_dir", "--max_steps=1")
+    yield "real and null embeddings stay apart", functools.partial(apart, "embed", "--out", "--layout=ordered")
+    yield "a null run has no mirror", functools.partial(refuses_a_mirror, runner)

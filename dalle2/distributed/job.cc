@@ -111,8 +111,8 @@ absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice)
     status =
         BadInput(HostName(), " would use ", choice.description, ", and other ranks have GPUs. Leave that node out.");
   } else if (choice.gpu && first != group.rank()) {
-    status =
-        BadInput("this rank and rank ", first, " have the same GPU on ", HostName(), ". Start one rank for each GPU.");
+    status = BadInput("this rank and rank ", first, " have the same GPU on ", HostName(), ", where this rank sees ",
+                      ListGpus().value_or(std::vector<Gpu>()).size(), " in all. Start one rank for each GPU.");
   }
   return AllReduceStatus(group, status);
 }
@@ -142,6 +142,7 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
 
   if (choice->gpu) ChooseGpuKernels(config.train());
   job.device = choice->device;
+  job.on_null_gpu = choice->gpu && choice->gpu->name.starts_with("Null GPU");
   job.precision = *precision;
   job.data_threads = config.data().has_threads() ? config.data().threads() : std::min(cores, 16);
   LOG(INFO) << "Running on " << choice->description << ": "

@@ -32,6 +32,7 @@ struct Job {
   at::Device device = at::kCPU;
   at::ScalarType precision = at::kFloat;
   int data_threads = 1;
+  bool on_null_gpu = false;  // The device is tools/null_gpu, which computes nothing.
 };
 
 // All ranks succeed or fail together, once they have met.

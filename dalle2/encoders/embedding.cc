@@ -50,9 +50,10 @@ absl::StatusOr<std::vector<Unit>> UnitsOf(const Collection& collection, bool ord
   return units;
 }
 
-absl::Status ClaimFolder(const Path& folder, const EmbedRecord& record) {
+absl::Status ClaimFolder(const Path& folder, const EmbedRecord& record, bool on_null_gpu) {
   RETURN_IF_ERROR(At("--out", MakeFolders(folder)));
   ASSIGN_OR_RETURN(const EmbedRecord earlier, ReadEmbedRecord(Url(folder), Storage()));
+  RETURN_IF_ERROR(KeepNullGpuApart(folder, earlier.has_fingerprint(), on_null_gpu));
   if (earlier.has_fingerprint()) {
     return earlier.fingerprint() == record.fingerprint()
                ? absl::OkStatus()
@@ -233,7 +234,7 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     RETURN_IF_ERROR(data->collection.Check());
     ASSIGN_OR_RETURN(lock, LockRunFolder(request.folder));
-    return ClaimFolder(request.folder, RecordOf(*data, *units, request));
+    return ClaimFolder(request.folder, RecordOf(*data, *units, request), job.on_null_gpu);
   }));
   group.Close();
 

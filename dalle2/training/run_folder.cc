@@ -35,6 +35,20 @@ absl::StatusOr<File> LockRunFolder(const Path& folder) {
   return lock;
 }
 
+absl::Status KeepNullGpuApart(const Path& folder, bool holds_results, bool on_null_gpu) {
+  const Path marker = folder / "NULL_GPU";
+  if (Exists(marker) == on_null_gpu) return absl::OkStatus();
+  if (!on_null_gpu) {
+    return BadInput(folder.string(),
+                    " was written on the null GPU, so its values are meaningless. Remove it, or use another folder.");
+  }
+  if (holds_results) {
+    return BadInput(folder.string(),
+                    " holds real results, which the null GPU would replace with meaningless ones. Use another folder.");
+  }
+  return WriteFileAtomically(marker, "The null GPU wrote this folder. Its values are meaningless.\n");
+}
+
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
   const CheckpointHistory history(folder);
   ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());

@@ -12,6 +12,10 @@ namespace dalle2 {
 // Creates the folder and locks it until the result is destroyed, or the process ends in any way.
 absl::StatusOr<File> LockRunFolder(const Path& folder);
 
+// The null GPU's results are meaningless, so they must never continue or replace real ones. This marks a folder that
+// the null GPU writes to. It refuses the null GPU a folder with real results, and a real device a marked folder.
+absl::Status KeepNullGpuApart(const Path& folder, bool holds_results, bool on_null_gpu);
+
 // The config of the run that the folder holds, if that has got as far as logging or saving a step.
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 

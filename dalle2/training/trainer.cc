@@ -406,11 +406,17 @@ class Trainer {
 
 // Rank 0 locks the folder, restores it from checkpoint.mirror_url, and checks the config against the earlier run's.
 // All ranks then take its config, with the global batch size filled in.
-absl::Status ClaimFolder(Communicator& group, const Path& folder, Config& config, std::optional<File>& lock,
+absl::Status ClaimFolder(const Job& job, const Path& folder, Config& config, std::optional<File>& lock,
                          std::optional<Mirror>& mirror) {
+  Communicator& group = *job.group;
   const auto claim = [&]() -> absl::StatusOr<std::string> {
     ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
     ASSIGN_OR_RETURN(std::optional<Config> earlier, ConfigOfRun(folder));
+    if (job.on_null_gpu && config.checkpoint().has_mirror_url()) {
+      return BadInput(
+          "the null GPU's checkpoints are meaningless, and must not reach a mirror. Leave out checkpoint.mirror_url.");
+    }
+    RETURN_IF_ERROR(KeepNullGpuApart(folder, earlier.has_value(), job.on_null_gpu));
     if (config.checkpoint().has_mirror_url()) {
       if (earlier) RETURN_IF_ERROR(ResolveAndCheckConfig(config, earlier, group.size(), folder));
       ASSIGN_OR_RETURN(mirror, Mirror::Open(config, folder));
@@ -458,7 +464,7 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   RETURN_IF_ERROR(AllReduceStatus(group, same_build));
   std::optional<File> lock;
   std::optional<Mirror> mirror;
-  RETURN_IF_ERROR(ClaimFolder(group, options.folder, task.config, lock, mirror));
+  RETURN_IF_ERROR(ClaimFolder(job, options.folder, task.config, lock, mirror));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
   const absl::StatusOr<TrainingData> training_data = task.open_data(options.folder);
   RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
