@@ -19,7 +19,7 @@ import traceback
 from pathlib import Path
 
 from smoke import installation, parts
-from smoke.commands import Commands, Failed, NotRun
+from smoke.commands import ROOT, Commands, Failed, NotRun
 from smoke.session import Session, Target
 from smoke.table import FAILED, NOT_RUN, Row, Table
 
@@ -130,9 +130,11 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="gpu_smoke.") as work, (options.out / "log.txt").open("w") as log:
         try:
             target = make_target(options, Path(work))
-        except subprocess.CalledProcessError as error:
-            print(f"dalle2 could not be installed: {error}", file=log)
-            sys.exit(f"dalle2 could not be installed: {error}")
+            # If dalle2 cannot start, it says why here, once and in full.
+            subprocess.run([*target.dalle2, "--version"], cwd=ROOT, check=True)
+        except (subprocess.CalledProcessError, OSError) as error:
+            print(f"dalle2 could not be installed or started: {error}", file=log)
+            sys.exit(f"dalle2 could not be installed or started: {error}")
         table = make_table(options, target)
         session = Session(target, Commands(log), Path(work), options.out)
         for part in options.parts:
