@@ -54,9 +54,11 @@ Finding CheckDevice(const DeviceChoice& choice) {
     return {"GPUs", kFailure,
             absl::StrCat(error.what_without_backtrace(), " Check with nvidia-smi that the GPU is sound and free.")};
   }
-  if (!choice.gpu)
+  if (!choice.gpu) {
+    const char* build = CudaVersion().empty() ? "the CUDA build" : "this";
     return {"GPUs", kWarning,
-            "training would use " + choice.description + ". For GPUs, run the CUDA build on a GPU node."};
+            absl::StrCat("training would use ", choice.description, ". For GPUs, run ", build, " on a GPU node.")};
+  }
   return {"GPUs", kOk, absl::StrCat(choice.gpu->name, ", ", FormatBytes(choice.gpu->memory_bytes))};
 }
 
@@ -165,8 +167,9 @@ absl::StatusOr<Diagnosis> Diagnose(const World& world, const DoctorOptions& opti
               absl::StrCat(world.size, " on ", report.nodes(), report.nodes() == 1 ? " host" : " hosts",
                            world.launcher.empty() ? "" : ", from " + world.launcher)});
   report.Add(CheckDriver(host));
-  const absl::StatusOr<DeviceChoice> choice =
-      ChooseDevice(options.require_gpus ? TrainConfig::cuda : TrainConfig::auto_, world.local_rank, host);
+  absl::StatusOr<DeviceChoice> choice = ChooseDevice(TrainConfig::auto_, world.local_rank, host);
+  if (choice.ok() && !choice->gpu && options.require_gpus)
+    choice = BadInput("--require_gpus is given, but training would use ", choice->description, ".");
   bool devices_work = report.Add(choice.ok() ? CheckDevice(*choice) : Failed("GPUs", choice.status()));
   if (const absl::Status differ = devices_work ? CheckDevicesDiffer(*group, *choice) : absl::OkStatus(); !differ.ok()) {
     devices_work = report.Add(Failed("GPUs", differ));

@@ -37,7 +37,8 @@ void PrintEstimate(const MemoryEstimate& estimate, at::ScalarType precision) {
   std::cout << "  device: " << total << " (state " << Bytes(estimate.state) << ", buffers " << Bytes(estimate.buffers)
             << ", activations in " << PrecisionName(precision) << " and the rest " << Bytes(estimate.activations)
             << ")\n"
-            << "  host: " << Bytes(estimate.host) << " offloaded, and " << Bytes(estimate.saving) << " while saving\n";
+            << "  host: " << Bytes(estimate.host) << " offloaded, and " << Bytes(estimate.saving)
+            << " more while saving\n";
   if (estimate.disk > 0) std::cout << "  disk: " << Bytes(estimate.disk) << "\n";
   std::cout << "  sent in a step: " << Bytes(estimate.sent) << "\n";
 }
@@ -56,7 +57,8 @@ void SuggestLayout(const GpuMemoryEstimator& estimator, const ParallelConfig& gi
   const auto fit = estimator.LightestFit(0.85 * device_gib * (1 << 30));
   std::cout << "for " << device_gib << " GiB: ";
   if (!fit) {
-    std::cout << "no layout fits. Use more ranks.\n";
+    std::cout << "no layout fits. More ranks shrink each rank's share of the state, but not one sample's activations "
+                 "or the frozen encoders.\n";
     return;
   }
   const auto& [config, estimate] = *fit;

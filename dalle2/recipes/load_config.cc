@@ -102,6 +102,9 @@ absl::Status NoSuchStage(std::string_view name, const Recipe& recipe) {
 absl::StatusOr<std::string> ReadConfigText(const Path& file) {
   if (const auto built_in = BuiltInFiles().find(file); built_in != BuiltInFiles().end() && !Exists(file))
     return std::string(built_in->second);
+  const std::string similar = absl::StrCat("configs/", file.stem().string(), ".textproto");
+  if (!Exists(file) && BuiltInFiles().contains(similar))
+    return BadInput("there is no file ", file.string(), ". The built-in config of that name is ", similar, ".");
   std::error_code error;
   if (const auto size = std::filesystem::file_size(file, error); !error && size > kLongestConfig)
     return BadInput(file.string(), " has over 16 MiB, and no config does.");

@@ -54,7 +54,7 @@ TEST_F(ClusterCommandsTest, DoctorTimesAnAllReduceAndNamesFaults) {
   EXPECT_THAT(doctor({"--output_dir", root / "new/run"}), Ends(0, "1.0 MiB over 2 ranks by Gloo"));
   EXPECT_EQ(ListFolder(root).value(), Arguments{"tiny.textproto"});
   EXPECT_THAT(doctor({"--output_dir=/proc/run", "--require_gpus"}),
-              AllOf(Ends(1, "FAILED   output folder"), Ends(1, "FAILED   GPUs")));
+              AllOf(Ends(1, "FAILED   output folder"), Ends(1, "FAILED   GPUs"), Ends(1, "--require_gpus is given")));
 }
 
 }  // namespace

@@ -7,14 +7,14 @@ namespace {
 
 absl::Status CheckBitwise(const Config& config, const MeshShape& shape) {
   const TrainConfig& train = config.train();
+  if (!train.deterministic())
+    return BadInput(
+        "train.bitwise needs deterministic kernels. Leave out train.deterministic=false, or train.bitwise.");
   if (!train.has_micro_batch_size() || !train.has_threads() || !train.has_global_batch_size()) {
     return BadInput(
         "train.bitwise needs train.global_batch_size, train.micro_batch_size and train.threads to be set, since other "
         "values give other bits.");
   }
-  if (!train.deterministic())
-    return BadInput(
-        "train.bitwise needs deterministic kernels. Leave out train.deterministic=false, or train.bitwise.");
   const auto leaves = static_cast<unsigned>(train.global_batch_size() / train.micro_batch_size());
   if (train.global_batch_size() % train.micro_batch_size() != 0 || !std::has_single_bit(leaves) ||
       leaves % shape.data != 0) {
