@@ -98,16 +98,16 @@ class AcceleratorTest : public testing::TestWithParam<std::pair<const char*, Arg
 
 TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
   const Path root = NewFolder();
-  ASSERT_OK(Train(MakeTask(config, at::kCPU).value(), Job(), {.folder = root / "cpu"}));
-
+  ASSERT_OK(ApplyOverrides({"checkpoint.every_steps=6"}, config));
   const Job job = {.device = MockAccelerator()};
   std::vector<int64_t> stalls;  // Before each step, and after the last.
-  RunOptions options = {.folder = root / "mock", .max_steps = 6, .stop_requested = [&] {
-                          stalls.push_back(MockAcceleratorStalls());
-                          return false;
-                        }};
-  ASSERT_OK(Train(MakeTask(config, job.device).value(), job, options));
-  ASSERT_EQ(stalls.size(), 7);
+  const auto count_stalls = [&] {
+    stalls.push_back(MockAcceleratorStalls());
+    return false;
+  };
+  ASSERT_OK(
+      Train(MakeTask(config, job.device).value(), job, {.folder = root / "mock", .stop_requested = count_stalls}));
+  ASSERT_GE(stalls.size(), 7);
   if (config.parallel().offload() == ParallelConfig::none) {
     EXPECT_EQ(stalls[4] - stalls[1], 0) << "steps 2, 3 and 4";
     EXPECT_EQ(stalls[5] - stalls[4], 1) << "step 5, and logging it";
@@ -115,9 +115,22 @@ TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
     const auto blocks = std::ssize(MakeTask(config, job.device)->network.blocks());
     EXPECT_LE(stalls[2] - stalls[1], 1 + blocks) << "the decision, and each bucket's gradients";
   }
-  options.max_steps = 0;
-  ASSERT_OK(Train(MakeTask(config, job.device).value(), job, options));
 
+  CopyRun(root / "mock", root / "resumed", 6);
+  ASSERT_OK(ApplyOverrides({"grid.pictures=0"}, config));
+  ASSERT_OK(Train(MakeTask(config, job.device).value(), job, {.folder = root / "resumed"}));
+  EXPECT_TRUE(SameBits(SavedState(root / "resumed"), SavedState(root / "mock")));
+
+  // The CPU repeats the first step, and the last.
+  ASSERT_OK(ApplyOverrides({"log.every_steps=1"}, config));
+  ASSERT_OK(Train(MakeTask(config, at::kCPU).value(), Job(), {.folder = root / "cpu_first", .max_steps = 1}));
+  ASSERT_OK(Train(MakeTask(config, job.device).value(), job, {.folder = root / "mock_first", .max_steps = 1}));
+  for (const char* name : {"loss", "grad_norm"}) {
+    const double expected = Metric(root / "cpu_first", name).at(1);
+    EXPECT_NEAR(Metric(root / "mock_first", name).at(1), expected, 1e-4 * expected) << name;
+  }
+  CopyRun(root / "mock", root / "cpu", 6);
+  ASSERT_OK(Train(MakeTask(config, at::kCPU).value(), Job(), {.folder = root / "cpu"}));
   for (const char* name : {"loss", "grad_norm", "val_loss", "val_loss_ema"}) {
     const double expected = Metric(root / "cpu", name).at(7);
     EXPECT_NEAR(Metric(root / "mock", name).at(7), expected, 1e-4 * expected) << name;
@@ -129,6 +142,8 @@ TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
 
 TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
   std::vector<TensorMap> results;
+  Tensors cpu_calls;
+  Tensors mock_calls;
   for (const at::Device device : {at::Device(at::kCPU), MockAccelerator()}) {
     // The reference is the plain form of each layer.
     const IsaLimit limit(device.is_cpu() ? simd::Isa::kNone : simd::Isa::kAvx512);
@@ -138,7 +153,16 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     const TrainingData training_data = task.open_data("").value();
     const TensorMap host = training_data.data->Open({.global_batch = 2}).value()->Next()->tensors;
     const Rng rng = Rng(1, device).ForSamples(0, 2);
-    const InferFn infer = [&](const TensorMap& in) { return Infer(task.network, in, rng, {device}); };
+    // A step of Heun's method multiplies a rounding error by up to 900. So each call of the network is compared alone,
+    // and the accelerator's sampler goes on with the CPU's prediction.
+    const InferFn infer = [&](const TensorMap& in) {
+      TensorMap outputs = Infer(task.network, in, rng, {device});
+      if (!outputs.contains("output")) return outputs;
+      Tensors& calls = device.is_cpu() ? cpu_calls : mock_calls;
+      calls.push_back(outputs["output"].clone());
+      outputs["output"] = ToDevice(cpu_calls.at(calls.size() - 1).clone(), device);
+      return outputs;
+    };
     const int64_t before = MockAcceleratorStalls();
     TensorMap batch = training_data.encode(ToModelInput(host, device), {device});
     TensorMap& result = results.emplace_back(
@@ -154,6 +178,8 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     EXPECT_EQ(MockAcceleratorStalls(), before);
     for (const auto& [name, value] : result) EXPECT_EQ(value.device(), device);
   }
+  ASSERT_EQ(mock_calls.size(), cpu_calls.size());
+  for (size_t i = 0; i < cpu_calls.size(); ++i) EXPECT_TRUE(Close(mock_calls[i], cpu_calls[i], 1e-4)) << "call " << i;
   for (const auto& [name, value] : results[0]) EXPECT_TRUE(Close(results[1].at(name), value, 1e-4)) << name;
 }
 

@@ -26,24 +26,22 @@ TEST(GpuTest, CopiesHaveArrivedWhenTheyAreRead) {
 class GpuFamilyTest : public RunTest, public testing::WithParamInterface<const char*> {
  protected:
   GpuFamilyTest() : RunTest(GetParam()) {}
-
-  void ExpectLossesNear(const std::string& run, const std::string& reference, double tolerance) const {
-    const std::map<int, double> losses = Metric(root / run);
-    ASSERT_EQ(losses.size(), 12);
-    for (const auto& [step, expected] : Metric(root / reference))
-      EXPECT_NEAR(losses.at(step), expected, tolerance * expected) << run << ", step " << step;
-  }
 };
 
 TEST_P(GpuFamilyTest, FollowsTheCpuInEachMode) {
-  ASSERT_THAT(Train("cpu", {"train.device=cpu"}), Ends(0, ""));
+  ASSERT_THAT(Train("cpu", {"train.device=cpu", "checkpoint.every_steps=10"}), Ends(0, ""));
   for (const auto& [mode, tolerance] : {std::pair{"train.deterministic=true", 1e-3},
                                         {"train.deterministic=false", 1e-3},
                                         {"parallel.offload=cpu", 1e-3},
                                         {"parallel.offload=disk", 1e-3},
                                         {"train.precision=amp", 0.05}}) {
-    ASSERT_THAT(Train(mode, {"train.device=cuda", "train.tf32=false", mode}), Ends(0, ""));
-    ExpectLossesNear(mode, "cpu", tolerance);
+    CopyRun(root / "cpu", root / mode, 10);
+    ASSERT_THAT(Train(mode, {"train.device=cuda", "train.tf32=false", mode}), Ends(0, "Resuming"));
+    // The first loss checks the forward pass, and the second the update between them.
+    for (const int step : {11, 12}) {
+      const double expected = Metric(root / "cpu").at(step);
+      EXPECT_NEAR(Metric(root / mode).at(step), expected, tolerance * expected) << mode << ", step " << step;
+    }
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include "dalle2/compat/weights_file.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
@@ -18,6 +19,23 @@ class ImagenRunTest : public RunTest {
 
   Finished Sample(const std::string& list, const Arguments& more) const {
     return Execute("sample", Arguments{"--checkpoint", list, "--out", root / "out.npy"} + more);
+  }
+
+  // What the U-Net is given in each of the first four steps.
+  std::vector<TensorMap> NetworkInputs(const Arguments& overrides) const {
+    Config config;
+    CHECK(ParseText(Contents(root / "tiny.textproto"), "", config).ok() && ApplyOverrides(overrides, config).ok());
+    const Task task = MakeTask(config, at::kCPU).value();
+    const TrainingData training_data = task.open_data("").value();
+    const auto source = training_data.data->Open({.global_batch = 6}).value();
+    // Self-conditioning would add the network's own output to the inputs.
+    const InferFn zeros = [](const TensorMap& in) { return TensorMap{{"output", at::zeros_like(in.at("noisy"))}}; };
+    std::vector<TensorMap> inputs;
+    for (int step = 1; step <= 4; ++step) {
+      const TensorMap batch = training_data.encode(ToModelInput(source->Next()->tensors, at::kCPU), {});
+      inputs.push_back(task.objective->Prepare(batch, Rng(step).ForSamples(0, 6), step, zeros).inputs);
+    }
+    return inputs;
   }
 };
 
@@ -49,14 +67,21 @@ TEST_F(ImagenRunTest, StagesFromTheirOwnJobsDrawTogether) {
   EXPECT_THAT(Train("refused", {"encoder.t5="}), Ends(2, "encoder.t5"));
 }
 
-TEST_F(ImagenRunTest, StoredEncodingsGiveTheRunToSixteenBits) {
+TEST_F(ImagenRunTest, StoredEncodingsGiveTheSameInputsToSixteenBits) {
   ASSERT_THAT(Execute("embed", {"--config", root / "tiny.textproto", "--out", root / "t5", "--nproc=2"}),
               Ends(0, "Wrote"));
-  ASSERT_THAT(Train("live", {"train.steps=4"}), Ends(0, ""));
   const Arguments stored = {"train.steps=4", "data.text_embeddings_url=" + (root / "t5").string()};
+  const std::vector<TensorMap> live_inputs = NetworkInputs({});
+  const std::vector<TensorMap> stored_inputs = NetworkInputs(stored + Arguments{"encoder.t5="});
+  for (size_t step = 0; step < live_inputs.size(); ++step) {
+    ASSERT_TRUE(live_inputs[step].contains("text_encodings"));
+    for (const auto& [name, tensor] : live_inputs[step]) {
+      const at::Tensor actual = stored_inputs[step].at(name).to(at::kFloat);
+      EXPECT_TRUE(Close(actual, tensor.to(at::kFloat), name == "text_encodings" ? 1e-3 : 0))
+          << name << ", step " << step;
+    }
+  }
   ASSERT_THAT(Train("stored", stored + Arguments{"encoder.t5="}), Ends(0, ""));
-  for (const auto& [step, norm] : Metric(root / "live", "grad_norm"))
-    EXPECT_NEAR(Metric(root / "stored", "grad_norm").at(step), norm, 1e-3 * norm);
   EXPECT_THAT(Sample(root / "stored", {"--prompt=a red circle"}), Ends(0, "")) << "the files say which T5 made them";
   EXPECT_THAT(Train("refused", stored + Arguments{"encoder.t5=" + TinyT5("other").string()}),
               Ends(2, "another, the T5"));

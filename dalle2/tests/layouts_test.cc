@@ -46,71 +46,93 @@ std::vector<Arguments> Layouts(int ranks) {
 class LayoutTest : public RunTest, public testing::WithParamInterface<const char*> {
  protected:
   LayoutTest() : RunTest(GetParam()) {}
+};
 
-  // The whole batch in one pass, and Adam as its paper has it. It adds the last gradient's norm and the last loss.
-  TensorMap PlainRun(const Arguments& options) const {
-    Config config;
-    CHECK(ParseText(Contents(root / "tiny.textproto"), "", config).ok() && ApplyOverrides(options, config).ok());
-    const Task task = MakeTask(config, at::kCPU).value();
-    const TrainingData training_data = task.open_data("").value();
+// Takes training steps in the plainest way: the whole batch in one pass of autograd, and AdamW as its paper has it.
+class PlainTrainer {
+ public:
+  explicit PlainTrainer(const Config& config) : task_(MakeTask(config, at::kCPU).value()) {
+    const TrainingData training_data = task_.open_data("").value();
     const auto source = training_data.data->Open({.global_batch = 12}).value();
+    for (int step = 1; step <= kSteps; ++step)
+      batches_.push_back(training_data.encode(ToModelInput(source->Next()->tensors, at::kCPU), {}));
+  }
+
+  TensorMap InitialState() const {
     TensorMap state;
-    for (const NamedParameter& named : task.network.Parameters()) {
-      state["weights/" + named.name] = (named.parameter->value = InitialValue(named, 3).requires_grad_()).detach();
+    for (const NamedParameter& named : task_.network.Parameters()) {
+      state["weights/" + named.name] = InitialValue(named, 3);
       for (const char* moment : {"adam_m/", "adam_v/"}) state[moment + named.name] = at::zeros(named.parameter->shape);
-    }
-    for (int step = 1; step <= kSteps; ++step) {
-      const Rng rng = Rng(3).Fork("train").ForSamples(12 * (step - 1), 12);
-      const auto example =
-          task.objective->Prepare(training_data.encode(ToModelInput(source->Next()->tensors, at::kCPU), {}), rng, step,
-                                  InferWith(task.network));
-      TensorMap out = task.network.Run(example.inputs, rng.Fork("network").WithDropout());
-      if (config.has_clip())
-        out.insert({{"all/image_embed", out["image_embed"]},
-                    {"all/text_embed", out["text_embed"]},
-                    {"all/index", at::arange(12)}});
-      (state["loss"] = task.objective->Loss(out, example.targets).mean()).backward();
-      at::Tensor squares = at::zeros({});
-      for (const NamedParameter& named : task.network.Parameters())
-        squares += named.parameter->value.grad().square().sum();
-      state["grad_norm"] = squares.sqrt();
-      for (const auto& [name, parameter] : task.network.Parameters()) {
-        const at::Tensor gradient = parameter->value.grad() * (0.5 / (state["grad_norm"] + 1e-6)).clamp_max(1);
-        const at::Tensor m = state["adam_m/" + name].mul_(0.9).add_(0.1 * gradient) / (1 - std::pow(0.9, step));
-        const at::Tensor v =
-            state["adam_v/" + name].mul_(0.99).add_(0.01 * gradient.square()) / (1 - std::pow(0.99, step));
-        state["weights/" + name]
-            .mul_(parameter->shape.size() >= 2 ? 1 - 0.002 * 0.1 : 1)
-            .sub_(0.002 * m / (v.sqrt() + 1e-4));
-        parameter->value.mutable_grad() = at::Tensor();
-      }
     }
     return state;
   }
+
+  // Checks that this step of the run leads from the state `before` to the state `after`.
+  void CheckStep(const Path& run, int step, const TensorMap& before, const TensorMap& after) const {
+    const double loss = Backward(step, before);
+    EXPECT_NEAR(Metric(run).at(step), loss, 2e-5 * loss);
+    double squares = 0;
+    for (const auto& [name, parameter] : task_.network.Parameters())
+      squares += parameter->value.grad().square().sum().item<double>();
+    const double norm = std::sqrt(squares);
+    EXPECT_NEAR(Metric(run, "grad_norm").at(step), norm, 2e-5 * norm);
+
+    for (const auto& [name, parameter] : task_.network.Parameters()) {
+      SCOPED_TRACE(absl::StrCat("step ", step, ", ", name));
+      const at::Tensor gradient = parameter->value.grad() * std::min(1.0, 0.5 / (norm + 1e-6));
+      const at::Tensor& m = after.at("adam_m/" + name);
+      const at::Tensor& v = after.at("adam_v/" + name);
+      ASSERT_TRUE(Close(m, 0.9 * before.at("adam_m/" + name) + 0.1 * gradient, 1e-4, 1e-4));
+      // Second moments are far below that floor. Their roots have the scale of a gradient.
+      const at::Tensor expected_v = 0.99 * before.at("adam_v/" + name) + 0.01 * gradient.square();
+      ASSERT_TRUE(Close(v.sqrt(), expected_v.sqrt(), 1e-4, 1e-4));
+      // Adam makes a full step even of a gradient that is only rounding error. So the update uses the run's moments.
+      const at::Tensor update = (m / (1 - std::pow(0.9, step))) / ((v / (1 - std::pow(0.99, step))).sqrt() + 1e-8);
+      const double decay = parameter->shape.size() >= 2 ? 1 - 0.002 * 0.1 : 1;
+      ASSERT_TRUE(Close(after.at("weights/" + name), decay * before.at("weights/" + name) - 0.002 * update, 1e-5, 1));
+    }
+  }
+
+ private:
+  // Returns the loss, and leaves the gradients in the parameters.
+  double Backward(int step, const TensorMap& state) const {
+    for (const auto& [name, parameter] : task_.network.Parameters())
+      parameter->value = state.at("weights/" + name).clone().requires_grad_();
+    const Rng rng = Rng(3).Fork("train").ForSamples(12 * (step - 1), 12);
+    const auto example = task_.objective->Prepare(batches_[step - 1], rng, step, InferWith(task_.network));
+    TensorMap out = task_.network.Run(example.inputs, rng.Fork("network").WithDropout());
+    if (task_.config.has_clip()) {
+      out.insert({{"all/image_embed", out["image_embed"]},
+                  {"all/text_embed", out["text_embed"]},
+                  {"all/index", at::arange(12)}});
+    }
+    const at::Tensor loss = task_.objective->Loss(out, example.targets).mean();
+    loss.backward();
+    return loss.item<double>();
+  }
+
+  Task task_;
+  std::vector<TensorMap> batches_;
 };
 
-TEST_P(LayoutTest, EqualsPlainAutograd) {
-  const Arguments common = {"train.global_batch_size=12", absl::StrCat("--max_steps=", kSteps),
-                            "optimizer={lr: 0.002 weight_decay: 0.1 eps: 1e-4}", "parallel.bucket_mib=0.004"};
-  TensorMap expected = PlainRun({common[0], common[2]});
-  const std::map<std::string, double> metrics = {{"loss", expected.extract("loss").mapped().item<double>()},
-                                                 {"grad_norm", expected.extract("grad_norm").mapped().item<double>()}};
+TEST_P(LayoutTest, EachStepEqualsPlainAutograd) {
+  const Arguments overrides = {"train.global_batch_size=12", "optimizer={lr: 0.002 weight_decay: 0.1}",
+                               "parallel.bucket_mib=0.004", "checkpoint.every_steps=1"};
+  Config config;
+  ASSERT_OK(ParseText(Contents(root / "tiny.textproto"), "", config));
+  ASSERT_OK(ApplyOverrides(overrides, config));
+  const PlainTrainer plain(config);
   for (int ranks = 1; ranks <= 4; ++ranks) {
     for (const Arguments& layout : GetsEveryLayout(GetParam()) ? Layouts(ranks) : FewLayouts(ranks)) {
       SCOPED_TRACE(absl::StrCat(ranks, " ranks, ", absl::StrJoin(layout, " ")));
       ASSERT_OK(RemoveTree(root / "run"));
-      ASSERT_THAT(Train("run", common + layout + Arguments{absl::StrCat("--nproc=", ranks)}), Ends(0, "Saved"));
-      for (const auto& [name, value] : metrics)
-        EXPECT_NEAR(Metric(root / "run", name).at(kSteps), value, 2e-5 * value) << name;
-      const TensorMap state = SavedState(root / "run");
-      for (const auto& [name, tensor] : expected) {
-        if (name.starts_with("weights/")) {
-          ASSERT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << name;
-          continue;
-        }
-        ASSERT_TRUE(Close(state.at(name), tensor, 1e-4, 1e-4)) << name;
-        // Most second moments are below that floor. Their roots have the scale of a gradient.
-        if (name.starts_with("adam_v/")) ASSERT_TRUE(Close(state.at(name).sqrt(), tensor.sqrt(), 1e-4, 1e-4)) << name;
+      const Arguments flags = {absl::StrCat("--nproc=", ranks), absl::StrCat("--max_steps=", kSteps)};
+      ASSERT_THAT(Train("run", overrides + layout + flags), Ends(0, "Saved"));
+      TensorMap before = plain.InitialState();
+      for (int step = 1; step <= kSteps; ++step) {
+        const TensorMap after = SavedState(root / absl::StrCat("run/checkpoints/step_", step));
+        ASSERT_NO_FATAL_FAILURE(plain.CheckStep(root / "run", step, before, after));
+        before = after;
       }
     }
   }
@@ -214,6 +236,7 @@ TEST_F(SwitchTest, ADryRunFindsALayoutThatFits) {
       Execute("train", prior + Arguments{"--device_gib=2", "parallel.zero_stage=3", "parallel.shard_ranks=8"});
   EXPECT_THAT(sharded, Ends(0, "zero_stage=3 parallel.recompute=true parallel.offload=none parallel.shard_ranks=\n"));
   EXPECT_THAT(sharded.output, testing::ContainsRegex(R"(state 242\.[6-9] MiB)"));
+  EXPECT_THAT(Execute("train", prior + Arguments{"--device_gib=0.5"}), Ends(0, "no layout fits"));
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ std::string TinyConfig(const ShardSet& data) {
                           data.data().string(), data.embeddings().string(), ShardSet::kEmbedDim);
 }
 
-// Heads of cosine attention are 32 wide, since narrow ones magnify a rounding error from step to step.
+// Imagen's heads are 32 wide. With 4, its cosine attention loses four digits of fp32 within a single backward pass.
 Arguments AsFamily(const std::string& family) {
   if (family == "vae")
     return {
@@ -58,12 +58,10 @@ Arguments AsFamily(const std::string& family) {
         "max_text_len: 12 attn_pool_num_latents: 2 "
         "layer_attns: [false, true] use_linear_attn: true self_cond: true init_cross_embed_kernel_sizes: [1, 3]} "
         "diffusion {pred_objective: v} sampler {steps: 3 cond_scale: 2}}";
-    Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string(), "optimizer.lr=4e-4"};
+    Arguments base = {imagen, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string()};
     if (family == "imagen") return base;
-    // Heun's method multiplies rounding by half the ratio of a step's two levels: 900, for three steps of the defaults.
-    return base + Arguments{"imagen.elucidated={sigma_min: 0.1 sigma_max: 10}",
-                            "imagen.upsampler={from_size: 8 crop_size: 12}", "imagen.unet.use_linear_cross_attn=true",
-                            "data.image_size=16"};
+    return base + Arguments{"imagen.elucidated={}", "imagen.upsampler={from_size: 8 crop_size: 12}",
+                            "imagen.unet.use_linear_cross_attn=true", "data.image_size=16"};
   }
   if (family == "latent")
     return {"decoder.latent={stride: 2 scale: 2}", "decoder.unet.channels=4", "encoder.vae=" + TinyVae().string()};
@@ -79,7 +77,7 @@ Arguments AsFamily(const std::string& family) {
   }
   if (family == "prior") {
     const std::string prior =
-        "prior={net {dim: 8 depth: 2 heads: 2 dim_head: 32 max_text_len: 6 self_cond: true attn_dropout: 0.1 "
+        "prior={net {dim: 8 depth: 2 heads: 2 dim_head: 4 max_text_len: 6 self_cond: true attn_dropout: 0.1 "
         "ff_dropout: 0.1 normformer: true} diffusion {timesteps: 50} sampler {steps: 3 cond_scale: 1.5} "
         "text_cond_drop_prob: 0.2 image_cond_drop_prob: 0.2}";
     return {prior,
@@ -196,6 +194,15 @@ std::string SaveNpy(const Path& path, const at::Tensor& tensor) {
   Put(path,
       EncodeNpy(tensor.sizes().vec(), {tensor.contiguous().data_ptr<float>(), static_cast<size_t>(tensor.numel())}));
   return path;
+}
+
+void CopyRun(const Path& run, const Path& copy, int step) {
+  std::filesystem::copy(run, copy, std::filesystem::copy_options::recursive);
+  const std::vector<int64_t> saved_steps = CheckpointHistory(copy).Steps().value();
+  CHECK(std::ranges::count(saved_steps, step) == 1) << run << " has no checkpoint of step " << step;
+  for (const int64_t saved : saved_steps) {
+    if (saved > step) CHECK_EQ(RemoveTree(copy / absl::StrCat("checkpoints/step_", saved)), absl::OkStatus());
+  }
 }
 
 testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected) {

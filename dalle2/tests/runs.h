@@ -39,12 +39,17 @@ Finished Execute(const std::string& name, const Arguments& arguments, const Envi
 // Step to value, from metrics.jsonl. It fails the test if a step occurs twice.
 std::map<int, double> Metric(const Path& run, const std::string& name = "loss");
 
-// All tensors of the newest checkpoint.
+// All tensors of a checkpoint, or of a run's newest one.
 TensorMap SavedState(const Path& run);
 
 at::Tensor LoadNpy(const Path& path);
 // Returns the path.
 std::string SaveNpy(const Path& path, const at::Tensor& tensor);
+
+// Copies a run without its checkpoints after `step`, so that the copy resumes from there. Two ways to train are
+// compared over one step from such a copy, because Adam and narrow cosine attention magnify a rounding error with every
+// step.
+void CopyRun(const Path& run, const Path& copy, int step);
 
 testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected);
 

@@ -108,7 +108,25 @@ TEST_F(SameRunTest, ASignalCutsALongEvaluationShortAndTheResumeMakesItUp) {
   ExpectSameBits("broken", "whole");
 }
 
-TEST_P(FamilyTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
+TEST_P(FamilyTest, AStepInMicroBatchesOnMoreThreadsAgreesToRounding) {
+  // Each of these steps ends with a validation.
+  for (const int step : {4, 12}) {
+    const std::string copy = absl::StrCat("copy_", step);
+    const Arguments options = {absl::StrCat("--max_steps=", step), absl::StrCat("checkpoint.every_steps=", step - 1)};
+    ASSERT_THAT(Train("one", options), Ends(0, "val_loss"));
+    CopyRun(root / "one", root / copy, step - 1);
+    const Arguments layout = {"train.micro_batch_size=4", "data.threads=4", "train.threads=2"};
+    ASSERT_THAT(Train(copy, options + layout), Ends(0, "val_loss"));
+    EXPECT_TRUE(SameToRounding(root / copy, root / "one"));
+  }
+}
+
+class EveryLayoutTest : public FamilyTest {};
+
+INSTANTIATE_TEST_SUITE_P(Two, EveryLayoutTest, testing::Values("decoder", "dalle"),
+                         [](const auto& info) { return info.param; });
+
+TEST_P(EveryLayoutTest, WholeRunsAgreeToRoundingOnAnyRanks) {
   ASSERT_THAT(Train("one"), Ends(0, ""));
   const std::vector<Arguments> layouts = {{"train.micro_batch_size=4", "data.threads=4", "train.threads=2"},
                                           {"--nproc=2", "train.micro_batch_size=2", "parallel.recompute=true"},
@@ -116,7 +134,6 @@ TEST_P(FamilyTest, RanksMicroBatchesAndThreadsAgreeToRounding) {
   for (const Arguments& layout : layouts) {
     ASSERT_THAT(Train(layout[0], layout), Ends(0, ""));
     EXPECT_TRUE(SameToRounding(root / layout[0], root / "one"));
-    if (!GetsEveryLayout(GetParam())) return;
   }
   // A checkpoint names no rank.
   ASSERT_THAT(Train("moved", layouts[2] + Arguments{"--max_steps=4"}), Ends(0, ""));
@@ -172,20 +189,25 @@ TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
 }
 
 TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
-  ASSERT_THAT(Train("fp32", {"train.steps=5"}), Ends(0, ""));
+  const Arguments common = {"train.steps=5", "checkpoint.every_steps=3"};
+  ASSERT_THAT(Train("fp32", common), Ends(0, ""));
   for (const std::string precision : {"bf16", "fp16"}) {
-    const Arguments options = {"train.steps=5", "train.precision=" + precision};
-    ASSERT_THAT(Train("whole" + precision, options), Ends(0, precision));
-    ASSERT_THAT(Train(precision, options + Arguments{"--max_steps=2"}), Ends(0, ""));
-    ASSERT_THAT(Train(precision, options), Ends(0, ""));
-    ExpectSameBits(precision, "whole" + precision);
-    for (const auto& [step, loss] : Metric(root / "fp32")) {
-      EXPECT_NEAR(Metric(root / precision).at(step), loss, 0.02 * loss);
-      // fp16 skips steps while it finds its loss scale, and then has other weights.
-      if (precision == "fp16" && std::isnan(Metric(root / precision, "grad_norm").at(step))) break;
-    }
-    EXPECT_NE(Metric(root / precision), Metric(root / "fp32"));
+    const Arguments options = common + Arguments{"train.precision=" + precision};
+    ASSERT_THAT(Train(precision, options), Ends(0, precision));
     EXPECT_GT(SavedState(root / precision).at("trainer/updates").item<float>(), 0);
+    CopyRun(root / precision, root / ("resumed" + precision), 3);
+    ASSERT_THAT(Train("resumed" + precision, options), Ends(0, "Resuming"));
+    ExpectSameBits("resumed" + precision, precision);
+
+    // Steps 1 and 4 start from the same weights in both precisions.
+    const Path switched = root / ("switched" + precision);
+    CopyRun(root / precision, switched, 3);
+    ASSERT_THAT(Train(switched.filename(), common), Ends(0, "Resuming"));
+    const std::map<int, double> losses = Metric(root / precision);
+    for (const auto& [step, expected] : {std::pair{1, Metric(root / "fp32").at(1)}, {4, Metric(switched).at(4)}}) {
+      EXPECT_NEAR(losses.at(step), expected, 0.02 * expected) << precision << ", step " << step;
+    }
+    EXPECT_NE(losses, Metric(root / "fp32"));
   }
 }
 
