@@ -63,9 +63,23 @@ class C10dGroup : public Communicator {
   }
 
   Wait GatherParts(const at::Tensor& whole, const at::Tensor& part) override {
-    return Start(whole, [&](c10d::Backend& backend) {
-      return backend._allgather_base(const_cast<at::Tensor&>(whole), const_cast<at::Tensor&>(part));
-    });
+    if (whole.is_cuda()) {
+      return Start(whole, [&](c10d::Backend& backend) {
+        return backend._allgather_base(const_cast<at::Tensor&>(whole), const_cast<at::Tensor&>(part));
+      });
+    }
+    // Gloo's own gathers into a copy of `whole`. A broadcast from each rank works in place.
+    const Tensors parts = whole.view({size(), -1}).unbind();
+    parts[rank()].copy_(part);
+    std::vector<Wait> waits;
+    for (int root = 0; root < size(); ++root) {
+      Tensors tensors = {parts[root]};
+      waits.push_back(
+          Start(whole, [&](c10d::Backend& backend) { return backend.broadcast(tensors, {.rootRank = root}); }));
+    }
+    return [waits] {
+      for (const Wait& wait : waits) wait();
+    };
   }
 
   Wait AllToAll(const at::Tensor& received, const at::Tensor& whole) override {

@@ -112,10 +112,7 @@ void ParameterStore::Publish(const Tensors& shards) {
   source_ = shards;
   for (size_t i = 0; i < buckets_.size(); ++i) {
     Drop(buckets_[i]);
-    if (options_.zero_stage == 3) continue;
-    Fetch(i);
-    // Gloo gathers through a copy of the bucket, so few may be under way.
-    if (i >= 2) buckets_[i - 2].WaitForWeights();
+    if (options_.zero_stage < 3) Fetch(i);
   }
   for (Bucket& bucket : buckets_) bucket.WaitForWeights();
 }
@@ -163,12 +160,13 @@ void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroB
   for (auto gradient = gradients.begin(); const BucketPlan::Place& place : bucket.plan.places) {
     if (place.block == block) terms.push_back({place.offset, place.named.parameter->shape, *gradient++});
   }
-  bucket.gradients.Add(terms, micro_batch);
-  if (block != bucket.plan.blocks.begin) return;
   // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce. So the last one is finished
-  // before this one takes its buffers.
+  // first. A bucket of one large block then takes all of its buffers after those are freed.
+  const bool completes_bucket = block == bucket.plan.blocks.begin;
   const bool in_place = options_.zero_stage == 0 && !options_.bitwise && !options_.in_16_bits;
-  if (!in_place && !sums_.empty()) WaitForOldestReduce();
+  if (completes_bucket && !in_place && !sums_.empty()) WaitForOldestReduce();
+  bucket.gradients.Add(terms, micro_batch);
+  if (!completes_bucket) return;
   GradientSum::PendingReduce pending = bucket.gradients.Send(micro_batch);
   if (pending.wait) sums_.push_back(std::move(pending));
 }

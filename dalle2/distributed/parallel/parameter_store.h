@@ -5,8 +5,7 @@
 // Protocol. All ranks make the same calls in the same order, since most of them start or wait for a collective.
 //   1. Fill masters(), by Initialize() or from a checkpoint, and call Publish().
 //   2. Forward: Acquire(), run the block, Release(), from the first block to the last. Under ZeRO-3, Acquire() waits
-//   for
-//      the bucket's all-gather and starts the next bucket's, and Release() frees a bucket that is no longer needed.
+//      for the bucket's all-gather and starts the next bucket's, and Release() frees a bucket that is no longer needed.
 //   3. Backward: the same from the last block to the first, with AddGradients() for each. A bucket's reduction starts
 //      when its first block has its gradients, and overlaps the rest of backward.
 //   4. After the last micro-batch, WaitForGradients(). Only then are gradients() and GradientNorm() valid.
