@@ -1,6 +1,7 @@
 """The null GPU's NCCL waits and compares as it claims to, and a job names the rank whose GPU or NCCL fails."""
 
 import functools
+import select
 import socket
 import subprocess
 import sys
@@ -91,10 +92,14 @@ def keeps_results_apart(runner: Runner, command: str, folder_flag: str, *more: s
 
 
 def refuses_a_mirror(runner: Runner) -> str:
-    mirror = runner.new_path()
-    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", f"checkpoint.mirror_url={mirror}"]
-    output = runner.run("train", *flags, "train.device=cuda", status=2).output
-    require("must not reach a mirror" in output and not mirror.exists(), f"The output ends: {output[-600:]}")
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "train.device=cuda"]
+    flags += ["checkpoint.mirror_url=s3://bucket/run"]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        variables = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.getsockname()[1]}"}
+        output = runner.run("train", *flags, status=2, variables=variables).output
+        connections, _, _ = select.select([server], [], [], 0)
+    require("must not reach a mirror" in output, f"The output ends: {output[-600:]}")
+    require(not connections, "The run connected to its mirror.")
     return ""
 
 
