@@ -14,6 +14,7 @@
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
+#include "dalle2/tests/same_step.h"
 #include "dalle2/training/memory_estimate.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/trainer.h"
@@ -131,13 +132,7 @@ TEST_P(AcceleratorTest, TrainsAndResumesLikeTheCpuAndStallsOnlyToLog) {
   }
   CopyRun(root / "mock", root / "cpu", 6);
   ASSERT_OK(Train(MakeTask(config, at::kCPU).value(), Job(), {.folder = root / "cpu"}));
-  for (const char* name : {"loss", "grad_norm", "val_loss", "val_loss_ema"}) {
-    const double expected = Metric(root / "cpu", name).at(7);
-    EXPECT_NEAR(Metric(root / "mock", name).at(7), expected, 1e-4 * expected) << name;
-  }
-  const TensorMap state = SavedState(root / "mock");
-  for (const auto& [name, tensor] : SavedState(root / "cpu"))
-    EXPECT_TRUE(Close(state.at(name), tensor, 1e-5, 1)) << name;
+  EXPECT_TRUE(SameStep(root / "mock", root / "cpu", 7, /*metric_tolerance=*/1e-4));
 }
 
 TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {

@@ -8,6 +8,7 @@
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
+#include "dalle2/tests/same_step.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
@@ -141,23 +142,23 @@ TEST_P(LayoutTest, EachStepEqualsPlainAutograd) {
 class EveryLayoutTest : public LayoutTest {};
 
 TEST_P(EveryLayoutTest, EachResumeMayChangeTheLayout) {
-  ASSERT_THAT(Train("whole"), Ends(0, ""));
   for (const Arguments& layout :
        std::vector<Arguments>{{"--max_steps=2", "--nproc=3", "parallel.zero_stage=3"},
                               {"--max_steps=5", "--nproc=4", "parallel.pipeline_stages=2", "parallel.zero_stage=1"},
                               {"--max_steps=7", "parallel.offload=disk"},
                               {"--max_steps=9", "--nproc=2", "parallel.zero_stage=2", "parallel.bucket_mib=0"},
-                              {"--nproc=2", "parallel.zero_stage=3", "checkpoint.every_steps=1"}}) {
-    ASSERT_THAT(Train("moved", layout), Ends(0, "Saved"));
+                              {"--nproc=2", "parallel.zero_stage=3"}}) {
+    ASSERT_THAT(Train("moved", KeepEveryStep() + layout), Ends(0, "Saved"));
   }
-  EXPECT_TRUE(SameToRounding(root / "moved", root / "whole"));
+  // These are the first and the last step after each resume.
+  EXPECT_TRUE(StepsRepeatInOneProcess(root / "moved", {3, 5, 6, 7, 8, 9, 10, 12}));
 }
 
 TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
   const Arguments common = {
       "train.bitwise=true", "train.global_batch_size=16", "train.micro_batch_size=2", "train.steps=7",
       "train.threads=2",    "validation.samples=0",       "grid.pictures=0"};
-  ASSERT_THAT(Train("whole", common), Ends(0, ""));
+  ASSERT_THAT(Train("whole", common + KeepEveryStep()), Ends(0, ""));
   std::vector<Arguments> layouts = {{"--nproc=2", "parallel.zero_stage=3", "parallel.recompute=true"}};
   if (GetsEveryLayout(GetParam())) {
     layouts = {{"--max_steps=1", "--nproc=8", "parallel.zero_stage=1"},
@@ -168,10 +169,8 @@ TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
   for (const Arguments& layout : layouts) ASSERT_THAT(Train("moved", common + layout), Ends(0, "Saved"));
   for (const char* name : {"loss", "grad_norm"}) EXPECT_EQ(Metric(root / "moved", name), Metric(root / "whole", name));
   EXPECT_TRUE(SameBits(SavedState(root / "moved"), SavedState(root / "whole")));
-  if (!GetsEveryLayout(GetParam())) return;
-  // It is the usual run, to rounding.
-  ASSERT_THAT(Train("usual", common + Arguments{"train.bitwise=false"}), Ends(0, ""));
-  EXPECT_TRUE(SameToRounding(root / "whole", root / "usual"));
+  // They are the usual steps, to rounding.
+  if (GetsEveryLayout(GetParam())) EXPECT_TRUE(StepsRepeatInOneProcess(root / "whole", {2, 7}));
 }
 
 INSTANTIATE_TEST_SUITE_P(Each, LayoutTest, testing::ValuesIn(kFamilies), [](const auto& info) { return info.param; });
@@ -181,31 +180,35 @@ INSTANTIATE_TEST_SUITE_P(Two, EveryLayoutTest, testing::Values("decoder", "dalle
 using SwitchTest = RunTest;
 
 TEST_F(SwitchTest, ShardedAndPipelinedRunsDrawAndCanBeSampled) {
-  ASSERT_THAT(Train("one"), Ends(0, ""));
-  const auto sample = [&](const std::string& run) {
-    EXPECT_THAT(
-        Execute("sample", {"--checkpoint", root / run, "--image_embeds", data.npy(0), "--out", root / "out.npy"}),
-        Ends(0, ""));
+  const auto sample = [&](const Path& run) {
+    EXPECT_THAT(Execute("sample", {"--checkpoint", run, "--image_embeds", data.npy(0), "--out", root / "out.npy"}),
+                Ends(0, ""));
     return LoadNpy(root / "out.npy");
   };
+  Path plain;
   for (const char* layout : {"parallel.zero_stage=3", "parallel.pipeline_stages=3"}) {
-    ASSERT_THAT(Train(layout, {"--nproc=3", layout}), Ends(0, "step_12.png"));
-    EXPECT_TRUE(SameToRounding(root / layout, root / "one"));
-    EXPECT_TRUE(Close(sample(layout), sample("one"), 1e-4));
+    ASSERT_THAT(Train(layout, KeepEveryStep() + Arguments{"--nproc=3", layout}), Ends(0, "step_12.png"));
+    plain = RepeatStep(root / layout, 12);
+    EXPECT_TRUE(SameStep(root / layout, plain, 12));
+    EXPECT_TRUE(Close(sample(root / layout), sample(plain), 1e-4));
   }
   ASSERT_THAT(Train("tuned", {"--nproc=2", "parallel.zero_stage=3", "optimizer.lr=0", "--max_steps=1",
-                              "train.init_from=" + (root / "one").string()}),
+                              "train.init_from=" + plain.string()}),
               Ends(0, ""));
-  EXPECT_TRUE(Close(sample("tuned"), sample("one"), 1e-6));
+  EXPECT_TRUE(Close(sample(root / "tuned"), sample(plain), 1e-6));
 }
 
 TEST_F(SwitchTest, SixteenBitGradientsFollowTheOthers) {
-  ASSERT_THAT(Train("fp32", {"--max_steps=4"}), Ends(0, ""));
+  const Arguments options =
+      KeepEveryStep() + Arguments{"--max_steps=4", "--nproc=2", "parallel.reduce_in_16_bits=true"};
   for (const char* layout : {"parallel.zero_stage=0", "parallel.zero_stage=2"}) {
-    ASSERT_THAT(Train(layout, {"--max_steps=4", "--nproc=2", "parallel.reduce_in_16_bits=true", layout}), Ends(0, ""));
-    EXPECT_FALSE(SameToRounding(root / layout, root / "fp32"));
-    for (const auto& [step, norm] : Metric(root / "fp32", "grad_norm"))
+    ASSERT_THAT(Train(layout, options + Arguments{layout}), Ends(0, ""));
+    for (const int step : {2, 3, 4}) {
+      const Path fp32 = RepeatStep(root / layout, step);
+      EXPECT_FALSE(SameStep(root / layout, fp32, step));
+      const double norm = Metric(fp32, "grad_norm").at(step);
       EXPECT_NEAR(Metric(root / layout, "grad_norm").at(step), norm, 0.01 * norm);
+    }
   }
 }
 

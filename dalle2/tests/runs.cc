@@ -27,7 +27,7 @@ std::string TinyConfig(const ShardSet& data) {
       }
       data { url: "$0" image_embeddings_url: "$1" image_size: 8 random_crop {} flip: true shuffle_samples: 9 }
       train { global_batch_size: 6 steps: 12 threads: 1 }
-      optimizer { lr: 2e-3 warmup_steps: 4 cosine_decay_steps: 20 eps: 1e-5 }
+      optimizer { lr: 2e-3 warmup_steps: 4 cosine_decay_steps: 20 }
       ema { update_every: 2 update_after_step: 1 }
       validation { every_steps: 4 }
       grid { pictures: 2 }
@@ -209,31 +209,6 @@ testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expe
   if (actual.size() != expected.size()) return testing::AssertionFailure() << "other tensors";
   for (const auto& [name, tensor] : expected) {
     if (!at::equal(actual.at(name), tensor)) return testing::AssertionFailure() << name << " differs";
-  }
-  return testing::AssertionSuccess();
-}
-
-testing::AssertionResult SameToRounding(const Path& run, const Path& expected) {
-  if (Metric(expected).empty()) return testing::AssertionFailure() << "no steps";
-  for (const std::string name : {"loss", "grad_norm", "val_loss", "val_loss_ema", "val_predicted_to_unrelated"}) {
-    const std::map<int, double> actual = Metric(run, name);
-    for (const auto& [step, value] : Metric(expected, name)) {
-      // A cosine may be near 0.
-      if (actual.contains(step) &&
-          std::abs(actual.at(step) - value) <= 2e-5 * (name.ends_with("unrelated") ? 1 : value))
-        continue;
-      return testing::AssertionFailure() << name << " of step " << step << " is not " << value << ": "
-                                         << testing::PrintToString(actual);
-    }
-  }
-  const TensorMap state = SavedState(run);
-  for (const auto& [name, tensor] : SavedState(expected)) {
-    if (testing::AssertionResult close = Close(state.at(name), tensor, 1e-5, 1); !close) return close << " in " << name;
-    // Adam's moments are far below 1, so they are also compared at their own scale, which is that of a gradient.
-    if (!name.starts_with("adam_")) continue;
-    const double power = name.starts_with("adam_v/") ? 0.5 : 1;
-    if (testing::AssertionResult close = Close(state.at(name).pow(power), tensor.pow(power), 1e-3, 1e-3); !close)
-      return close << " in " << name;
   }
   return testing::AssertionSuccess();
 }

@@ -46,15 +46,10 @@ at::Tensor LoadNpy(const Path& path);
 // Returns the path.
 std::string SaveNpy(const Path& path, const at::Tensor& tensor);
 
-// Copies a run without its checkpoints after `step`, so that the copy resumes from there. Two ways to train are
-// compared over one step from such a copy, because Adam and narrow cosine attention magnify a rounding error with every
-// step.
+// Copies a run without its checkpoints after `step`, so that the copy resumes from there.
 void CopyRun(const Path& run, const Path& copy, int step);
 
 testing::AssertionResult SameBits(const TensorMap& actual, const TensorMap& expected);
-
-// The metrics and the newest checkpoints of two runs.
-testing::AssertionResult SameToRounding(const Path& run, const Path& expected);
 
 // Matches a Finished whose output holds `text`.
 MATCHER_P2(Ends, status, text, "") {  // NOLINT(readability-identifier-naming)

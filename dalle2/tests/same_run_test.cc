@@ -9,6 +9,7 @@
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
+#include "dalle2/tests/same_step.h"
 
 namespace dalle2 {
 namespace {
@@ -109,16 +110,10 @@ TEST_F(SameRunTest, ASignalCutsALongEvaluationShortAndTheResumeMakesItUp) {
 }
 
 TEST_P(FamilyTest, AStepInMicroBatchesOnMoreThreadsAgreesToRounding) {
+  const Arguments layout = {"train.micro_batch_size=4", "data.threads=4", "train.threads=2"};
+  ASSERT_THAT(Train("run", KeepEveryStep() + layout), Ends(0, "val_loss"));
   // Each of these steps ends with a validation.
-  for (const int step : {4, 12}) {
-    const std::string copy = absl::StrCat("copy_", step);
-    const Arguments options = {absl::StrCat("--max_steps=", step), absl::StrCat("checkpoint.every_steps=", step - 1)};
-    ASSERT_THAT(Train("one", options), Ends(0, "val_loss"));
-    CopyRun(root / "one", root / copy, step - 1);
-    const Arguments layout = {"train.micro_batch_size=4", "data.threads=4", "train.threads=2"};
-    ASSERT_THAT(Train(copy, options + layout), Ends(0, "val_loss"));
-    EXPECT_TRUE(SameToRounding(root / copy, root / "one"));
-  }
+  EXPECT_TRUE(StepsRepeatInOneProcess(root / "run", {4, 12}));
 }
 
 class EveryLayoutTest : public FamilyTest {};
@@ -126,20 +121,14 @@ class EveryLayoutTest : public FamilyTest {};
 INSTANTIATE_TEST_SUITE_P(Two, EveryLayoutTest, testing::Values("decoder", "dalle"),
                          [](const auto& info) { return info.param; });
 
-TEST_P(EveryLayoutTest, WholeRunsAgreeToRoundingOnAnyRanks) {
-  ASSERT_THAT(Train("one"), Ends(0, ""));
-  const std::vector<Arguments> layouts = {{"train.micro_batch_size=4", "data.threads=4", "train.threads=2"},
-                                          {"--nproc=2", "train.micro_batch_size=2", "parallel.recompute=true"},
-                                          {"--nproc=3", "data.threads=2", "parallel.bucket_mib=16"}};
-  for (const Arguments& layout : layouts) {
-    ASSERT_THAT(Train(layout[0], layout), Ends(0, ""));
-    EXPECT_TRUE(SameToRounding(root / layout[0], root / "one"));
-  }
-  // A checkpoint names no rank.
-  ASSERT_THAT(Train("moved", layouts[2] + Arguments{"--max_steps=4"}), Ends(0, ""));
-  ASSERT_THAT(Train("moved", layouts[0] + Arguments{"--max_steps=8"}), Ends(0, "Resuming"));
-  ASSERT_THAT(Train("moved", layouts[1]), Ends(0, "Resuming"));
-  EXPECT_TRUE(SameToRounding(root / "moved", root / "one"));
+TEST_P(EveryLayoutTest, EachStepAgreesToRoundingOnAnyRanks) {
+  // A checkpoint names no rank, so the run moves. Each part ends with a validation.
+  const std::vector<Arguments> parts = {
+      {"--max_steps=4", "--nproc=3", "data.threads=2", "parallel.bucket_mib=16"},
+      {"--max_steps=8", "train.micro_batch_size=4", "data.threads=4", "train.threads=2"},
+      {"--nproc=2", "train.micro_batch_size=2", "parallel.recompute=true"}};
+  for (const Arguments& part : parts) ASSERT_THAT(Train("moved", KeepEveryStep() + part), Ends(0, "val_loss"));
+  EXPECT_TRUE(StepsRepeatInOneProcess(root / "moved", {2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}));
 }
 
 TEST_F(SameRunTest, RanksFromALaunchersVariablesMayEachStartMore) {
