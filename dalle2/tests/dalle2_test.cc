@@ -63,6 +63,13 @@ class EmbedTest : public RunTest {
   Finished Embed(const std::string& out, const Arguments& more = {}) const {
     return Execute("embed", Arguments{"--config", root / "tiny.textproto", "--out", root / out} + more);
   }
+
+  // Trains a prior, and returns overrides that hold a run at its weights. Two such runs differ only by their data, and
+  // Adam cannot magnify the rounding of embeddings to 16 bits.
+  Arguments SameWeightsInEveryStep(const Arguments& options = {}) const {
+    EXPECT_THAT(Train("trained", options), Ends(0, "Saved"));
+    return options + Arguments{"train.init_from=" + (root / "trained").string(), "optimizer.lr=0"};
+  }
 };
 
 TEST_F(EmbedTest, RanksAndRestartsWriteTheSameFiles) {
@@ -82,7 +89,7 @@ TEST_F(EmbedTest, StoredEmbeddingsTrainAsThoseMadeOnTheFly) {
   Put(data.tar(1), EncodeTar(members));
   ASSERT_THAT(Embed("ordered", {"--layout=ordered"}), Ends(0, ""));
   EXPECT_FALSE(LoadNpy(root / "ordered/img_emb_00001.npy")[4].any().item<bool>());
-  const Arguments plain = {"prior.condition_on_text_encodings=false", "--max_steps=3"};
+  const Arguments plain = SameWeightsInEveryStep({"prior.condition_on_text_encodings=false"});
   const Arguments stored = {"data.image_embeddings_url=" + (root / "ordered").string(),
                             "data.text_embeddings_url=" + (root / "ordered").string()};
   ASSERT_THAT(Train("fly", plain), Ends(0, "CLIP encodes the images and the captions"));
@@ -100,13 +107,15 @@ TEST_F(EmbedTest, RowsAreJoinedToShardsAndFoldersByKey) {
   for (int shard = 0; shard < 3; ++shard) {
     for (const auto& [name, contents] : data.MembersOf(shard)) Put(root / "folder" / name, contents);
   }
+  const Arguments same_weights = SameWeightsInEveryStep();
   for (const Path& source : {data.data(), root / "folder"}) {
     const std::string name = source.filename();
     const Arguments options = {"data.url=" + source.string(), "data.index_dir=" + root.string()};
     ASSERT_THAT(Embed(name + ".rows", options), Ends(0, ""));
-    ASSERT_THAT(Train(name + ".fly", options), Ends(0, ""));
+    ASSERT_THAT(Train(name + ".fly", options + same_weights), Ends(0, ""));
     ASSERT_THAT(
-        Train(name + ".stored", options + Arguments{"data.image_embeddings_url=" + (root / (name + ".rows")).string()}),
+        Train(name + ".stored",
+              options + same_weights + Arguments{"data.image_embeddings_url=" + (root / (name + ".rows")).string()}),
         Ends(0, "CLIP encodes the captions"));
     for (const auto& [step, loss] : Metric(root / (name + ".fly")))
       EXPECT_NEAR(Metric(root / (name + ".stored")).at(step), loss, 2e-3 * loss);

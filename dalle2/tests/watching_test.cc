@@ -69,8 +69,9 @@ class WatchingTest : public RunTest {
 
 TEST_F(WatchingTest, ScoresAreTheSameOnTwoRanksAndInEvaluate) {
   const Arguments common = {"train.steps=4", "data.image_size=18", "data.splits={train: 0.5 val: 0.5 test: 0}"};
-  const Arguments options = common + AllScores() + Arguments{"evaluate.samples=7"};
+  const Arguments options = common + AllScores() + Arguments{"evaluate.samples=7", "checkpoint.every_steps=3"};
   ASSERT_THAT(Train("one", options), Ends(0, "fid is taken on 7 images, which is too few"));
+  CopyRun(root / "one", root / "two", 3);
   ASSERT_THAT(Train("two", options + Arguments{"--nproc=2", "evaluate.cache_dir=" + (root / "other").string()}),
               Ends(0, ""));
   const nlohmann::json later = Evaluate({"--checkpoint", root / "one", "--nproc=2", "parallel.zero_stage=3"});
