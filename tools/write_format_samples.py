@@ -13,7 +13,7 @@ import tarfile
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 FOLDER = Path(__file__).resolve().parent.parent / "dalle2" / "io" / "testdata"
 
@@ -23,6 +23,7 @@ def write_arrays() -> None:
     for name in ("float16", "float32", "float64", "int64"):
         np.save(FOLDER / f"{name}.npy", values.astype(name))
     np.save(FOLDER / "fortran.npy", np.asfortranarray(values))
+    np.save(FOLDER / "fortran_3d.npy", np.asfortranarray(values.reshape(2, 2, 3)))
 
 
 def write_pictures() -> None:
@@ -38,9 +39,19 @@ def write_pictures() -> None:
     picture.save(FOLDER / "rgb.bmp")
     picture.quantize(2).save(FOLDER / "palette.bmp")
     Image.fromarray(np.asarray(picture.convert("L"), np.uint16) * 257).save(FOLDER / "grey16.png")
+    picture.save(FOLDER / "lzw.tiff", compression="tiff_lzw")
+    picture.transpose(Image.Transpose.ROTATE_90).save(FOLDER / "turned.tiff", tiffinfo={0x0112: 6})
+    picture.quantize(2).save(FOLDER / "animated.gif", save_all=True, append_images=[ImageOps.mirror(picture)])
+    # ImageMagick stores EXIF as text.
+    exif, notes = Image.Exif(), PngImagePlugin.PngInfo()
+    exif[0x0112] = 3
+    notes.add_text("Raw profile type exif", f"\nexif\n{len(exif.tobytes()):8d}\n{exif.tobytes().hex()}\n", zip=True)
+    picture.rotate(180).save(FOLDER / "exif_in_text.png", pnginfo=notes)
     picture.putalpha(255)
     picture.paste((0, 0, 0, 0), (16, 0, 32, 16))
     picture.save(FOLDER / "transparent.png")
+    picture.save(FOLDER / "transparent.tiff", compression="tiff_deflate")
+    picture.save(FOLDER / "transparent.gif")
     picture.quantize(2).save(FOLDER / "transparent_palette.png")
     picture.save(FOLDER / "transparent.webp", lossless=True)
 
@@ -67,6 +78,7 @@ def write_seeds() -> None:
 
 
 def write_tars() -> None:
+    (FOLDER / "caption.gz").write_bytes(gzip.compress(b"picture 0", mtime=0))
     for name, flavour in (("gnu", tarfile.GNU_FORMAT), ("pax", tarfile.PAX_FORMAT)):
         out = io.BytesIO()
         with tarfile.open(fileobj=out, mode="w", format=flavour) as archive:

@@ -157,4 +157,9 @@ bool IsFolder(const Path& path) {
   return std::filesystem::is_directory(path, error);
 }
 
+bool IsSameFile(const Path& a, const Path& b) {
+  std::error_code error;
+  return std::filesystem::equivalent(a, b, error);
+}
+
 }  // namespace dalle2

@@ -67,5 +67,7 @@ absl::StatusOr<File> WaitForLock(const Path& path);
 
 bool Exists(const Path& path);
 bool IsFolder(const Path& path);
+// Whether both exist and are one file, under whichever names.
+bool IsSameFile(const Path& a, const Path& b);
 
 }  // namespace dalle2

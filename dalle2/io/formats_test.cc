@@ -1,10 +1,14 @@
 // The files in testdata/ come from NumPy, Pillow and Python's tarfile, through tools/write_format_samples.py.
 
+#include <numeric>
+
+#include "dalle2/io/formats/json.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/io/formats/tar.h"
 #include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
+#include "dalle2/testing/web_server.h"
 
 namespace dalle2 {
 namespace {
@@ -22,11 +26,37 @@ Path FileWith(std::string_view contents) {
 }
 
 TEST(NpyTest, ReadsEveryFloatType) {
-  for (const char* name : {"float16.npy", "float32.npy", "float64.npy"}) {
+  for (const char* name : {"float16.npy", "float32.npy", "float64.npy", "fortran.npy"}) {
     ASSERT_OK_AND_ASSIGN(const NpyRows rows, NpyRows::Open(Url(Sample(name)), Storage()));
     EXPECT_THAT(rows.shape(), ElementsAre(4, 3));
     EXPECT_THAT(rows.Read(2).value(), ElementsAre(0.5, 0.75, 1)) << name;
   }
+}
+
+TEST(NpyTest, FortranOrderGivesTheSameValues) {
+  const std::vector<float> values = ReadNpy(Sample("float32.npy"))->values;
+  EXPECT_EQ(ReadNpy(Sample("fortran.npy"))->values, values);
+  EXPECT_EQ(ReadNpy(Sample("fortran_3d.npy"))->values, values);
+  ASSERT_OK_AND_ASSIGN(NpyRows rows, NpyRows::Open(Url(Sample("fortran_3d.npy")), Storage()));
+  EXPECT_EQ(rows.ReadBuffered(1).value(), std::vector(values.begin() + 6, values.end()));
+}
+
+TEST(NpyTest, ARemoteFileIsReadInBlocksAndNeverWhole) {
+  WebServer server;
+  std::vector<float> values(1 << 20);
+  std::iota(values.begin(), values.end(), 0);
+  server.Put("/a.npy", EncodeNpy(std::vector<int64_t>{4096, 256}, values));
+  ASSERT_OK_AND_ASSIGN(NpyRows rows, NpyRows::Open(Url::Parse(server.url() + "/a.npy").value(), Storage()));
+  for (const int64_t row : {0, 511, 512, 510, 600}) EXPECT_EQ(rows.ReadBuffered(row).value().at(0), 256 * row);
+  // The size, the header, and two blocks of 512 rows.
+  ASSERT_EQ(server.requests().size(), 4);
+  EXPECT_THAT(server.requests().back(), testing::HasSubstr("bytes=524416-1048703"));
+}
+
+TEST(JsonTest, ReadsWhatPythonWrites) {
+  ASSERT_OK_AND_ASSIGN(const nlohmann::json json,
+                       ParseShallowJson(R"([NaN, -Infinity, "a\ud83d", "\ud83d\ude00\ude00", "\\ud83d NaN"])"));
+  EXPECT_EQ(json, nlohmann::json::array({nullptr, nullptr, "a\uFFFD", "\U0001F600\uFFFD", R"(\ud83d NaN)"}));
 }
 
 TEST(NpyTest, WritesWhatNumpyWrites) {
@@ -36,7 +66,6 @@ TEST(NpyTest, WritesWhatNumpyWrites) {
 
 TEST(NpyTest, RefusesWhatItWouldMisread) {
   EXPECT_THAT(ReadNpy(Sample("int64.npy")), IsBadInput("astype"));
-  EXPECT_THAT(ReadNpy(Sample("fortran.npy")), IsBadInput("Fortran"));
   EXPECT_THAT(ReadNpy(Sample("grey.jpg")), IsBadInput("grey.jpg: it is not a .npy file"));
 }
 
@@ -59,18 +88,20 @@ void ExpectHalves(const std::string& name, const std::vector<int>& left, const s
 }
 
 TEST(ImageTest, DecodesEachKindToRgb) {
-  for (const char* name :
-       {"baseline.jpg", "progressive.jpg", "cmyk.jpg", "palette.png", "lossless.webp", "rgb.bmp", "palette.bmp"}) {
+  for (const char* name : {"baseline.jpg", "progressive.jpg", "cmyk.jpg", "palette.png", "lossless.webp", "rgb.bmp",
+                           "palette.bmp", "lzw.tiff", "turned.tiff", "animated.gif", "exif_in_text.png"}) {
     ExpectHalves(name, {240, 120, 20}, {20, 60, 200});
   }
   for (const char* name : {"grey.jpg", "grey16.png"}) ExpectHalves(name, {144, 144, 144}, {64, 64, 64});
-  for (const char* name : {"transparent.png", "transparent_palette.png", "transparent.webp"})
+  for (const char* name :
+       {"transparent.png", "transparent_palette.png", "transparent.webp", "transparent.tiff", "transparent.gif"})
     ExpectHalves(name, {240, 120, 20}, {255, 255, 255});
   EXPECT_EQ(ToGrey(DecodeImage(Contents(Sample("palette.png"))).value()).pixels[0], 144);
 }
 
 TEST(ImageTest, RefusesCutPicturesAndWebPages) {
-  for (const char* name : {"baseline.jpg", "progressive.jpg", "transparent.png", "lossless.webp", "rgb.bmp"}) {
+  for (const char* name : {"baseline.jpg", "progressive.jpg", "transparent.png", "lossless.webp", "rgb.bmp",
+                           "turned.tiff", "transparent.gif"}) {
     const std::string bytes = Contents(Sample(name));
     EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)),
                 testing::AnyOf(IsBadInput("damaged"), IsBadInput("cut short")))
@@ -84,6 +115,13 @@ TEST(ImageTest, StrayBytesAreHarmlessAndHideNoCut) {
   bytes.insert(bytes.find("\xFF\xDA"), "stray");
   EXPECT_EQ(DecodeImage(bytes).value().pixels, DecodeImage(Contents(Sample("baseline.jpg"))).value().pixels);
   EXPECT_THAT(DecodeImage(bytes.substr(0, bytes.size() - 24)), IsBadInput("cut short"));
+}
+
+TEST(ImageTest, AFaultyColourProfileIsHarmless) {
+  std::string bytes = Contents(Sample("baseline.jpg"));
+  const std::string profile("\xFF\xE2\0\x11ICC_PROFILE\0\1\1x", 19);
+  EXPECT_EQ(DecodeImage(bytes.insert(2, profile + profile)).value().pixels,
+            DecodeImage(Contents(Sample("baseline.jpg"))).value().pixels);
 }
 
 TEST(ImageTest, AJpegNeverGetsTheTablesOfTheOneBefore) {

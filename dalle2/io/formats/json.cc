@@ -1,5 +1,6 @@
 #include "dalle2/io/formats/json.h"
 
+#include "absl/strings/numbers.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -19,6 +20,27 @@ void VisitStructure(std::string_view json, const std::function<void(size_t)>& vi
   }
 }
 
+// The high byte of the UTF-16 unit in a \uXXXX escape at `at`, without its last two bits. 0 if there is no escape.
+int SurrogateKind(std::string_view json, size_t at) {
+  int unit = 0;
+  if (at + 6 > json.size() || json.substr(at, 2) != "\\u" || !absl::SimpleHexAtoi(json.substr(at + 2, 4), &unit))
+    return 0;
+  return (unit >> 8) & 0xFC;
+}
+
+void ReplaceLoneSurrogates(std::string& json) {
+  constexpr int kHigh = 0xD8;
+  constexpr int kLow = 0xDC;
+  for (size_t at = json.find('\\'); at != std::string::npos; at = json.find('\\', at + 2)) {
+    const int kind = SurrogateKind(json, at);
+    if (kind == kHigh && SurrogateKind(json, at + 6) == kLow) {
+      at += 6;
+    } else if (kind == kHigh || kind == kLow) {
+      json.replace(at + 2, 4, "fffd");
+    }
+  }
+}
+
 }  // namespace
 
 bool NestsTooDeeply(std::string_view json) {
@@ -31,19 +53,26 @@ bool NestsTooDeeply(std::string_view json) {
   return deepest > kDeepestNesting;
 }
 
-absl::StatusOr<nlohmann::json> ParseShallowJson(std::string_view text) {
-  if (NestsTooDeeply(text)) return BadInput("it nests more than ", kDeepestNesting, " deep");
-  std::string plain;
+std::string AsStrictJson(std::string_view text, bool quote_non_finite) {
+  std::string strict;
   size_t copied = 0;
   VisitStructure(text, [&](size_t i) {
     for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
       if (i < copied || !text.substr(i).starts_with(word)) continue;
-      absl::StrAppend(&plain, text.substr(copied, i - copied), "null");
+      absl::StrAppend(&strict, text.substr(copied, i - copied),
+                      quote_non_finite ? absl::StrCat("\"", word, "\"") : "null");
       copied = i + word.size();
     }
   });
+  strict.append(text.substr(copied));
+  ReplaceLoneSurrogates(strict);
+  return strict;
+}
+
+absl::StatusOr<nlohmann::json> ParseShallowJson(std::string_view text) {
+  if (NestsTooDeeply(text)) return BadInput("it nests more than ", kDeepestNesting, " deep");
   try {
-    return nlohmann::json::parse(plain.append(text.substr(copied)));
+    return nlohmann::json::parse(AsStrictJson(text, /*quote_non_finite=*/false));
   } catch (const nlohmann::json::exception& error) {
     const std::string_view what = error.what();
     return BadInput("it is not valid JSON: ", what.substr(what.find("] ") + 2, 200));

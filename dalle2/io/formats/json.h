@@ -12,7 +12,11 @@ inline constexpr int kDeepestNesting = 64;
 // Whether brackets nest deeper than that. Copying or printing such a value would overflow the stack.
 bool NestsTooDeeply(std::string_view json);
 
-// An error says where the text is not JSON. Python's NaN and Infinity are read as null.
+// Rewrites what Python's json.dumps allows and JSON does not. Half of a surrogate pair, as a caption that was cut
+// inside an emoji has, becomes U+FFFD. NaN and Infinity become null, or with `quote_non_finite` strings.
+std::string AsStrictJson(std::string_view text, bool quote_non_finite);
+
+// An error says where the text is not JSON. It reads all that Python writes.
 absl::StatusOr<nlohmann::json> ParseShallowJson(std::string_view text);
 
 }  // namespace dalle2

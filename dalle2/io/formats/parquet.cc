@@ -1,8 +1,10 @@
 #include "dalle2/io/formats/parquet.h"
 
+#include "absl/strings/match.h"
 #include "arrow/buffer.h"
 #include "arrow/io/memory.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/file_kind.h"
 #include "parquet/api/reader.h"
 #include "parquet/api/writer.h"
 
@@ -46,74 +48,115 @@ class StoredFile : public arrow::io::RandomAccessFile {
   int64_t position_ = 0;
 };
 
-}  // namespace
+using Kind = ParquetFile::Column::Kind;
 
-absl::Status ParquetText::Explain(const std::exception& error) const {
-  RETURN_IF_ERROR(*read_status_);
-  return BadInput(url_, " is not a whole Parquet file (", error.what(), "). Write or copy it again.");
-}
-
-absl::StatusOr<ParquetText> ParquetText::Open(const Url& url, const Storage& storage,
-                                              const std::vector<std::string>& columns) {
-  ASSIGN_OR_RETURN(const std::optional<int64_t> size, storage.Size(url));
-  if (!size) return BadInput(url, " is missing.");
-  ParquetText text;
-  text.url_ = url;
-  text.read_status_ = std::make_shared<absl::Status>();
+parquet::ReaderProperties Buffered() {
   parquet::ReaderProperties properties;
   properties.enable_buffered_stream();
   properties.set_buffer_size(1 << 20);
-  try {
-    text.file_ = parquet::ParquetFileReader::Open(std::make_shared<StoredFile>(url, storage, *size, text.read_status_),
-                                                  properties);
-  } catch (const std::exception& error) {
-    return text.Explain(error);
-  }
-  const parquet::SchemaDescriptor& schema = *text.file_->metadata()->schema();
-  for (const std::string& name : columns) {
-    const int column = schema.ColumnIndex(name);
-    if (column < 0 || schema.Column(column)->physical_type() != parquet::Type::BYTE_ARRAY ||
-        schema.Column(column)->max_repetition_level() > 0) {
-      continue;
-    }
-    text.column_ = column;
-    break;
-  }
-  return text;
+  return properties;
 }
 
-int64_t ParquetText::rows() const { return file_->metadata()->num_rows(); }
-
-void ParquetText::Seek(int64_t row) {
-  if (row < row_ || row >= group_end_) {
-    int group = -1;
-    for (group_end_ = 0; group_end_ <= row; group_end_ += file_->metadata()->RowGroup(group)->num_rows()) {
-      row_ = group_end_;
-      ++group;
-    }
-    reader_ = file_->RowGroup(group)->Column(column_);
-  }
-  if (row > row_) static_cast<parquet::ByteArrayReader&>(*reader_).Skip(row - row_);
-  row_ = row;
+absl::Status Damaged(const Url& url, const std::exception& error) {
+  return BadInput(url, " is not a whole Parquet file (", error.what(), "). Write or copy it again.");
 }
 
-absl::StatusOr<std::vector<std::string>> ParquetText::Read(int64_t first, int64_t count) {
-  std::vector<std::string> texts(count);
+// `path` is the leaf's, such as {"image", "bytes"} or {"captions", "list", "element"}.
+Kind KindOf(const parquet::ColumnDescriptor& leaf, const std::vector<std::string>& path) {
+  if (leaf.physical_type() != parquet::Type::BYTE_ARRAY) return Kind::kOther;
+  if (path.size() == 1) return leaf.logical_type()->is_string() ? Kind::kText : Kind::kBytes;
+  if (path.size() == 2 && path[1] == "bytes") return Kind::kImage;
+  const bool is_list = path.size() == 3 && path[1] == "list" && leaf.max_repetition_level() == 1;
+  return is_list ? Kind::kText : Kind::kOther;
+}
+
+}  // namespace
+
+absl::StatusOr<ParquetFile> ParquetFile::Open(const Url& url, const Storage& storage) {
+  ASSIGN_OR_RETURN(const std::optional<int64_t> size, storage.Size(url));
+  if (!size) return BadInput(url, " is missing.");
+  ParquetFile file;
+  file.url_ = url;
+  file.storage_ = &storage;
+  file.bytes_ = *size;
+  const auto read_status = std::make_shared<absl::Status>();
   try {
-    for (int64_t i = 0; i < count; ++i, ++row_) {
-      Seek(first + i);
-      int16_t level = 0;
-      parquet::ByteArray value;
-      int64_t present = 0;
-      if (static_cast<parquet::ByteArrayReader&>(*reader_).ReadBatch(1, &level, nullptr, &value, &present) != 1) {
-        throw parquet::ParquetException("it has fewer rows than it says");
-      }
-      if (present == 1) texts[i] = std::string_view(value);
-    }
+    file.metadata_ = parquet::ReadMetaData(std::make_shared<StoredFile>(url, storage, *size, read_status));
+    for (int group = 0; group < file.metadata_->num_row_groups(); ++group)
+      file.group_ends_.push_back(file.rows() + file.metadata_->RowGroup(group)->num_rows());
   } catch (const std::exception& error) {
-    return Explain(error);
+    RETURN_IF_ERROR(*read_status);
+    ASSIGN_OR_RETURN(const std::string start, storage.Read(url, 0, 32));
+    if (const std::string_view kind = KindOfFile(start); !kind.empty() && !start.starts_with("PAR1"))
+      return BadInput(url, " is not a Parquet file, but ", kind, ".");
+    return Damaged(url, error);
   }
-  return texts;
+  const parquet::SchemaDescriptor& schema = *file.metadata_->schema();
+  for (int i = 0; i < schema.num_columns(); ++i) {
+    const std::vector<std::string> path = schema.Column(i)->path()->ToDotVector();
+    if (file.columns_.empty() || file.columns_.back().name != path[0])
+      file.columns_.push_back({i, path[0], Kind::kOther});
+    if (const Kind kind = KindOf(*schema.Column(i), path); kind != Kind::kOther)
+      file.columns_.back() = {i, path[0], kind};
+  }
+  return file;
+}
+
+std::optional<ParquetFile::Column> ParquetFile::FindText(const std::vector<std::string>& names) const {
+  for (const std::string& name : names) {
+    for (const Column& column : columns_) {
+      const bool is_text = column.kind == Kind::kText || column.kind == Kind::kBytes;
+      if (is_text && absl::EqualsIgnoreCase(column.name, name)) return column;
+    }
+  }
+  return std::nullopt;
+}
+
+void ParquetColumn::OpenGroupOf(int64_t row) {
+  if (file_reader_ == nullptr) {
+    const auto source = std::make_shared<StoredFile>(file_.url_, *file_.storage_, file_.bytes_, read_status_);
+    file_reader_ = parquet::ParquetFileReader::Open(source, Buffered(), file_.metadata_);
+  }
+  const std::vector<int64_t>& ends = file_.group_ends_;
+  const auto group = static_cast<int>(std::ranges::upper_bound(ends, row) - ends.begin());
+  group_end_ = ends.at(group);
+  row_ = group == 0 ? 0 : ends[group - 1];
+  reader_ = file_reader_->RowGroup(group)->Column(column_);
+  ahead_ = NextValue();
+}
+
+std::optional<ParquetColumn::Value> ParquetColumn::NextValue() {
+  int16_t definition = 0;
+  int16_t repetition = 0;
+  parquet::ByteArray bytes;
+  int64_t present = 0;
+  if (static_cast<parquet::ByteArrayReader&>(*reader_).ReadBatch(1, &definition, &repetition, &bytes, &present) != 1)
+    return std::nullopt;
+  return Value{repetition == 0, present == 1 ? std::optional(std::string(std::string_view(bytes))) : std::nullopt};
+}
+
+std::vector<std::string> ParquetColumn::NextRow() {
+  if (!ahead_) throw parquet::ParquetException("it has fewer rows than it says");
+  std::vector<std::string> items;
+  do {
+    if (ahead_->bytes) items.push_back(*std::move(ahead_->bytes));
+    ahead_ = NextValue();
+  } while (ahead_ && !ahead_->starts_row);
+  ++row_;
+  return items;
+}
+
+absl::StatusOr<std::vector<std::string>> ParquetColumn::Read(int64_t row) {
+  try {
+    if (row < row_ || row >= group_end_) OpenGroupOf(row);
+    while (row_ < row) NextRow();
+    return NextRow();
+  } catch (const std::bad_alloc&) {
+    throw;
+  } catch (const std::exception& error) {
+    RETURN_IF_ERROR(*read_status_);
+    return Damaged(file_.url_, error);
+  }
 }
 
 std::string EncodeParquet(const std::vector<std::pair<std::string, std::vector<std::string>>>& columns) {

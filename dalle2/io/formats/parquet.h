@@ -1,7 +1,8 @@
-// Columns of text in Parquet files, through Arrow.
+// Columns of text or of images in Parquet files, through Arrow.
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -11,34 +12,70 @@
 
 namespace parquet {
 class ColumnReader;
+class FileMetaData;
 class ParquetFileReader;
 }  // namespace parquet
 
 namespace dalle2 {
 
-class ParquetText {
+// A file's footer. It holds no open file, and any thread may use it.
+class ParquetFile {
  public:
-  // Reads the first of `columns` that the file has. `storage` must outlive the result.
-  static absl::StatusOr<ParquetText> Open(const Url& url, const Storage& storage,
-                                          const std::vector<std::string>& columns);
+  struct Column {
+    int index;
+    std::string name;
+    // kImage is `datasets`' Image feature, a struct of `bytes` and `path`. Text may be a list in each row.
+    enum class Kind { kText, kBytes, kImage, kOther } kind;
+  };
 
-  int64_t rows() const;
-  bool has_column() const { return column_ >= 0; }
+  // `storage` must outlive the result.
+  static absl::StatusOr<ParquetFile> Open(const Url& url, const Storage& storage);
 
-  // The `count` rows from `first` on. A null is "". Only that column of the row groups that hold them is read, and
-  // reading on from the last call costs nothing extra.
-  absl::StatusOr<std::vector<std::string>> Read(int64_t first, int64_t count);
+  const Url& url() const { return url_; }
+  int64_t rows() const { return group_ends_.empty() ? 0 : group_ends_.back(); }
+  // The row after each row group.
+  const std::vector<int64_t>& group_ends() const { return group_ends_; }
+  const std::vector<Column>& columns() const { return columns_; }
+
+  // The first of `names` that the file has as a column of text, in any case.
+  std::optional<Column> FindText(const std::vector<std::string>& names) const;
 
  private:
-  ParquetText() = default;
-  absl::Status Explain(const std::exception& error) const;
-  void Seek(int64_t row);
+  friend class ParquetColumn;
+  ParquetFile() = default;
 
   Url url_;
-  std::shared_ptr<absl::Status> read_status_;
-  std::shared_ptr<parquet::ParquetFileReader> file_;
-  int column_ = -1;
+  const Storage* storage_ = nullptr;
+  int64_t bytes_ = 0;
+  std::shared_ptr<parquet::FileMetaData> metadata_;
+  std::vector<int64_t> group_ends_;
+  std::vector<Column> columns_;
+};
+
+// Reads one column, a page at a time. Reading on from the last row costs nothing extra.
+class ParquetColumn {
+ public:
+  ParquetColumn(ParquetFile file, const ParquetFile::Column& column) : file_(std::move(file)), column_(column.index) {}
+
+  // The row's value, or the items of its list. A null gives none.
+  absl::StatusOr<std::vector<std::string>> Read(int64_t row);
+
+ private:
+  struct Value {
+    bool starts_row;
+    std::optional<std::string> bytes;
+  };
+
+  void OpenGroupOf(int64_t row);
+  std::optional<Value> NextValue();
+  std::vector<std::string> NextRow();
+
+  ParquetFile file_;
+  int column_;
+  std::shared_ptr<absl::Status> read_status_ = std::make_shared<absl::Status>();
+  std::shared_ptr<parquet::ParquetFileReader> file_reader_;
   std::shared_ptr<parquet::ColumnReader> reader_;
+  std::optional<Value> ahead_;  // Only the next row's first value tells that a list has ended.
   int64_t row_ = 0;
   int64_t group_end_ = 0;
 };

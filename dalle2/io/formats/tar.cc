@@ -7,6 +7,7 @@
 
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/file_kind.h"
 
 namespace dalle2 {
 
@@ -30,6 +31,7 @@ absl::StatusOr<std::unique_ptr<TarReader>> TarReader::Open(std::unique_ptr<Strea
     TarReader& self = *static_cast<TarReader*>(owner);
     const absl::StatusOr<int64_t> count = self.stream_->Read(self.block_);
     self.stream_status_.Update(count.status());
+    if (!self.kind_ && count.ok()) self.kind_ = KindOfFile({self.block_.data(), static_cast<size_t>(*count)});
     *data = self.block_.data();
     return count.value_or(-1);
   };
@@ -41,9 +43,10 @@ absl::StatusOr<std::unique_ptr<TarReader>> TarReader::Open(std::unique_ptr<Strea
   return reader;
 }
 
-// A disk or a server that fails must not pass for a short archive, or the run would depend on the weather.
+// A disk or a server that fails must not pass for a short archive, or the run would depend on the network.
 absl::Status TarReader::Error() const {
   RETURN_IF_ERROR(stream_status_);
+  if (kind_ && !kind_->empty()) return absl::DataLossError(absl::StrCat("it is not a tar, but ", *kind_));
   const char* text = archive_error_string(archive_);
   return absl::DataLossError(text == nullptr ? "it is cut short" : text);
 }

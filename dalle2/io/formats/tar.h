@@ -37,6 +37,7 @@ class TarReader {
   std::vector<char> block_;
   archive* archive_;
   int64_t size_ = 0;
+  std::optional<std::string_view> kind_;  // What the first bytes look like, if not like a tar.
 };
 
 // An archive of {name, contents}. The same members always give the same bytes.

@@ -1,43 +1,51 @@
 #include "dalle2/io/formats/zip.h"
 
-#include <archive.h>
-#include <archive_entry.h>
-
-#include <algorithm>
-#include <memory>
+#include <zip.h>
 
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
+namespace {
 
-absl::StatusOr<std::map<std::string, std::string>> ReadZip(const Path& path) {
+absl::Status Damaged(std::string_view why) {
+  return absl::DataLossError(absl::StrCat("it is not a whole zip archive: ", why, "."));
+}
+
+}  // namespace
+
+absl::StatusOr<ZipFile> ZipFile::Open(const Path& path) {
   ASSIGN_OR_RETURN(const File file, File::OpenToRead(path));
-  ASSIGN_OR_RETURN(const int64_t file_size, file.Size());
-  const std::unique_ptr<archive, decltype(&archive_read_free)> zip(archive_read_new(), archive_read_free);
-  const auto damaged = [&] {
-    const char* text = archive_error_string(zip.get());
-    return absl::DataLossError(
-        absl::StrCat(path.string(), " is not a whole zip archive: ", text == nullptr ? "it is cut short" : text, "."));
-  };
-  archive_read_support_format_zip_seekable(zip.get());
-  if (archive_read_open_fd(zip.get(), file.descriptor(), 1 << 20) != ARCHIVE_OK) return damaged();
+  ASSIGN_OR_RETURN(const int64_t bytes, file.Size());
+  zip* archive = zip_open(path.c_str(), ZIP_RDONLY, nullptr);
+  if (archive == nullptr) return Damaged("it is cut short, or its index is damaged");
+  return ZipFile({archive, zip_discard}, bytes);
+}
 
-  std::map<std::string, std::string> files;
-  archive_entry* entry = nullptr;
-  for (int result = 0; (result = archive_read_next_header(zip.get(), &entry)) != ARCHIVE_EOF;) {
-    if (result < ARCHIVE_WARN) return damaged();
-    const char* name = archive_entry_pathname(entry);
-    std::string& contents = files[name == nullptr ? "" : name];
-    contents.reserve(std::clamp<int64_t>(archive_entry_size(entry), 0, file_size));
-    const void* block = nullptr;
-    size_t size = 0;
-    la_int64_t offset = 0;
-    while ((result = archive_read_data_block(zip.get(), &block, &size, &offset)) != ARCHIVE_EOF) {
-      if (result != ARCHIVE_OK) return damaged();
-      contents.append(static_cast<const char*>(block), size);
-    }
+std::vector<std::string> ZipFile::Names() const {
+  std::vector<std::string> names;
+  for (int64_t i = 0; i < zip_get_num_entries(archive_.get(), 0); ++i) {
+    if (const char* name = zip_get_name(archive_.get(), i, ZIP_FL_ENC_RAW)) names.emplace_back(name);
   }
-  return files;
+  return names;
+}
+
+absl::StatusOr<std::string> ZipFile::Read(const std::string& name) const {
+  zip_stat_t entry;
+  if (zip_stat(archive_.get(), name.c_str(), 0, &entry) != 0) return Damaged(absl::StrCat(name, " is missing"));
+  // A header can claim any size. Deflate shrinks by a factor of 1,032 at most.
+  const bool is_stored = entry.comp_method == ZIP_CM_STORE;
+  if (entry.size / (is_stored ? 1 : 1032) > static_cast<uint64_t>(bytes_)) return Damaged("it is cut short");
+  const std::unique_ptr<zip_file_t, decltype(&zip_fclose)> member(zip_fopen_index(archive_.get(), entry.index, 0),
+                                                                  zip_fclose);
+  if (member == nullptr) return Damaged(zip_strerror(archive_.get()));
+  std::string contents(entry.size, 0);
+  if (zip_fread(member.get(), contents.data(), contents.size()) != std::ssize(contents))
+    return Damaged(absl::StrCat(name, " is cut short"));
+  // libzip compares the checksum when it meets the end. After set_crc32_options(False), torch.save writes 0 for it.
+  char end = 0;
+  if (entry.crc != 0 && zip_fread(member.get(), &end, 1) != 0)
+    return Damaged(absl::StrCat(name, " does not match its checksum"));
+  return contents;
 }
 
 }  // namespace dalle2

@@ -86,7 +86,7 @@ absl::StatusOr<PictureHeader> BmpHeader(std::string_view bytes) {
   if (!runs && (!plain || std::ranges::count(std::array{1, 2, 4, 8, 16, 24, 32}, bitmap.bits) == 0)) {
     return BadInput("it is a BMP of an unknown kind");
   }
-  return PictureHeader{bitmap.width, bitmap.height, {}};
+  return PictureHeader{bitmap.width, bitmap.height};
 }
 
 absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Crop& crop) {

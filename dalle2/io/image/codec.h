@@ -13,13 +13,18 @@ namespace dalle2 {
 struct PictureHeader {
   int64_t width;
   int64_t height;
-  std::string_view exif;  // From its TIFF header on.
+  int orientation = 1;  // EXIF's, from 1 to 8.
 };
+
+// `exif` starts at its TIFF header. Cameras write damaged EXIF now and then, and such an image is taken as upright.
+int ExifOrientation(std::string_view exif);
 
 absl::StatusOr<PictureHeader> JpegHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> PngHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> WebpHeader(std::string_view bytes);
 absl::StatusOr<PictureHeader> BmpHeader(std::string_view bytes);
+absl::StatusOr<PictureHeader> TiffHeader(std::string_view bytes);
+absl::StatusOr<PictureHeader> GifHeader(std::string_view bytes);
 
 // What is wanted of an image. A format with no opacity may give RGB all the same.
 struct Crop {
@@ -32,6 +37,8 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Crop& crop);
 absl::StatusOr<Image> DecodePng(std::string_view bytes, const Crop& crop);
 absl::StatusOr<Image> DecodeWebp(std::string_view bytes, const Crop& crop);
 absl::StatusOr<Image> DecodeBmp(std::string_view bytes, const Crop& crop);
+absl::StatusOr<Image> DecodeTiff(std::string_view bytes, const Crop& crop);
+absl::StatusOr<Image> DecodeGif(std::string_view bytes, const Crop& crop);
 
 // The unsigned number in `size` bytes at `offset`. Bytes past the end count as 0.
 uint32_t ReadNumber(std::string_view bytes, size_t offset, int size, bool big_endian);

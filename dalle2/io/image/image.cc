@@ -5,6 +5,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/image/codec.h"
 
 namespace dalle2 {
@@ -16,6 +17,12 @@ struct Codec {
   absl::StatusOr<PictureHeader> (*header)(std::string_view);
   absl::StatusOr<Image> (*decode)(std::string_view, const Crop&);
 };
+
+bool IsTiff(std::string_view bytes) {
+  const bool big_endian = bytes.starts_with("MM");
+  const uint32_t version = ReadNumber(bytes, 2, 2, big_endian);
+  return (big_endian || bytes.starts_with("II")) && (version == 42 || version == 43);
+}
 
 constexpr std::array kCodecs = {
     Codec{"jpg", [](std::string_view bytes) { return bytes.starts_with("\xFF\xD8\xFF"); }, JpegHeader, DecodeJpeg},
@@ -30,20 +37,9 @@ constexpr std::array kCodecs = {
             return bytes.size() >= 26 && bytes.starts_with("BM") && ReadNumber(bytes, 14, 4, false) <= 124;
           },
           BmpHeader, DecodeBmp},
+    Codec{"tiff", IsTiff, TiffHeader, DecodeTiff},
+    Codec{"gif", [](std::string_view bytes) { return bytes.starts_with("GIF8"); }, GifHeader, DecodeGif},
 };
-
-// From 1 to 8. Cameras write damaged EXIF now and then, and such an image is taken as upright.
-int Orientation(std::string_view exif) {
-  constexpr uint32_t kTag = 0x112;
-  const bool big = exif.starts_with("MM");
-  const size_t directory = ReadNumber(exif, 4, 4, big);
-  const size_t end = std::min(exif.size(), directory + 2 + 12 * size_t{ReadNumber(exif, directory, 2, big)});
-  for (size_t entry = directory + 2; entry < end; entry += 12) {
-    const uint32_t value = ReadNumber(exif, entry + 8, 2, big);
-    if (ReadNumber(exif, entry, 2, big) == kTag && value >= 1 && value <= 8) return static_cast<int>(value);
-  }
-  return 1;
-}
 
 // An upright image is the stored one mirrored along these axes, and then transposed if the orientation is over 4.
 bool MirrorsX(int orientation) { return orientation == 2 || orientation == 3 || orientation >= 7; }
@@ -72,6 +68,18 @@ Image Opaque(const Image& rgb) {
 }
 
 }  // namespace
+
+int ExifOrientation(std::string_view exif) {
+  constexpr uint32_t kTag = 0x112;
+  const bool big = exif.starts_with("MM");
+  const size_t directory = ReadNumber(exif, 4, 4, big);
+  const size_t end = std::min(exif.size(), directory + 2 + 12 * size_t{ReadNumber(exif, directory, 2, big)});
+  for (size_t entry = directory + 2; entry < end; entry += 12) {
+    const uint32_t value = ReadNumber(exif, entry + 8, 2, big);
+    if (ReadNumber(exif, entry, 2, big) == kTag && value >= 1 && value <= 8) return static_cast<int>(value);
+  }
+  return 1;
+}
 
 uint32_t ReadNumber(std::string_view bytes, size_t offset, int size, bool big_endian) {
   uint32_t value = 0;
@@ -118,8 +126,11 @@ bool LooksLikeImage(std::string_view bytes) {
 
 absl::StatusOr<EncodedImage> EncodedImage::Open(std::string_view bytes, int64_t most_pixels) {
   const auto* codec = std::ranges::find_if(kCodecs, [&](const Codec& one) { return one.matches(bytes); });
-  if (codec == kCodecs.end())
-    return BadInput(bytes.empty() ? "it is empty" : "it is not a JPEG, PNG, WebP or BMP image");
+  if (codec == kCodecs.end()) {
+    if (bytes.empty()) return BadInput("it is empty");
+    const std::string_view kind = KindOfFile(bytes);
+    return BadInput("it is ", kind, kind.empty() ? "" : ", and ", "not a JPEG, PNG, WebP, BMP, TIFF or GIF image");
+  }
   ASSIGN_OR_RETURN(const PictureHeader header, codec->header(bytes));
   constexpr int64_t kLongestSide = 1'000'000;
   if (std::min(header.width, header.height) < 1 || std::max(header.width, header.height) > kLongestSide ||
@@ -133,7 +144,7 @@ absl::StatusOr<EncodedImage> EncodedImage::Open(std::string_view bytes, int64_t 
   image.decode_ = codec->decode;
   image.stored_width_ = static_cast<int>(header.width);
   image.stored_height_ = static_cast<int>(header.height);
-  image.orientation_ = Orientation(header.exif);
+  image.orientation_ = header.orientation;
   return image;
 }
 

@@ -1,4 +1,4 @@
-// Image codecs: JPEG (libjpeg-turbo), PNG, WebP and BMP, known by their content and never by a file's name.
+// Image codecs: JPEG (libjpeg-turbo), PNG, WebP, BMP, TIFF and GIF, known by their content and never by a file's name.
 #pragma once
 
 #include <cstdint>
@@ -40,7 +40,7 @@ class EncodedImage {
 
   int width() const { return orientation_ > 4 ? stored_height_ : stored_width_; }
   int height() const { return orientation_ > 4 ? stored_width_ : stored_height_; }
-  std::string_view format() const { return format_; }  // "jpg", "png", "webp" or "bmp"
+  std::string_view format() const { return format_; }  // Its usual extension, such as "jpg".
 
   // The pixels of `box` in RGB, with transparency laid on white, or in RGBA. Where it saves work they come shrunk, but
   // their shorter side never to less than `least_side`. An image that is cut short is an error.

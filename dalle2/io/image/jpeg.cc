@@ -80,7 +80,8 @@ absl::StatusOr<PictureHeader> JpegHeader(std::string_view bytes) {
     }
     const size_t length = ReadNumber(bytes, at + 2, 2, true);
     if (marker <= 0xCF && marker != 0xC4 && marker != 0xC8 && marker != 0xCC) {
-      return PictureHeader{ReadNumber(bytes, at + 7, 2, true), ReadNumber(bytes, at + 5, 2, true), exif};
+      return PictureHeader{ReadNumber(bytes, at + 7, 2, true), ReadNumber(bytes, at + 5, 2, true),
+                           ExifOrientation(exif)};
     }
     if (const std::string_view body = bytes.substr(at + 4, length);
         marker == 0xE1 && body.starts_with(kExif) && exif.empty()) {
@@ -103,6 +104,7 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view bytes, const Crop& crop) {
   tjhandle codec = owner.get();
   const auto* data = reinterpret_cast<const uint8_t*>(bytes.data());
   tj3Set(codec, TJPARAM_SCANLIMIT, 500);
+  tj3Set(codec, TJPARAM_SAVEMARKERS, 0);  // Colour profiles are not used, so a faulty one does no harm.
   tj3SetCroppingRegion(codec, TJUNCROPPED);
   RETURN_IF_ERROR(Check(codec, tj3DecompressHeader(codec, data, bytes.size())));
   const int width = tj3Get(codec, TJPARAM_JPEGWIDTH);

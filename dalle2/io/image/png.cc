@@ -3,7 +3,12 @@
 #include <stdexcept>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/inflate.h"
 #include "dalle2/io/image/codec.h"
 
 namespace dalle2 {
@@ -44,13 +49,27 @@ Image ReadRows(png_structp png, png_infop info, const Crop& crop) {
   return std::move(collector).Finish();
 }
 
+// ImageMagick stores EXIF in a text chunk: an empty line, "exif", the length, and then lines of hexadecimal digits.
+std::string ExifInText(std::string_view type, std::string_view body) {
+  if (type != "tEXt" && type != "zTXt") return "";
+  if (!absl::ConsumePrefix(&body, {"Raw profile type exif\0", 22}) || body.empty()) return "";
+  const std::string text = type == "zTXt" ? Inflate(body.substr(1), 1 << 20).value_or("") : std::string(body);
+  const std::vector<std::string_view> lines = absl::StrSplit(text, '\n');
+  std::string exif;
+  if (lines.size() < 4 || !absl::HexStringToBytes(absl::StrJoin(lines.begin() + 3, lines.end(), ""), &exif)) return "";
+  return std::string(absl::StripPrefix(exif, {"Exif\0\0", 6}));
+}
+
 }  // namespace
 
 absl::StatusOr<PictureHeader> PngHeader(std::string_view bytes) {
   if (bytes.size() < 33 || bytes.substr(12, 4) != "IHDR") return BadInput("its PNG header is damaged");
-  PictureHeader header = {ReadNumber(bytes, 16, 4, true), ReadNumber(bytes, 20, 4, true), {}};
+  PictureHeader header = {ReadNumber(bytes, 16, 4, true), ReadNumber(bytes, 20, 4, true)};
   for (size_t at = 8; at + 8 <= bytes.size(); at += size_t{12} + ReadNumber(bytes, at, 4, true)) {
-    if (bytes.substr(at + 4, 4) == "eXIf") header.exif = bytes.substr(at + 8, ReadNumber(bytes, at, 4, true));
+    const std::string_view type = bytes.substr(at + 4, 4);
+    const std::string_view body = bytes.substr(at + 8, ReadNumber(bytes, at, 4, true));
+    if (type == "eXIf") header.orientation = ExifOrientation(body);
+    if (const std::string exif = ExifInText(type, body); !exif.empty()) header.orientation = ExifOrientation(exif);
   }
   return header;
 }

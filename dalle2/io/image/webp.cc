@@ -13,10 +13,11 @@ absl::StatusOr<PictureHeader> WebpHeader(std::string_view bytes) {
   if (WebPGetInfo(reinterpret_cast<const uint8_t*>(bytes.data()), bytes.size(), &width, &height) == 0) {
     return BadInput("its WebP header is damaged");
   }
-  PictureHeader header = {width, height, {}};
+  PictureHeader header = {width, height};
   for (size_t at = 12, size = 0; at + 8 <= bytes.size(); at += 8 + size + size % 2) {
     size = ReadNumber(bytes, at + 4, 4, false);
-    if (bytes.substr(at, 4) == "EXIF") header.exif = absl::StripPrefix(bytes.substr(at + 8, size), {"Exif\0\0", 6});
+    if (bytes.substr(at, 4) == "EXIF")
+      header.orientation = ExifOrientation(absl::StripPrefix(bytes.substr(at + 8, size), {"Exif\0\0", 6}));
   }
   return header;
 }
