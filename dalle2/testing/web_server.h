@@ -1,7 +1,9 @@
 // A web server on loopback that can misbehave.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <thread>
 #include <vector>
@@ -22,6 +24,11 @@ class WebServer {
   void Put(const std::string& path, std::string contents);
   // Each of the next GET requests meets one.
   void Expect(std::vector<Fault> faults);
+  // It gets each request's first line and headers, and may give the whole answer in place of the usual one.
+  using Interceptor = std::function<std::optional<std::string>(const std::string& request)>;
+  void Intercept(Interceptor interceptor);
+  // `status` is such as "200 OK", and may go on with more lines of headers.
+  static std::string Response(std::string_view status, std::string_view body);
   // The first lines and headers of the requests so far.
   std::vector<std::string> requests() const;
 
@@ -33,6 +40,7 @@ class WebServer {
   std::map<std::string, std::string> files_ ABSL_GUARDED_BY(mutex_);
   std::vector<Fault> faults_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> requests_ ABSL_GUARDED_BY(mutex_);
+  Interceptor interceptor_ ABSL_GUARDED_BY(mutex_);
   std::thread thread_;
 };
 

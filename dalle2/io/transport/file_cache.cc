@@ -97,18 +97,33 @@ class CopyingStream : public Stream {
   int64_t unchecked_ = 0;
 };
 
+Path PathOfCopy(const Url& url, const FileInfo& info, const Path& folder, std::string_view extension) {
+  const uint64_t version = Hash(info.bytes, info.stamp);
+  return folder / absl::StrFormat("%016x%016x%s", Hash(version, url.text()), Hash(~version, url.text()), extension);
+}
+
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> ThroughCache(std::unique_ptr<Stream> remote, const Url& url, int64_t size,
-                                                     const FileCache& cache) {
-  const std::string stem = absl::StrFormat("%016x%016x", Hash(size, url.text()), Hash(~size, url.text()));
-  const Path whole = cache.folder / absl::StrCat(stem, kWhole);
-  if (auto copy = MakeFileTransport()->Open(Url(whole), 0, Transport::kToTheEnd); copy.ok()) {
-    utimensat(AT_FDCWD, whole.c_str(), nullptr, 0);
-    return copy;
-  }
+std::unique_ptr<Stream> OpenCachedCopy(const Url& url, const FileInfo& info, const Path& folder, int64_t offset) {
+  const Path whole = PathOfCopy(url, info, folder, kWhole);
+  // A copy that lost its end, as in a crash of the node, is fetched again.
+  std::error_code error;
+  if (info.bytes > 0 && std::cmp_not_equal(fs::file_size(whole, error), info.bytes)) return nullptr;
+  absl::StatusOr<std::unique_ptr<Stream>> copy = MakeFileTransport()->Open(Url(whole), offset, Transport::kToTheEnd);
+  if (!copy.ok()) return nullptr;
+  utimensat(AT_FDCWD, whole.c_str(), nullptr, 0);
+  return *std::move(copy);
+}
+
+void RemoveCachedCopy(const Url& url, const FileInfo& info, const Path& folder) {
+  unlink(PathOfCopy(url, info, folder, kWhole).c_str());
+}
+
+absl::StatusOr<std::unique_ptr<Stream>> CopyIntoCache(std::unique_ptr<Stream> remote, const Url& url,
+                                                      const FileInfo& info, const FileCache& cache) {
+  const Path whole = PathOfCopy(url, info, cache.folder, kWhole);
   RETURN_IF_ERROR(MakeFolders(cache.folder));
-  absl::StatusOr<File> partial = LockPartial(cache.folder / absl::StrCat(stem, kPartial));
+  absl::StatusOr<File> partial = LockPartial(PathOfCopy(url, info, cache.folder, kPartial));
   if (absl::IsInvalidArgument(partial.status())) return partial.status();
   if (!partial.ok() || ftruncate(partial->descriptor(), 0) != 0) return remote;
   return std::make_unique<CopyingStream>(std::move(remote), *std::move(partial), whole, cache);

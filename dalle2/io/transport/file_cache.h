@@ -14,9 +14,13 @@ struct FileCache {
   int64_t most_bytes;
 };
 
-// The copy of `url` if there is one for this `size`. Otherwise `remote`, whose bytes become that copy if they are read
-// to the end.
-absl::StatusOr<std::unique_ptr<Stream>> ThroughCache(std::unique_ptr<Stream> remote, const Url& url, int64_t size,
-                                                     const FileCache& cache);
+// The copy of this version of `url`, from `offset` on. Null if there is none.
+std::unique_ptr<Stream> OpenCachedCopy(const Url& url, const FileInfo& info, const Path& folder, int64_t offset);
+
+// `remote`, whose bytes become that copy if they are read to the end.
+absl::StatusOr<std::unique_ptr<Stream>> CopyIntoCache(std::unique_ptr<Stream> remote, const Url& url,
+                                                      const FileInfo& info, const FileCache& cache);
+
+void RemoveCachedCopy(const Url& url, const FileInfo& info, const Path& folder);
 
 }  // namespace dalle2

@@ -44,9 +44,12 @@ class FileTransport : public Transport {
     return std::make_unique<FileStream>(std::move(file), offset, size);
   }
 
-  absl::StatusOr<std::optional<int64_t>> Size(const Url& url) const override {
+  absl::StatusOr<std::optional<FileInfo>> Stat(const Url& url) const override {
     struct stat info{};
-    if (stat(url.text().c_str(), &info) == 0) return S_ISREG(info.st_mode) ? std::optional(info.st_size) : std::nullopt;
+    if (stat(url.text().c_str(), &info) == 0) {
+      if (!S_ISREG(info.st_mode)) return std::nullopt;
+      return FileInfo{info.st_size, static_cast<uint64_t>(info.st_mtim.tv_sec) * 1'000'000'000 + info.st_mtim.tv_nsec};
+    }
     if (errno == ENOENT || errno == ENOTDIR) return std::nullopt;
     return FileError("read", url.text(), errno);
   }
@@ -54,7 +57,7 @@ class FileTransport : public Transport {
   absl::StatusOr<std::vector<FolderEntry>> List(const Url& folder) const override {
     std::vector<FolderEntry> entries;
     RETURN_IF_ERROR(VisitFolder(folder.text(), [&](std::string_view name, bool is_folder) {
-      entries.push_back({std::string(name), is_folder});
+      entries.push_back({std::string(name), is_folder, {}});
       return true;
     }));
     return entries;

@@ -1,14 +1,22 @@
+#include "dalle2/io/transport/http_transport.h"
+
 #include <curl/curl.h>
 
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <set>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/environment.h"
+#include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
-#include "dalle2/io/transport/transport.h"
+#include "dalle2/io/transport/storage.h"
+#include "dalle2/io/transport/waiting.h"
 
 namespace dalle2 {
 namespace {
@@ -17,8 +25,12 @@ namespace {
 class HttpStream : public Stream {
  public:
   HttpStream(Url url, const Request& request, int64_t offset, int64_t length)
-      : url_(std::move(url)), timeout_(request.timeout_s), unwanted_(offset) {
-    for (const std::string& header : request.http_headers) headers_ = curl_slist_append(headers_, header.c_str());
+      : url_(std::move(url)), request_(request), unwanted_(offset) {
+    // libcurl drops this header when it is redirected to another host.
+    const Hub hub = request.hub ? *request.hub : Hub::FromEnvironment(CurrentEnvironment());
+    is_on_hub_ = url_.text().starts_with(hub.endpoint + "/");
+    if (is_on_hub_ && !hub.token.empty())
+      headers_ = curl_slist_append(headers_, ("Authorization: Bearer " + hub.token).c_str());
     curl_easy_setopt(easy_, CURLOPT_URL, url_.text().c_str());
     curl_easy_setopt(easy_, CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(easy_, CURLOPT_FOLLOWLOCATION, 1L);
@@ -30,7 +42,7 @@ class HttpStream : public Stream {
     curl_easy_setopt(easy_, CURLOPT_HTTPHEADER, headers_);
     curl_easy_setopt(easy_, CURLOPT_WRITEFUNCTION, &HttpStream::Receive);
     curl_easy_setopt(easy_, CURLOPT_WRITEDATA, this);
-    if (const std::string bundle = CertificateBundle(); !bundle.empty())
+    if (const std::string bundle = CertificateBundle("REQUESTS_CA_BUNDLE"); !bundle.empty())
       curl_easy_setopt(easy_, CURLOPT_CAINFO, bundle.c_str());
     if (offset > 0 || length > 0) {
       const std::string range = absl::StrCat(offset, "-", length > 0 ? absl::StrCat(offset + length - 1) : "");
@@ -57,9 +69,8 @@ class HttpStream : public Stream {
       curl_multi_perform(multi_, &running);
       if (const CURLMsg* message = curl_multi_info_read(multi_, &running)) result_ = message->data.result;
       if (!buffer_.empty() || result_) break;
-      if (std::chrono::steady_clock::now() - heard_ > timeout_) {
-        return absl::UnavailableError(absl::StrCat("the server sent nothing for ", timeout_.count(), " s"));
-      }
+      RETURN_IF_ERROR(
+          KeepWaiting(request_, (std::chrono::steady_clock::now() - heard_) / std::chrono::duration<double>(1)));
       curl_multi_poll(multi_, nullptr, 0, 200, nullptr);
     }
     const size_t count = buffer_.copy(out.data(), out.size(), used_);
@@ -74,18 +85,30 @@ class HttpStream : public Stream {
     return code;
   }
 
-  // Of the whole file, or 0 if the server does not say.
-  int64_t size() const {
-    curl_header* header = nullptr;
-    if (curl_easy_header(easy_, status() == 200 ? "Content-Length" : "Content-Range", 0, CURLH_HEADER, -1, &header) !=
-        0)
-      return 0;
-    const std::string_view value = header->value;
+  int64_t file_bytes() const override {
+    const std::string value = Header(status() == 200 ? "Content-Length" : "Content-Range");
     int64_t bytes = 0;
     return absl::SimpleAtoi(value.substr(value.rfind('/') + 1), &bytes) ? bytes : 0;
   }
 
+  // Of the last answer, after any redirects. "" if there is none.
+  std::string Header(const char* name) const {
+    curl_header* header = nullptr;
+    return curl_easy_header(easy_, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK ? header->value : "";
+  }
+
  private:
+  // The seconds to wait, from Retry-After or from the hub's `RateLimit: "resolvers";r=0;t=SECONDS`.
+  std::optional<double> RequestedDelay() const {
+    curl_off_t seconds = 0;
+    curl_easy_getinfo(easy_, CURLINFO_RETRY_AFTER, &seconds);
+    if (seconds > 0) return seconds;
+    const std::string limit = Header("RateLimit");
+    for (std::string_view part : absl::StrSplit(limit, absl::ByAnyChar(";, "))) {
+      if (status() == 429 && absl::ConsumePrefix(&part, "t=") && absl::SimpleAtoi(part, &seconds)) return seconds + 1;
+    }
+    return std::nullopt;
+  }
   static size_t Receive(char* data, size_t /*one*/, size_t size, HttpStream* self) {
     self->heard_ = std::chrono::steady_clock::now();
     // A server that knows no ranges sends the file from its start.
@@ -104,12 +127,21 @@ class HttpStream : public Stream {
       if (!lasting) return absl::UnavailableError(curl_easy_strerror(result));
       return BadInput("cannot read ", url_, ": ", curl_easy_strerror(result), ". Check the URL and SSL_CERT_FILE.");
     }
-    if (code >= 500 || code == 408 || code == 429) return absl::UnavailableError(absl::StrCat("HTTP status ", code));
+    if (code >= 500 || code == 408 || code == 429) {
+      const std::string text = absl::StrCat("HTTP status ", code);
+      const std::optional<double> delay = RequestedDelay();
+      return delay ? RetryAfter(text, *delay) : absl::UnavailableError(text);
+    }
+    if (is_on_hub_ && (code == 401 || code == 403)) {
+      return BadInput("cannot read ", url_, ": HTTP status ", code,
+                      ". Check the name. If it is private or gated, accept its terms on the hub and set HF_TOKEN.");
+    }
     return BadInput("cannot read ", url_, ": HTTP status ", code, ". Check the name, and your right to read it.");
   }
 
   Url url_;
-  std::chrono::duration<double> timeout_;
+  Request request_;
+  bool is_on_hub_;
   int64_t unwanted_;
   CURLM* multi_ = curl_multi_init();
   CURL* easy_ = curl_easy_init();
@@ -129,13 +161,14 @@ class HttpTransport : public Transport {
   }
 
   // By GET, since a signed URL is not valid for HEAD.
-  absl::StatusOr<std::optional<int64_t>> Size(const Url& url) const override {
+  absl::StatusOr<std::optional<FileInfo>> Stat(const Url& url) const override {
     HttpStream stream(url, request_, 0, 1);
     std::array<char, 1> first{};
     const absl::Status status = stream.Read(first).status();
     if (stream.status() == 404 || stream.status() == 410) return std::nullopt;
     RETURN_IF_ERROR(status);
-    return stream.size();
+    const std::string version = stream.Header("ETag") + stream.Header("Last-Modified");
+    return FileInfo{stream.file_bytes(), version.empty() ? 0 : Hash(0, version)};
   }
 
   absl::StatusOr<std::vector<FolderEntry>> List(const Url& folder) const override {
@@ -152,21 +185,32 @@ std::unique_ptr<Transport> MakeHttpTransport(const Request& request) {
   return std::make_unique<HttpTransport>(request);
 }
 
-std::string CertificateBundle() {
-  static const std::string kBundle = [] {  // NOLINT(readability-identifier-naming)
-    const Environment environment = CurrentEnvironment();
-    std::error_code error;
-    const Path packed =
-        std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "../share/ca-certificates.pem";
-    for (const std::string& file :
-         {Lookup(environment, "SSL_CERT_FILE"), Lookup(environment, "CURL_CA_BUNDLE"),
-          Lookup(environment, "AWS_CA_BUNDLE"), std::string("/etc/ssl/certs/ca-certificates.crt"),
-          std::string("/etc/pki/tls/certs/ca-bundle.crt"), packed.string()}) {
-      if (Exists(file)) return file;
+absl::StatusOr<std::vector<std::string>> GetPages(const Url& url, const Request& request) {
+  std::vector<std::string> pages;
+  std::set<std::string> seen;
+  for (std::string next = url.text(); !next.empty() && seen.insert(next).second;) {
+    HttpStream stream(url.WithText(std::exchange(next, "")), request, 0, Transport::kToTheEnd);
+    ASSIGN_OR_RETURN(pages.emplace_back(), ReadUpTo(stream, 256 << 20));
+    const std::string links = stream.Header("Link");
+    for (const std::string_view link : absl::StrSplit(links, '<')) {
+      if (absl::StrContains(link, R"(rel="next")")) next = link.substr(0, link.find('>'));
     }
-    return std::string();
-  }();
-  return kBundle;
+  }
+  return pages;
+}
+
+std::string CertificateBundle(const char* variable) {
+  const Environment environment = CurrentEnvironment();
+  std::error_code error;
+  const Path packed =
+      std::filesystem::read_symlink("/proc/self/exe", error).parent_path() / "../share/ca-certificates.pem";
+  for (const std::string& file :
+       {Lookup(environment, variable), Lookup(environment, "SSL_CERT_FILE"), Lookup(environment, "CURL_CA_BUNDLE"),
+        Lookup(environment, "AWS_CA_BUNDLE"), std::string("/etc/ssl/certs/ca-certificates.crt"),
+        std::string("/etc/pki/tls/certs/ca-bundle.crt"), packed.string()}) {
+    if (Exists(file)) return file;
+  }
+  return "";
 }
 
 }  // namespace dalle2

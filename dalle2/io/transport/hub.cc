@@ -12,6 +12,7 @@
 #include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/io/transport/hub_transport.h"
 #include "dalle2/io/transport/storage.h"
 #include "nlohmann/json.hpp"
 
@@ -19,6 +20,8 @@ namespace dalle2 {
 namespace {
 
 constexpr int64_t kBlockBytes = 1 << 20;
+// A model works without this file, but with another mean and deviation of the pixels.
+constexpr std::string_view kPreprocessor = "preprocessor_config.json";
 
 struct HubFile {
   int64_t bytes;
@@ -27,26 +30,27 @@ struct HubFile {
 
 struct Listing {
   std::string commit;
+  std::string revision;  // How requests name it.
   std::map<std::string, HubFile> files;
 };
 
 // These become names in the cache.
 bool IsHex(std::string_view text) { return !text.empty() && std::ranges::all_of(text, absl::ascii_isxdigit); }
 
-absl::StatusOr<Listing> ListModel(const Storage& storage, const Url& api) {
-  ASSIGN_OR_RETURN(const std::string about, storage.Read(api, 0, 16 * kBlockBytes));
-  ASSIGN_OR_RETURN(const std::string tree, storage.Read(api / "tree/main", 0, 16 * kBlockBytes));
-  Listing listing;
-  try {
-    listing.commit = nlohmann::json::parse(about).at("sha");
-    for (const nlohmann::json& entry : nlohmann::json::parse(tree)) {
-      const std::string digest = (entry.contains("lfs") ? entry["lfs"] : entry).at("oid");
-      if (entry.at("type") == "file" && IsHex(digest)) listing.files[entry.at("path")] = {entry.at("size"), digest};
-    }
-  } catch (const nlohmann::json::exception&) {
-    listing.commit.clear();
+// At `commit`, or at the newest if that is empty.
+absl::StatusOr<Listing> ListModel(const Storage& storage, const Url& api, const std::string& commit) {
+  ASSIGN_OR_RETURN(const std::string text, storage.Read(api, 0, 16 * kBlockBytes));
+  const nlohmann::json about = nlohmann::json::parse(text, nullptr, /*allow_exceptions=*/false);
+  const std::string newest = about.contains("sha") && about["sha"].is_string() ? about["sha"].get<std::string>() : "";
+  if (!IsHex(newest)) return BadInput(api, " did not answer as the hub does. Check HF_ENDPOINT and any proxy.");
+  Listing listing = commit.empty() || commit == newest ? Listing{newest, "main", {}} : Listing{commit, commit, {}};
+  absl::StatusOr<std::vector<HubEntry>> tree;
+  const Url tree_url = api / "tree" / listing.revision;
+  RETURN_IF_ERROR(
+      storage.Retry(api, [&] { return (tree = GetHubTree(tree_url, storage.options().request)).status(); }));
+  for (const HubEntry& entry : *tree) {
+    if (!entry.is_folder && IsHex(entry.digest)) listing.files[entry.path] = {entry.bytes, entry.digest};
   }
-  if (!IsHex(listing.commit)) return BadInput(api, " did not answer as the hub does. Check HF_ENDPOINT and any proxy.");
   return listing;
 }
 
@@ -96,25 +100,41 @@ absl::Status Download(const Storage& storage, const Url& url, const HubFile& fil
   return BadInput(url, " does not match the hub's checksum, and was thrown away. Try again.");
 }
 
+// "" if the model is not in the cache.
+std::string CachedCommit(const Path& root) {
+  const std::string commit(absl::StripAsciiWhitespace(ReadFile(root / "refs/main").value_or("")));
+  return IsHex(commit) ? commit : "";
+}
+
+// Other programs fetch only the files that they need. So a snapshot is whole only if nothing that we would choose is
+// unaccounted for. As the hub's client does, we note a file that the model lacks under .no_exist.
+std::vector<std::string> Unaccounted(const Path& root, const std::string& commit, std::set<std::string> names,
+                                     const FileChoice& choose) {
+  const std::set<std::string> present = names;
+  if (!Exists(root / ".no_exist" / commit / kPreprocessor)) names.emplace(kPreprocessor);
+  std::vector<std::string> chosen = choose(names);
+  std::erase_if(chosen, [&](const std::string& name) { return present.contains(name); });
+  return chosen;
+}
+
 // Empty unless it has all that is needed.
 Path CachedSnapshot(const Path& root, const FileChoice& choose) {
-  const std::string commit(absl::StripAsciiWhitespace(ReadFile(root / "refs/main").value_or("")));
-  if (!IsHex(commit)) return {};
+  const std::string commit = CachedCommit(root);
+  if (commit.empty()) return {};
   const Path snapshot = root / "snapshots" / commit;
   std::set<std::string> names;
   for (const std::string& name : ListFolder(snapshot).value_or(std::vector<std::string>())) {
     if (Exists(snapshot / name)) names.insert(name);
   }
-  return choose(names).empty() ? Path() : snapshot;
+  return choose(names).empty() || !Unaccounted(root, commit, names, choose).empty() ? Path() : snapshot;
 }
 
 absl::Status Fill(const Hub& hub, const std::string& model, const FileChoice& choose, const Path& root) {
-  StorageOptions options = {.retries = 4};
-  if (!hub.token.empty()) options.request.http_headers.push_back("Authorization: Bearer " + hub.token);
-  const Storage storage(options);
+  const Storage storage({.request = {.hub = hub}, .retries = 4});
   ASSIGN_OR_RETURN(const Url endpoint, Url::Parse(hub.endpoint));
   if (endpoint.scheme() != Url::Scheme::kHttp) return BadInput("HF_ENDPOINT must start with https:// or http://.");
-  ASSIGN_OR_RETURN(const Listing listing, ListModel(storage, endpoint / "api/models" / model));
+  const std::string commit = CachedCommit(root);
+  ASSIGN_OR_RETURN(const Listing listing, ListModel(storage, endpoint / "api/models" / model, commit));
   std::set<std::string> names;
   for (const auto& [name, file] : listing.files) names.insert(name);
   const std::vector<std::string> chosen = choose(names);
@@ -126,28 +146,21 @@ absl::Status Fill(const Hub& hub, const std::string& model, const FileChoice& ch
   for (const std::string& name : chosen) {
     const HubFile& file = listing.files.at(name);
     const Path blob = root / "blobs" / file.digest;
-    if (!Exists(blob)) RETURN_IF_ERROR(Download(storage, endpoint / model / "resolve/main" / name, file, blob));
+    const Url url = endpoint / model / "resolve" / listing.revision / name;
+    if (!Exists(blob)) RETURN_IF_ERROR(Download(storage, url, file, blob));
     unlink((snapshot / name).c_str());
     if (symlink((Path("../../blobs") / file.digest).c_str(), (snapshot / name).c_str()) != 0) {
       return FileError("create", snapshot / name, errno);
     }
   }
+  if (!names.contains(std::string(kPreprocessor))) {
+    RETURN_IF_ERROR(MakeFolders(root / ".no_exist" / listing.commit));
+    RETURN_IF_ERROR(WriteFileAtomically(root / ".no_exist" / listing.commit / kPreprocessor, ""));
+  }
   return WriteFileAtomically(root / "refs/main", listing.commit);
 }
 
 }  // namespace
-
-Hub Hub::FromEnvironment(const Environment& environment) {
-  const auto or_else = [&](const char* name, const std::string& usual) {
-    return Lookup(environment, name).empty() ? usual : Lookup(environment, name);
-  };
-  const Path home = or_else("HF_HOME", CacheHome(environment) + "/huggingface");
-  Hub hub = {or_else("HF_ENDPOINT", "https://huggingface.co"), or_else("HF_HUB_CACHE", home / "hub"),
-             std::string(absl::StripAsciiWhitespace(or_else("HF_TOKEN", ReadFile(home / "token").value_or(""))))};
-  const std::string offline = absl::AsciiStrToLower(Lookup(environment, "HF_HUB_OFFLINE"));
-  hub.offline = offline == "1" || offline == "true" || offline == "on" || offline == "yes";
-  return hub;
-}
 
 absl::StatusOr<Path> FetchModel(const Hub& hub, const std::string& model, const FileChoice& choose) {
   const std::string name = "models--" + absl::StrReplaceAll(model, {{"/", "--"}});
@@ -155,7 +168,9 @@ absl::StatusOr<Path> FetchModel(const Hub& hub, const std::string& model, const 
   if (Path cached = CachedSnapshot(root, choose); !cached.empty()) return cached;
   constexpr std::string_view kCure = "run `dalle2 convert fetch` with this config on a node that has a network";
   if (hub.offline)
-    return BadInput(model, " is not in ", hub.cache.string(), ", and the hub is set to offline. First ", kCure, ".");
+    return BadInput(model, " is not in ", hub.cache.string(),
+                    CachedCommit(root).empty() ? "" : " with all its files, such as preprocessor_config.json",
+                    ", and the hub is set to offline. First ", kCure, ".");
   ASSIGN_OR_RETURN(const File lock, WaitForLock(hub.cache / ".locks" / name / "dalle2.lock"));
   if (Path cached = CachedSnapshot(root, choose); !cached.empty()) return cached;
   const absl::Status filled = Fill(hub, model, choose, root);

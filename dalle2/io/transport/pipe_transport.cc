@@ -11,8 +11,10 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/ascii.h"
+#include "absl/time/clock.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/transport/transport.h"
+#include "dalle2/io/transport/waiting.h"
 
 namespace dalle2 {
 namespace {
@@ -20,8 +22,8 @@ namespace {
 // What a shell command prints. A command cannot seek, so the bytes before the offset are read and dropped.
 class PipeStream : public Stream {
  public:
-  PipeStream(Url url, double timeout_s, int64_t offset)
-      : url_(std::move(url)), timeout_s_(timeout_s), unwanted_(offset) {}
+  PipeStream(Url url, Request request, int64_t offset)
+      : url_(std::move(url)), request_(std::move(request)), unwanted_(offset) {}
   PipeStream(const PipeStream&) = delete;
   PipeStream& operator=(const PipeStream&) = delete;
 
@@ -67,10 +69,14 @@ class PipeStream : public Stream {
   }
 
   absl::StatusOr<int64_t> Read(std::span<char> out) override {
-    while (child_ > 0) {
+    for (absl::Time heard = absl::Now(); child_ > 0;) {
       pollfd waiting = {output_, POLLIN, 0};
-      const int ready = poll(&waiting, 1, static_cast<int>(1000 * timeout_s_));
-      if (ready == 0) return absl::UnavailableError(absl::StrCat("it printed nothing for ", timeout_s_, " s"));
+      const int ready = poll(&waiting, 1, /*timeout=*/100);
+      if (ready == 0) {
+        RETURN_IF_ERROR(KeepWaiting(request_, absl::ToDoubleSeconds(absl::Now() - heard)));
+        continue;
+      }
+      heard = absl::Now();
       const size_t size = unwanted_ > 0 ? std::min<size_t>(unwanted_, out.size()) : out.size();
       const ssize_t count = ready < 0 ? -1 : read(output_, out.data(), size);
       if (count < 0 && errno != EINTR) return FileError("read", url_.Shown(), errno);
@@ -101,7 +107,7 @@ class PipeStream : public Stream {
   }
 
   Url url_;
-  double timeout_s_;
+  Request request_;
   int64_t unwanted_;
   pid_t child_ = 0;
   int output_ = -1;
@@ -110,28 +116,28 @@ class PipeStream : public Stream {
 
 class PipeTransport : public Transport {
  public:
-  explicit PipeTransport(double timeout_s) : timeout_s_(timeout_s) {}
+  explicit PipeTransport(Request request) : request_(std::move(request)) {}
 
   absl::StatusOr<std::unique_ptr<Stream>> Open(const Url& url, int64_t offset, int64_t /*length*/) const override {
-    auto stream = std::make_unique<PipeStream>(url, timeout_s_, offset);
+    auto stream = std::make_unique<PipeStream>(url, request_, offset);
     RETURN_IF_ERROR(stream->Start());
     return stream;
   }
 
-  absl::StatusOr<std::optional<int64_t>> Size(const Url& /*url*/) const override { return 0; }
+  absl::StatusOr<std::optional<FileInfo>> Stat(const Url& /*url*/) const override { return FileInfo(); }
 
   absl::StatusOr<std::vector<FolderEntry>> List(const Url& folder) const override {
     return BadInput(folder, " is a command, and cannot be listed. Give a folder, or a range with both ends.");
   }
 
  private:
-  double timeout_s_;
+  Request request_;
 };
 
 }  // namespace
 
 std::unique_ptr<Transport> MakePipeTransport(const Request& request) {
-  return std::make_unique<PipeTransport>(request.timeout_s);
+  return std::make_unique<PipeTransport>(request);
 }
 
 }  // namespace dalle2

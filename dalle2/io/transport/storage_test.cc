@@ -3,6 +3,8 @@
 #include <set>
 #include <thread>
 
+#include "absl/strings/match.h"
+#include "absl/time/clock.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/transport/hub.h"
@@ -51,6 +53,60 @@ TEST(HttpTest, AnErrorNamesTheFileAndNotItsSignature) {
               AllOf(HasSubstr("in 3 attempts"), Not(HasSubstr("secret"))));
 }
 
+TEST(HttpTest, NeitherAShortAnswerNorAProxysPagePassesForTheFileOrReachesTheCache) {
+  const std::string bytes = Noise(9000);
+  for (const std::string& wrong :
+       {"HTTP/1.1 200 OK\r\n\r\n" + bytes.substr(0, 5000), WebServer::Response("200 OK", "<html>")}) {
+    WebServer server;
+    server.Put("/a.tar", bytes);
+    // The first request asks for the size.
+    server.Intercept(
+        [&, count = 0](const std::string&) mutable { return ++count == 2 ? std::optional(wrong) : std::nullopt; });
+    const StorageOptions options = {.cache_folder = NewFolder(), .cache_bytes = 1 << 20};
+    for (int time = 0; time < 2; ++time) EXPECT_TRUE(ReadWhole(server.url() + "/a.tar", options).value() == bytes);
+  }
+}
+
+TEST(HttpTest, ItWaitsAsLongAsTheServerAsksAndCountsNoFailure) {
+  for (const char* header : {"Retry-After: 1", R"(RateLimit: "resolvers";r=0;t=0)"}) {
+    WebServer server;
+    server.Put("/a", "a");
+    const absl::Time open = absl::Now() + absl::Milliseconds(900);
+    server.Intercept([&](const std::string&) {
+      return absl::Now() < open ? std::optional(WebServer::Response(absl::StrCat("429 Wait\r\n", header), ""))
+                                : std::nullopt;
+    });
+    EXPECT_EQ(ReadWhole(server.url() + "/a", {.retries = 0}).value(), "a");
+    EXPECT_LE(server.requests().size(), 2);
+  }
+}
+
+TEST(CatalogTest, ASecondRankAsksNothing) {
+  WebServer server;
+  server.Put("/a", "abc");
+  const Url url = Url::Parse(server.url() + "/a").value();
+  const auto first = std::make_shared<Catalog>();
+  const auto second = std::make_shared<Catalog>();
+  first->StartKeepingContents();
+  for (const std::shared_ptr<Catalog>& catalog : {first, second}) {
+    const Storage storage({.catalog = catalog});
+    EXPECT_EQ(storage.Size(url).value(), 3);
+    EXPECT_EQ(storage.Read(url, 1, 1).value(), "b");
+    EXPECT_FALSE(storage.Has(url.parent() / "b").value());
+    second->Merge(first->StopAndSerialize());
+  }
+  EXPECT_EQ(server.requests().size(), 3);
+}
+
+TEST(CacheTest, AFileWithAnotherETagIsFetchedAgain) {
+  WebServer server;
+  const StorageOptions options = {.cache_folder = NewFolder(), .cache_bytes = 2500};
+  for (const std::string version : {"cat", "dog"}) {
+    server.Intercept([=](const std::string&) { return WebServer::Response("200 OK\r\nETag: " + version, version); });
+    EXPECT_EQ(ReadWhole(server.url() + "/a", options).value(), version);
+  }
+}
+
 TEST(CacheTest, KeepsWhatWasUsedLastWithinItsLimit) {
   WebServer server;
   const StorageOptions options = {.cache_folder = NewFolder(), .cache_bytes = 2500};
@@ -92,6 +148,45 @@ TEST(UrlTest, HidesWhatMayBeACredential) {
     EXPECT_EQ(WithoutCredentials(url), url);
 }
 
+TEST(HubSettingsTest, FollowsTheHubsClient) {
+  const Path home = NewFolder();
+  Put(home / "secret", "abc\n");
+  const Hub hub = Hub::FromEnvironment(
+      {{"HOME", home}, {"HF_HOME", "~/hf"}, {"HF_TOKEN_PATH", "~/secret"}, {"TRANSFORMERS_OFFLINE", "1"}});
+  EXPECT_EQ(hub.cache, home / "hf/hub");
+  EXPECT_EQ(hub.token, "abc");
+  EXPECT_TRUE(hub.offline);
+  EXPECT_EQ(Hub::FromEnvironment({{"HF_HOME", "/a"}, {"HUGGINGFACE_HUB_CACHE", "/b"}}).cache, "/b");
+}
+
+TEST(HubDataTest, AListingsPagesGiveAllSizesAndOnlyTheHubGetsTheToken) {
+  WebServer hub;
+  WebServer elsewhere;
+  elsewhere.Put("/blob", "a");
+  hub.Intercept([&](const std::string& request) {
+    if (absl::StrContains(request, "/resolve/"))
+      return WebServer::Response("302 Found\r\nLocation: " + elsewhere.url() + "/blob", "");
+    const bool is_last = absl::StrContains(request, "cursor=");
+    std::string page;
+    for (int i = is_last ? 10 : 0; i < (is_last ? 20 : 10); ++i)
+      absl::StrAppend(&page, page.empty() ? "[" : ",", R"({"type": "file", "oid": "0", "size": 1, "path": "x/)", i,
+                      R"(.tar"})");
+    const std::string link = "\r\nLink: <" + hub.url() + R"(/api/datasets/a/b/tree/v1/x?cursor=1>; rel="next")";
+    return WebServer::Response(absl::StrCat("200 OK", is_last ? "" : link), page + "]");
+  });
+  const StorageOptions options = {.request = {.hub = Hub{.endpoint = hub.url(), .token = "hunter2"}}};
+  for (const std::string& folder :
+       {std::string("hf://datasets/a/b@v1/x/"), hub.url() + "/datasets/a/b/resolve/v1/x/"}) {
+    std::vector<Url> urls(20);
+    for (size_t i = 0; i < urls.size(); ++i) urls[i] = Url::Parse(absl::StrCat(folder, i, ".tar")).value();
+    EXPECT_EQ(Storage(options).StatAll(urls).value().back().value().bytes, 1);
+    EXPECT_EQ(ReadWhole(folder + "0.tar", options).value(), "a");
+  }
+  EXPECT_THAT(hub.requests(), AllOf(testing::SizeIs(6), testing::Each(HasSubstr("Bearer hunter2"))));
+  EXPECT_EQ(ReadWhole(elsewhere.url() + "/blob", options).value(), "a");
+  EXPECT_THAT(elsewhere.requests(), testing::Each(Not(HasSubstr("hunter2"))));
+}
+
 class HubTest : public testing::Test {
  protected:
   HubTest() {
@@ -125,6 +220,25 @@ TEST_F(HubTest, OneOfManyDownloadsAndThenNoNetworkIsNeeded) {
   }
   EXPECT_EQ(Fetch(/*offline=*/true).value(), cache / "models--a--b/snapshots/c0ffee");
   EXPECT_EQ(server.requests().size(), 4);
+}
+
+TEST_F(HubTest, ASnapshotThatAnotherProgramLeftIsCompleted) {
+  const auto fetch = [&](bool offline) {
+    return FetchModel({server.url(), cache, "", offline}, "a/b", [](const std::set<std::string>& names) {
+      std::vector<std::string> chosen = {"small"};
+      if (names.contains("preprocessor_config.json")) chosen.emplace_back("preprocessor_config.json");
+      return chosen;
+    });
+  };
+  Put(cache / "models--a--b/refs/main", "c0ffee");
+  Put(cache / "models--a--b/snapshots/c0ffee/small", "hello\n");
+  EXPECT_THAT(fetch(/*offline=*/true), IsBadInput("preprocessor_config.json"));
+  server.Put("/api/models/a/b", R"({"sha": "decade"})");
+  server.Put("/api/models/a/b/tree/c0ffee",
+             R"([{"type": "file", "path": "small", "size": 6, "oid": "ce013625030ba8dba906f756967f9e9ca394464a"},
+      {"type": "file", "path": "preprocessor_config.json", "size": 6, "oid": "ce013625030ba8dba906f756967f9e9ca394464a"}])");
+  ASSERT_OK(fetch(/*offline=*/false));
+  EXPECT_EQ(Contents(fetch(/*offline=*/true).value() / "preprocessor_config.json"), "hello\n");
 }
 
 TEST_F(HubTest, AFileWithAnotherChecksumIsNotKept) {

@@ -78,8 +78,10 @@ absl::StatusOr<Url> Url::Parse(std::string_view typed) {
   }
   if (absl::ConsumePrefix(&typed, "pipe:")) return Url(Scheme::kPipe, std::string(absl::StripAsciiWhitespace(typed)));
   if (typed.starts_with("http://") || typed.starts_with("https://")) return Url(Scheme::kHttp, std::string(typed));
+  if (absl::ConsumePrefix(&typed, "hf://")) return Url(Scheme::kHub, std::string(typed));
   if (!typed.starts_with("s3://")) {
-    return BadInput(typed.substr(0, typed.find("://") + 3), " cannot be read. Give a path, http(s)://, s3://, or ",
+    return BadInput(typed.substr(0, typed.find("://") + 3),
+                    " cannot be read. Give a path, http(s)://, s3://, hf://, or ",
                     "pipe: with a command that prints the file.");
   }
   if (PlainUrl(typed) != typed) {
@@ -109,7 +111,9 @@ Url Url::parent() const {
 Url Url::operator/(std::string_view relative) const {
   if (relative.empty()) return *this;
   if (is_local()) return Url(Path(text_) / relative);
-  if (scheme_ != Scheme::kHttp) return {Scheme::kS3, absl::StrCat(absl::StripSuffix(text_, "/"), "/", relative)};
+  // A name from a listing must never become a command.
+  const Scheme scheme = scheme_ == Scheme::kPipe ? Scheme::kS3 : scheme_;
+  if (scheme != Scheme::kHttp) return {scheme, absl::StrCat(absl::StripSuffix(text_, "/"), "/", relative)};
   const std::string_view path = BeforeQuery(text_);
   return WithText(absl::StrCat(absl::StripSuffix(path, "/"), "/", PercentEncoded(relative), text_.substr(path.size())));
 }
@@ -117,6 +121,7 @@ Url Url::operator/(std::string_view relative) const {
 std::string Url::Shown() const {
   if (scheme_ == Scheme::kHttp) return PlainUrl(text_);
   if (scheme_ == Scheme::kPipe) return "pipe:" + PlainCommand(text_);
+  if (scheme_ == Scheme::kHub) return "hf://" + text_;
   return scheme_ == Scheme::kS3 ? "s3://" + text_ : text_;
 }
 

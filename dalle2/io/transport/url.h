@@ -14,18 +14,19 @@ namespace dalle2 {
 
 class Url {
  public:
-  enum class Scheme { kFile, kHttp, kS3, kPipe };
+  enum class Scheme { kFile, kHttp, kS3, kPipe, kHub };
 
   Url() = default;
   // A local file, whatever its name looks like.
   explicit Url(const Path& path) : text_(path) {}
-  // A path, file://, http(s)://, s3:// or pipe:COMMAND.
+  // A path, file://, http(s)://, s3://, hf:// or pipe:COMMAND.
   static absl::StatusOr<Url> Parse(std::string_view typed);
 
   Scheme scheme() const { return scheme_; }
   bool is_local() const { return scheme_ == Scheme::kFile; }
+  bool can_list() const { return scheme_ != Scheme::kHttp && scheme_ != Scheme::kPipe; }
   bool empty() const { return text_.empty(); }
-  // The path, the whole http(s) URL, BUCKET/KEY or the command. It may hold credentials.
+  // The path, the whole http(s) URL, what follows s3:// or hf://, or the command. It may hold credentials.
   const std::string& text() const { return text_; }
   Url WithText(std::string text) const { return {scheme_, std::move(text)}; }
 
