@@ -1,5 +1,6 @@
 #include "dalle2/compat/clip_config.h"
 
+#include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 #include "dalle2/compat/json_section.h"
 
@@ -106,7 +107,12 @@ absl::Status ReadTransformersConfig(const Path& folder, ClipConfig& config, int&
     for (JsonSection* tower : {&vision, &text})
       Require(*tower, "hidden_act", out.config.clip().quick_gelu() ? "quick_gelu" : "gelu");
   }));
-  if (!Exists(folder / "preprocessor_config.json")) return absl::OkStatus();
+  if (!Exists(folder / "preprocessor_config.json")) {
+    LOG_FIRST_N(WARNING, 1) << folder.string()
+                            << " has no preprocessor_config.json, so images are normalised with OpenAI's mean and "
+                               "deviation. Add that file if this CLIP has others.";
+    return absl::OkStatus();
+  }
   return Translate(folder / "preprocessor_config.json", config, [](JsonSection& root, Translation& /*out*/) {
     for (const std::string key : {"mean", "std"}) root.Map("image_" + key, "clip.vision." + key);
   });

@@ -145,9 +145,10 @@ std::vector<std::string> ChooseClipFiles(const std::set<std::string>& names) {
                                         {"config.json", "pytorch_model.bin"}}) {
     if (!names.contains(config) || !names.contains(weights)) continue;
     std::vector<std::string> chosen = {config, weights};
-    for (const char* extra : {"merges.txt", "preprocessor_config.json"}) {
-      if (names.contains(extra)) chosen.emplace_back(extra);
-    }
+    if (names.contains("merges.txt")) chosen.emplace_back("merges.txt");
+    const bool is_from_transformers = chosen[0] == "config.json";
+    if (is_from_transformers && names.contains("preprocessor_config.json"))
+      chosen.emplace_back("preprocessor_config.json");
     return chosen;
   }
   return {};

@@ -37,7 +37,8 @@ absl::StatusOr<Json> ParseJson(std::string_view text) {
     return true;
   };
   try {
-    Json parsed = Json::parse(text, watch, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+    Json parsed = Json::parse(AsStrictJson(text, /*quote_non_finite=*/true), watch, /*allow_exceptions=*/true,
+                              /*ignore_comments=*/true);
     if (!repeated.empty()) return BadInput("the key \"", repeated, "\" occurs twice in one section. Remove one.");
     return parsed;
   } catch (const Json::exception& error) {

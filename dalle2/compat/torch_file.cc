@@ -1,7 +1,9 @@
 #include "dalle2/compat/torch_file.h"
 
+#include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/formats/zip.h"
 
 namespace dalle2 {
@@ -22,69 +24,136 @@ std::optional<at::ScalarType> TypeOf(const Pickled& storage) {
   return found == types.end() ? std::nullopt : std::optional(found->second);
 }
 
-}  // namespace
+const Pickled& RebuildCall(const Pickled& value) {
+  return value.text.starts_with("torch._utils._rebuild_parameter") ? value.Item(0) : value;
+}
 
-// Five pickles: a magic number, a version, the machine, the value and its storages' keys. Then each storage, after the
-// number of its elements.
-absl::StatusOr<TorchFile> TorchFile::OpenUnzipped(std::string_view bytes) {
+// Five pickles: a magic number, a version, the machine, the value and its storages' keys.
+absl::StatusOr<std::vector<Pickle>> ParseLegacyHead(std::string_view bytes) {
   std::vector<Pickle> pickles;
   while (pickles.size() < 5) {
     ASSIGN_OR_RETURN(Pickle pickle, Pickle::Parse(bytes));
     bytes.remove_prefix(pickles.emplace_back(std::move(pickle)).size());
   }
-  std::map<std::string_view, size_t> element_bytes;
-  for (const Pickled& value : pickles[3].values()) {
+  return pickles;
+}
+
+}  // namespace
+
+TorchFile::TorchFile(Pickle pickle, ReadStorage read_storage)
+    : pickle_(std::move(pickle)), read_storage_(std::move(read_storage)) {
+  pickle_.StripKeyPrefix("module.");
+}
+
+const Pickled& TorchFile::root() const {
+  const Pickled& root = pickle_.root();
+  return root["module"].entries.empty() ? root : root["module"];
+}
+
+// After the pickles comes each storage, after the number of its elements.
+absl::StatusOr<TorchFile> TorchFile::OpenLegacy(int64_t size, const ReadRange& read) {
+  constexpr int64_t kLongestHead = 256 << 20;
+  absl::StatusOr<std::vector<Pickle>> pickles;
+  for (int64_t length = 1 << 20;; length *= 4) {
+    ASSIGN_OR_RETURN(const std::string head, read(0, std::min(length, size)));
+    pickles = ParseLegacyHead(head);
+    if (pickles.ok() || length >= std::min(size, kLongestHead)) break;
+  }
+  RETURN_IF_ERROR(pickles.status());
+  std::map<std::string_view, int64_t> element_bytes;
+  for (const Pickled& value : (*pickles)[3].values()) {
     if (const auto type = TypeOf(value); type && value.kind == Pickled::Kind::kReference)
-      element_bytes[value.Item(2).text] = c10::elementSize(*type);
+      element_bytes[value.Item(2).text] = static_cast<int64_t>(c10::elementSize(*type));
   }
-  std::map<std::string, std::string> files;
-  for (const Pickled* key : pickles[4].root().items) {
-    uint64_t elements = 0;
-    bytes.remove_prefix(bytes.copy(reinterpret_cast<char*>(&elements), sizeof elements));
-    const size_t each = element_bytes[key->text];
-    if (each == 0 || elements > bytes.size() / each) return BadInput("it is damaged or cut short. Copy it again.");
-    bytes.remove_prefix((files["data/" + key->text] = bytes.substr(0, elements * each)).size());
+  int64_t offset = 0;
+  for (const Pickle& pickle : *pickles) offset += static_cast<int64_t>(pickle.size());
+  std::map<std::string, std::pair<int64_t, int64_t>> ranges;
+  for (const Pickled* key : (*pickles)[4].root().items) {
+    int64_t elements = -1;
+    if (offset + 8 <= size) {
+      ASSIGN_OR_RETURN(const std::string count, read(offset, 8));
+      count.copy(reinterpret_cast<char*>(&elements), 8);
+    }
+    offset += 8;
+    const int64_t each = element_bytes[key->text];
+    if (each == 0 || elements < 0 || elements > (size - offset) / each)
+      return BadInput("it is damaged or cut short. Copy it again.");
+    ranges[key->text] = {offset, elements * each};
+    offset += elements * each;
   }
-  return TorchFile(std::move(pickles[3]), "", std::move(files));
+  return TorchFile(std::move((*pickles)[3]), [ranges, read](const std::string& key) -> absl::StatusOr<std::string> {
+    const auto range = ranges.find(key);
+    if (range == ranges.end()) return BadInput("its storage is missing.");
+    return read(range->second.first, range->second.second);
+  });
+}
+
+absl::StatusOr<TorchFile> TorchFile::OpenUnzipped(std::string_view bytes) {
+  return OpenLegacy(std::ssize(bytes),
+                    [bytes](int64_t offset, int64_t size) { return std::string(bytes.substr(offset, size)); });
+}
+
+absl::StatusOr<TorchFile> TorchFile::OpenZip(const Path& path) {
+  const absl::StatusOr<ZipFile> zip = ZipFile::Open(path);
+  if (absl::IsDataLoss(zip.status())) return BadInput(zip.status().message(), " Copy it again.");
+  RETURN_IF_ERROR(zip.status());
+  const std::vector<std::string> names = zip->Names();
+  const auto index =
+      std::ranges::find(names, "data.pkl", [](const std::string& name) { return Path(name).filename().string(); });
+  if (index == names.end()) return BadInput("it is a zip archive with no data.pkl. Give a file that torch.save wrote.");
+  const std::string folder = index->substr(0, index->rfind('/') + 1);
+  if (zip->Read(folder + "byteorder").value_or("little") != "little")
+    return BadInput("it is big-endian. Load and save it with PyTorch on this kind of machine.");
+  ASSIGN_OR_RETURN(const std::string pickled, zip->Read(*index));
+  ASSIGN_OR_RETURN(Pickle pickle, Pickle::Parse(pickled));
+  return TorchFile(std::move(pickle),
+                   [zip = *zip, folder](const std::string& key) { return zip.Read(folder + "data/" + key); });
 }
 
 absl::StatusOr<TorchFile> TorchFile::Open(const Path& path) {
-  ASSIGN_OR_RETURN(const File opened, File::OpenToRead(path));
-  if (std::string start(8, ' ');
-      opened.ReadAt(0, 8, start.data()).ok() && start.starts_with("\x80\x02\x8a\x0a\x6c\xfc")) {
-    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(path));
-    absl::StatusOr<TorchFile> file = OpenUnzipped(bytes);
-    RETURN_IF_ERROR(At(path.string(), file.status()));
-    return file;
+  ASSIGN_OR_RETURN(File opened, File::OpenToRead(path));
+  ASSIGN_OR_RETURN(const int64_t size, opened.Size());
+  const auto read = [file = std::make_shared<File>(std::move(opened))](int64_t offset,
+                                                                       int64_t count) -> absl::StatusOr<std::string> {
+    std::string bytes(count, 0);
+    RETURN_IF_ERROR(file->ReadAt(offset, count, bytes.data()));
+    return bytes;
+  };
+  ASSIGN_OR_RETURN(const std::string start, read(0, std::min<int64_t>(size, 32)));
+  // The first pickle is a magic number. From protocol 4 on, a frame's header comes before it.
+  const bool is_legacy = start.starts_with('\x80') && absl::StrContains(start, "\x8a\x0a\x6c\xfc");
+  if (!is_legacy && !start.starts_with("PK")) {
+    const std::string_view kind = size == 0 ? "empty" : KindOfFile(start);
+    return BadInput(path.string(), " is ", kind.empty() ? "not a PyTorch file" : kind,
+                    ". Give a file that torch.save wrote.");
   }
-  absl::StatusOr<std::map<std::string, std::string>> files = ReadZip(path);
-  if (absl::IsDataLoss(files.status()))
-    return BadInput(files.status().message(), " Give a file that torch.save wrote, or copy it again.");
-  RETURN_IF_ERROR(files.status());
-  const auto index =
-      std::ranges::find_if(*files, [](const auto& file) { return Path(file.first).filename() == "data.pkl"; });
-  if (index == files->end()) return BadInput(path.string(), " has no data.pkl. Give a file that torch.save wrote.");
-  std::string folder = index->first.substr(0, index->first.rfind('/') + 1);
-  if (const auto order = files->find(folder + "byteorder"); order != files->end() && order->second != "little") {
-    return BadInput(path.string(), " is big-endian. Load and save it with PyTorch on this kind of machine.");
-  }
-  absl::StatusOr<Pickle> pickle = Pickle::Parse(index->second);
-  RETURN_IF_ERROR(At(path.string(), pickle.status()));
-  return TorchFile(*std::move(pickle), std::move(folder), *std::move(files));
+  absl::StatusOr<TorchFile> file = is_legacy ? OpenLegacy(size, read) : OpenZip(path);
+  RETURN_IF_ERROR(At(path.string(), file.status()));
+  return file;
+}
+
+bool TorchFile::IsTensor(const Pickled& value) {
+  const Pickled& call = RebuildCall(value);
+  return call.kind == Pickled::Kind::kCall && absl::StripSuffix(call.text, "_v2") == "torch._utils._rebuild_tensor" &&
+         TypeOf(call.Item(0));
 }
 
 absl::StatusOr<at::Tensor> TorchFile::Tensor(const Pickled& value) const {
-  const Pickled& call = value.text.starts_with("torch._utils._rebuild_parameter") ? value.Item(0) : value;
-  if (call.kind != Pickled::Kind::kCall || absl::StripSuffix(call.text, "_v2") != "torch._utils._rebuild_tensor")
-    return BadInput("it is not a plain tensor.");
+  if (!IsTensor(value)) return BadInput("it is not a plain tensor, or is of a type that is not supported.");
+  const Pickled& call = RebuildCall(value);
   // The arguments are the storage, the offset, the sizes and the strides. A storage is ("storage", type, key, ...).
   const Pickled& storage = call.Item(0);
-  const std::optional<at::ScalarType> type = TypeOf(storage);
-  const auto file = files_.find(folder_ + "data/" + storage.Item(2).text);
-  if (!type || file == files_.end()) return BadInput("its storage is missing, or of a type that is not supported.");
-  const auto elements = static_cast<int64_t>(file->second.size() / c10::elementSize(*type));
+  const at::ScalarType type = *TypeOf(storage);
+  if (const std::string& key = storage.Item(2).text; last_storage_ == nullptr || key != last_key_) {
+    last_storage_ = nullptr;
+    ASSIGN_OR_RETURN(std::string bytes, read_storage_(key));
+    last_storage_ = std::make_shared<std::string>(std::move(bytes));
+    last_key_ = key;
+  }
+  const auto elements = static_cast<int64_t>(last_storage_->size() / c10::elementSize(type));
   try {
-    return at::from_blob(const_cast<char*>(file->second.data()), {elements}, *type)
+    return at::from_blob(
+               last_storage_->data(), {elements}, [owner = last_storage_](void*) {}, type)
         .as_strided(Integers(call.Item(2)), Integers(call.Item(3)), call.Item(1).integer);
   } catch (const c10::Error&) {
     return BadInput("its shape does not fit its storage.");

@@ -1,8 +1,9 @@
-// A file that torch.save wrote, as a zip archive or as it did before PyTorch 1.6, read as data. The whole file is held
-// in memory.
+// A file that torch.save wrote, as a zip archive or as it did before PyTorch 1.6, read as data. Only its pickle is held
+// in memory. A tensor is read when it is asked for, by one thread at a time.
 #pragma once
 
-#include <map>
+#include <functional>
+#include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -15,21 +16,29 @@ namespace dalle2 {
 class TorchFile {
  public:
   static absl::StatusOr<TorchFile> Open(const Path& path);
-  // The bytes of one of the older kind.
+  // The bytes of one of the older kind. They must outlive the result.
   static absl::StatusOr<TorchFile> OpenUnzipped(std::string_view bytes);
 
-  const Pickled& root() const { return pickle_.root(); }
+  // Without what wrappers add: DistributedDataParallel's "module." before each key, and DeepSpeed's {"module": ...}.
+  const Pickled& root() const;
 
-  // The tensor that `value` describes, in its own type. It is a view of this file's memory.
+  static bool IsTensor(const Pickled& value);
+  // The tensor that `value` describes, in its own type. Tensors that share a storage in the file may share it here.
   absl::StatusOr<at::Tensor> Tensor(const Pickled& value) const;
 
  private:
-  TorchFile(Pickle pickle, std::string folder, std::map<std::string, std::string> files)
-      : pickle_(std::move(pickle)), folder_(std::move(folder)), files_(std::move(files)) {}
+  using ReadRange = std::function<absl::StatusOr<std::string>(int64_t offset, int64_t size)>;
+  using ReadStorage = std::function<absl::StatusOr<std::string>(const std::string& key)>;
+
+  TorchFile(Pickle pickle, ReadStorage read_storage);
+  static absl::StatusOr<TorchFile> OpenLegacy(int64_t size, const ReadRange& read);
+  static absl::StatusOr<TorchFile> OpenZip(const Path& path);
 
   Pickle pickle_;
-  std::string folder_;  // Inside the archive.
-  std::map<std::string, std::string> files_;
+  ReadStorage read_storage_;
+  // Many tensors in a row may be views of one flat buffer.
+  mutable std::string last_key_;
+  mutable std::shared_ptr<std::string> last_storage_;
 };
 
 }  // namespace dalle2

@@ -1,13 +1,25 @@
 #include "dalle2/compat/unet_weights.h"
 
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+
 namespace dalle2 {
 
-int64_t CountUnets(const TorchFile& file) {
+std::vector<int64_t> UnetPlaces(const TorchFile& file) {
   const Pickled& model = file.root()["model"].entries.empty() ? file.root() : file.root()["model"];
-  return std::ranges::count_if(model.entries, [](const auto& entry) {
-    return entry.first->text.starts_with("unets.") && entry.first->text.ends_with(".null_text_embed");
-  });
+  std::vector<int64_t> places;
+  for (const auto& [key, value] : model.entries) {
+    std::string_view name = key->text;
+    int64_t place = 0;
+    if (absl::ConsumePrefix(&name, "unets.") && absl::ConsumeSuffix(&name, ".null_text_embed") &&
+        absl::SimpleAtoi(name, &place))
+      places.push_back(place);
+  }
+  std::ranges::sort(places);
+  return places;
 }
+
+int64_t CountUnets(const TorchFile& file) { return std::ssize(UnetPlaces(file)); }
 
 PythonNames UnetNames(int64_t stage, Shapes unused) {
   return {.prefix = absl::StrCat("unets.", stage, "."),

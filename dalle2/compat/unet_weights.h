@@ -15,4 +15,7 @@ PythonNames UnetNames(int64_t stage, Shapes unused);
 // That U-Net's part of a state_dict, with zeros for the unused parameters.
 TensorMap UnetStateDict(const PythonNames& names, const TensorMap& weights);
 
+// The place of each U-Net in the file's cascade. imagen-pytorch's NullUnet takes a place and has no weights.
+std::vector<int64_t> UnetPlaces(const TorchFile& file);
+
 }  // namespace dalle2

@@ -4,6 +4,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/compat/torch_file.h"
+#include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/formats/model_files.h"
 #include "dalle2/io/formats/safetensors.h"
 
@@ -32,19 +33,33 @@ absl::StatusOr<TensorMap> ReadSafetensors(const Path& path, const std::function<
 }
 
 // A module's attributes are its tensors and its children.
-void Collect(const TorchFile& file, const Pickled& value, const std::string& name, std::set<const Pickled*>& seen,
-             TensorMap& tensors) {
-  if (const absl::StatusOr<at::Tensor> tensor = file.Tensor(value); tensor.ok()) {
-    if (tensor->is_floating_point())
-      tensors[name] = tensor->to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).contiguous();
+void FindTensors(const Pickled& value, const std::string& name, std::set<const Pickled*>& seen,
+                 std::map<std::string, const Pickled*>& found) {
+  if (TorchFile::IsTensor(value)) {
+    found[name] = &value;
   } else if (name.size() < 500 && seen.insert(&value).second) {
     for (const auto& [key, child] : (value.entries.empty() && value.state != nullptr ? *value.state : value).entries) {
       const bool is_container = key->text == "_modules" || key->text == "_parameters";
       if (!key->text.empty())
-        Collect(file, *child, is_container ? name : absl::StrCat(name, name.empty() ? "" : ".", key->text), seen,
-                tensors);
+        FindTensors(*child, is_container ? name : absl::StrCat(name, name.empty() ? "" : ".", key->text), seen, found);
     }
   }
+}
+
+absl::StatusOr<TensorMap> ReadTensors(const TorchFile& file, const Pickled& value,
+                                      const std::function<bool(std::string_view)>& wanted) {
+  std::set<const Pickled*> seen;
+  std::map<std::string, const Pickled*> found;
+  FindTensors(value, "", seen, found);
+  TensorMap tensors;
+  for (const auto& [name, pickled] : found) {
+    if (!wanted(name)) continue;
+    const absl::StatusOr<at::Tensor> tensor = file.Tensor(*pickled);
+    RETURN_IF_ERROR(At(name, tensor.status()));
+    if (tensor->is_floating_point())
+      tensors[name] = tensor->to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).contiguous();
+  }
+  return tensors;
 }
 
 absl::StatusOr<TensorMap> IfFinite(TensorMap tensors, std::string_view file) {
@@ -58,14 +73,17 @@ absl::StatusOr<TensorMap> IfFinite(TensorMap tensors, std::string_view file) {
 absl::StatusOr<TensorMap> ReadSome(const Path& path, const std::function<bool(std::string_view)>& wanted,
                                    bool* scripted) {
   TensorMap tensors;
-  if (path.extension() == ".safetensors") {
+  std::string start(16, 0);
+  ASSIGN_OR_RETURN(const File opened, File::OpenToRead(path));
+  opened.ReadAt(0, std::ssize(start), start.data()).IgnoreError();
+  if (path.extension() == ".safetensors" || KindOfFile(start) == "a safetensors file") {
     ASSIGN_OR_RETURN(tensors, ReadSafetensors(path, wanted));
   } else {
     ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(path));
     if (scripted != nullptr) *scripted = file.root().text.starts_with("__torch__.");
-    std::set<const Pickled*> seen;
-    Collect(file, file.root(), "", seen, tensors);
-    std::erase_if(tensors, [&](const auto& entry) { return !wanted(entry.first); });
+    absl::StatusOr<TensorMap> read = ReadTensors(file, file.root(), wanted);
+    RETURN_IF_ERROR(At(path.string(), read.status()));
+    tensors = *std::move(read);
   }
   return IfFinite(std::move(tensors), path.string());
 }
@@ -77,9 +95,7 @@ absl::StatusOr<TensorMap> ReadWeightsFile(const Path& path, bool* scripted) {
 }
 
 absl::StatusOr<TensorMap> WeightsIn(const TorchFile& file, const Pickled& value) {
-  TensorMap tensors;
-  std::set<const Pickled*> seen;
-  Collect(file, value, "", seen, tensors);
+  ASSIGN_OR_RETURN(TensorMap tensors, ReadTensors(file, value, [](std::string_view) { return true; }));
   return IfFinite(std::move(tensors), "it");
 }
 

@@ -47,6 +47,11 @@ absl::StatusOr<Exported> ExportStage(const Cascade& cascade, const Cascade::Stag
 absl::Status ExportWeights(const std::string& checkpoints, const Path& out, const ExportOptions& options) {
   if (Exists(out.parent_path() / "manifest.textproto"))
     return BadInput("--out is inside a checkpoint. Write it elsewhere.");
+  for (const char* config : {"config.json", "open_clip_config.json"}) {
+    if (Exists(out) && Exists(out.parent_path() / config) &&
+        (out.filename() == "model.safetensors" || out.filename() == "open_clip_model.safetensors"))
+      return BadInput("--out would write over the weights of the pretrained model in that folder. Give another name.");
+  }
   ASSIGN_OR_RETURN(Cascade cascade, Cascade::Open(checkpoints));
   const std::vector<Cascade::Stage*> stages = StagesToExport(cascade);
   RETURN_IF_ERROR(CheckOptions(cascade, stages[0]->family()->Python().traits(), out, options));

@@ -26,7 +26,7 @@ class ImagenRunTest : public RunTest {
     Config config;
     CHECK(ParseText(Contents(root / "tiny.textproto"), "", config).ok() && ApplyOverrides(overrides, config).ok());
     const Task task = MakeTask(config, at::kCPU).value();
-    const TrainingData training_data = task.open_data("").value();
+    const TrainingData training_data = task.open_data(task.config.data(), "", *GroupOfOne()).value();
     const auto source = training_data.data->Open({.global_batch = 6}).value();
     // Self-conditioning would add the network's own output to the inputs.
     const InferFn zeros = [](const TensorMap& in) { return TensorMap{{"output", at::zeros_like(in.at("noisy"))}}; };
@@ -121,6 +121,24 @@ TEST_F(ImagenRunTest, WeightsComeFromPythonAndGoBack) {
         name.starts_with("unets.0.downs.0.1.cross_attn.") || name.starts_with("unets.0.ups.0.0.cross_attn.");
     EXPECT_TRUE(at::equal(tensor, unused && name.ends_with("_scale") ? at::zeros_like(theirs) : theirs)) << name;
   }
+}
+
+TEST_F(ImagenRunTest, AnUpsamplerAfterANullUnetComesWithItsEmaAndAdam) {
+  const Path files = "dalle2/tests/testdata/dalle";
+  Put(root / "python.textproto",
+      R"(imagen { unet { dim: 4 dim_mults: 1 attn_heads: 2 attn_dim_head: 4 max_text_len: 3 text_embed_dim: 4
+      attn_pool_text: false init_cross_embed_kernel_sizes: [1, 3] } } data { image_size: 4 } train { steps: 9 global_batch_size: 1 })");
+  const Arguments import = {"import", "--from",    files / "upsampler.pt", "--config", root / "python.textproto",
+                            "--out",  root / "run"};
+  EXPECT_THAT(Execute("convert", import), Ends(2, "NullUnet"));
+  ASSERT_THAT(Execute("convert", import + Arguments{"imagen.upsampler.from_size=2"}), Ends(0, "Imported step 3"));
+  const TensorMap state = SavedState(root / "run");
+  const TensorMap expected = ReadWeightsFile(files / "upsampler.safetensors").value();
+  ASSERT_EQ(expected.size(), 12);
+  for (const auto& [name, tensor] : expected) EXPECT_TRUE(at::equal(state.at(name), tensor)) << name;
+
+  Put(root / "python.json", R"({"type": "original", "imagen": {"unets": []}})");
+  EXPECT_THAT(Execute("convert", {"config", "--config", root / "python.json"}), Ends(2, "a config of imagen-pytorch"));
 }
 
 }  // namespace

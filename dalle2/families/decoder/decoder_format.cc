@@ -42,7 +42,9 @@ void DecoderFormat::Describe(const Task& task, ModelLayout& layout) const {
 }
 
 // It takes a file with no decoder too, so that the error says what the file lacks.
-bool DecoderFormat::RecognizesJson(const Json& json) const { return !json.contains("prior"); }
+bool DecoderFormat::RecognizesJson(const Json& json) const {
+  return !json.contains("prior") && !json.contains("imagen");
+}
 
 absl::StatusOr<Recipe> DecoderFormat::ReadJson(const Json& json, std::vector<std::string>& notes) const {
   return TranslateDecoderJson(json, notes);

@@ -1,6 +1,7 @@
 #include "dalle2/families/imagen/imagen_format.h"
 
 #include "absl/strings/str_replace.h"
+#include "dalle2/base/status.h"
 #include "dalle2/compat/unet_weights.h"
 #include "dalle2/model/imagen/unet.h"
 
@@ -36,11 +37,23 @@ PythonNames NamesOf(const ModelLayout& layout, int64_t stage) {
 
 }  // namespace
 
+bool ImagenFormat::RecognizesJson(const Json& json) const { return json.contains("imagen"); }
+
+absl::StatusOr<Recipe> ImagenFormat::ReadJson(const Json& /*json*/, std::vector<std::string>& /*notes*/) const {
+  return BadInput(
+      "it is a config of imagen-pytorch, and those are not read. Write its values in our `imagen` section, "
+      "as docs/imagen.md shows.");
+}
+
 int64_t ImagenFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file); }
 
 absl::StatusOr<Imported> ImagenFormat::ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
                                                         int64_t stage) const {
-  return ImportNetwork(file, layout, NamesOf(layout, stage));
+  const std::vector<int64_t> places = UnetPlaces(file);
+  const int64_t place = stage < std::ssize(places) ? places[stage] : stage;
+  if (place > 0 && !layout.config.imagen().has_upsampler())
+    return BadInput("its base U-Net is a NullUnet. Give a config of its upsamplers alone.");
+  return ImportNetwork(file, layout, NamesOf(layout, place));
 }
 
 absl::StatusOr<Exported> ImagenFormat::Export(const ExportRequest& request) const {

@@ -8,6 +8,8 @@ namespace dalle2 {
 class ImagenFormat : public PythonFormat {
  public:
   Traits traits() const override { return {.imports_with_config = true}; }
+  bool RecognizesJson(const Json& json) const override;
+  absl::StatusOr<Recipe> ReadJson(const Json& json, std::vector<std::string>& notes) const override;
   int64_t CountNetworks(const TorchFile& file) const override;
   absl::StatusOr<Imported> ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
                                             int64_t stage) const override;
