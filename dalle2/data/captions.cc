@@ -5,7 +5,9 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "dalle2/base/hash.h"
+#include "dalle2/base/status.h"
 #include "dalle2/data/shuffle.h"
+#include "dalle2/io/formats/json.h"
 #include "dalle2/text/encoding.h"
 
 namespace dalle2 {
@@ -49,6 +51,15 @@ std::optional<std::string> CaptionIn(const nlohmann::json& object, const DataCon
   return std::nullopt;
 }
 
+std::optional<std::string> CaptionInJsonFile(std::string_view text, std::string_view place,
+                                             const DataContext& context) {
+  const absl::StatusOr<nlohmann::json> object = ParseShallowJson(text);
+  if (object.ok()) return CaptionIn(*object, context.config.captions());
+  context.skipped.Remark("unreadable .json files",
+                         absl::StrCat("the .json of ", place, " gives no caption: ", object.status().message()));
+  return std::nullopt;
+}
+
 std::string DecodeCaptions(std::string_view bytes, std::string_view place, const DataContext& context) {
   const std::string& encoding = context.config.captions().encoding();
   DecodedText decoded = DecodeText(bytes, encoding);
@@ -61,8 +72,30 @@ std::string DecodeCaptions(std::string_view bytes, std::string_view place, const
   return std::move(decoded.text);
 }
 
-std::string DecodeParquetCaption(std::string_view bytes, std::string_view place, const DataContext& context) {
-  DecodedText decoded = DecodeText(bytes, "UTF-8");
+absl::StatusOr<std::optional<ParquetFile::Column>> FindCaptionColumn(const ParquetFile& file, bool needed,
+                                                                     const DataContext& context) {
+  const std::vector<std::string> names = CaptionColumns(context.config.captions());
+  for (const std::string& name : names) {
+    if (const std::optional<ParquetFile::Column> text = file.FindText({name})) return text;
+    const auto has_name = [&](const ParquetFile::Column& column) { return absl::EqualsIgnoreCase(column.name, name); };
+    if (std::ranges::any_of(file.columns(), has_name)) {
+      context.skipped.Remark("caption columns that are not understood",
+                             absl::StrCat("the column ", name, " of ", file.url(),
+                                          " holds neither text nor lists of text, so it gives no captions"));
+    }
+  }
+  if (!needed) return std::nullopt;
+  const auto add_name = [](std::string* out, const ParquetFile::Column& column) { *out += column.name; };
+  return BadInput(file.url(), " has no column of text named ", absl::StrJoin(names, " or "),
+                  ". Set data.captions.column to one of ", absl::StrJoin(file.columns(), ", ", add_name), ".");
+}
+
+std::string CaptionInCell(const std::vector<std::string>& items, const ParquetFile::Column& column,
+                          std::string_view place, const DataContext& context) {
+  const auto add_as_one_line = [](std::string* out, const std::string& item) {
+    *out += absl::StrJoin(SplitLines(item), " ");
+  };
+  DecodedText decoded = DecodeText(absl::StrJoin(items, column.name == "tags" ? ", " : "\n", add_as_one_line), "UTF-8");
   if (decoded.errors > 0) {
     context.skipped.NoteUndecodable(absl::StrCat(
         place,

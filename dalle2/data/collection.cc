@@ -4,6 +4,9 @@
 #include "dalle2/base/status.h"
 #include "dalle2/data/file_names.h"
 #include "dalle2/data/folder/folder_layout.h"
+#include "dalle2/data/folder/metadata_table.h"
+#include "dalle2/data/parquet/parquet_layout.h"
+#include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/rows/row_layout.h"
 #include "dalle2/data/tar/tar_layout.h"
 #include "dalle2/text/encoding.h"
@@ -11,34 +14,61 @@
 namespace dalle2 {
 namespace {
 
-enum class Kind { kTars, kRows, kPictures };
+enum class Kind { kTars, kParquet, kRows, kPictures };
 
-absl::StatusOr<Kind> Recognize(const Url& url, const Storage& storage) {
-  const bool pattern = url.text().find_first_of("{*") != std::string::npos || absl::StrContains(url.text(), "::");
-  const bool s3_folder =
-      url.scheme() == Url::Scheme::kS3 && !pattern && !IsTarName(url.name()) && !url.name().ends_with(".txt");
-  if (url.is_local() ? !IsFolder(url.text()) : !s3_folder) return Kind::kTars;
+// What the top of a folder holds.
+struct Contents {
   bool tars = false;
   bool arrays = false;
-  bool pictures = false;
+  bool pictures = false;  // Or folders that may hold some.
+  bool data_folder = false;
+  std::string parquet;  // One that is no metadata table.
+};
+
+absl::StatusOr<Contents> LookInto(const Url& folder, const Storage& storage) {
+  Contents found;
   const auto visit = [&](std::string_view name, bool is_folder) {
-    tars = !is_folder && IsTarName(name);
-    arrays = arrays || (is_folder ? name == "img_emb" : name.ends_with(".npy"));
-    pictures = pictures || (is_folder ? name != "img_emb" && name != "text_emb" && name != "metadata" &&
-                                            name != "stats" && !name.starts_with('.')
-                                      : IsPictureExtension(name.substr(name.rfind('.') + 1)));
-    return !tars;
-  };
-  if (url.is_local()) {
-    RETURN_IF_ERROR(VisitFolder(url.text(), visit));
-  } else {
-    ASSIGN_OR_RETURN(const std::vector<FolderEntry> entries, storage.List(url));
-    for (const FolderEntry& entry : entries) {
-      if (!visit(entry.name, entry.is_folder)) break;
+    if (is_folder) {
+      const bool is_of_rows = name == "img_emb" || name == "text_emb" || name == "metadata" || name == "stats";
+      found.arrays = found.arrays || name == "img_emb";
+      found.pictures = found.pictures || (!is_of_rows && !name.starts_with('.'));
+      found.data_folder = found.data_folder || name == "data";
+      return true;
     }
+    found.tars = IsTarName(name);
+    found.arrays = found.arrays || name.ends_with(".npy") || name == kEmbedRecordName;
+    found.pictures = found.pictures || IsImageName(name);
+    if (IsParquetName(name) && !IsMetadataName(name) && (found.parquet.empty() || name < found.parquet))
+      found.parquet = name;
+    return !found.tars;
+  };
+  if (folder.is_local()) {
+    RETURN_IF_ERROR(VisitFolder(folder.text(), visit));
+    return found;
   }
-  if (tars) return Kind::kTars;
-  return arrays && !pictures ? Kind::kRows : Kind::kPictures;
+  ASSIGN_OR_RETURN(const std::vector<FolderEntry> entries, storage.List(folder));
+  for (const FolderEntry& entry : entries) {
+    if (!visit(entry.name, entry.is_folder)) break;
+  }
+  return found;
+}
+
+absl::StatusOr<Kind> Recognize(const Url& url, const DataContext& context) {
+  const bool pattern = url.text().find_first_of("{*") != std::string::npos || absl::StrContains(url.text(), "::");
+  const bool names_file = IsTarName(url.name()) || IsParquetName(url.name()) || url.name().ends_with(".txt");
+  const bool is_folder = url.is_local() ? IsFolder(url.text()) : url.can_list() && !pattern && !names_file;
+  if (!is_folder) return IsParquetName(url.name()) ? Kind::kParquet : Kind::kTars;
+  ASSIGN_OR_RETURN(const Contents top, LookInto(url, context.storage));
+  if (top.tars) return Kind::kTars;
+  if (top.arrays && !top.pictures) return Kind::kRows;
+  // A repository of `datasets` has its Parquet files in data/.
+  const bool looks_below = top.parquet.empty() && top.data_folder;
+  const Url folder = looks_below ? url / "data" : url;
+  ASSIGN_OR_RETURN(const Contents contents, looks_below ? LookInto(folder, context.storage) : top);
+  if (contents.parquet.empty() || context.config.order_version() == 1) return Kind::kPictures;
+  // With no images beside them, the Parquet files are meant, and their reader says what is wrong with them.
+  ASSIGN_OR_RETURN(const bool is_meant, contents.pictures ? HoldsImages(folder / contents.parquet, context) : true);
+  return is_meant ? Kind::kParquet : Kind::kPictures;
 }
 
 absl::StatusOr<std::unique_ptr<Layout>> OpenLayout(const DataConfig::Source& source, const SampleSpec& spec,
@@ -49,13 +79,14 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenLayout(const DataConfig::Source& sou
   RETURN_IF_ERROR(At("data.url", url.status()));
   // Looking into a folder of millions takes seconds, and its index says what it is.
   std::optional<FolderIndex> index = FolderIndex::Find(*url, context);
-  const absl::StatusOr<Kind> kind = index ? Kind::kPictures : Recognize(*url, context.storage);
+  const absl::StatusOr<Kind> kind = index ? Kind::kPictures : Recognize(*url, context);
   RETURN_IF_ERROR(At("data.url", kind.status()));
   if (*kind == Kind::kRows) return OpenRowLayout(source, spec, context);
   if (context.config.has_max_rows())
     return BadInput("data.max_rows is for a folder of embeddings, and ", *url,
                     " is none. Clear it with data.max_rows=");
   if (*kind == Kind::kTars) return OpenTarLayout(source, spec, context);
+  if (*kind == Kind::kParquet) return OpenParquetLayout(source, spec, context);
   if (!index) {
     ASSIGN_OR_RETURN(index, FolderIndex::Open(*url, context));
   }
@@ -94,6 +125,15 @@ std::vector<DataConfig::Source> SourcesOf(const DataConfig& config) {
   return {source};
 }
 
+void ForgetStoredEmbeddings(DataConfig& config) {
+  config.clear_image_embeddings_url();
+  config.clear_text_embeddings_url();
+  for (DataConfig::Source& source : *config.mutable_sources()) {
+    source.clear_image_embeddings_url();
+    source.clear_text_embeddings_url();
+  }
+}
+
 absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
   const DataConfig::Splits& splits = config.splits();
   if (const double sum = splits.train() + splits.val() + splits.test(); std::abs(sum - 1) > 1e-6) {
@@ -115,9 +155,10 @@ absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
   return CheckSources(config, spec);
 }
 
-absl::StatusOr<Collection> Collection::Open(const DataConfig& config, const SampleSpec& spec) {
+absl::StatusOr<Collection> Collection::Open(const DataConfig& config, const SampleSpec& spec,
+                                            std::shared_ptr<Catalog> catalog) {
   RETURN_IF_ERROR(CheckDataConfig(config, spec));
-  Collection collection = {.context = std::make_unique<DataContext>(config)};
+  Collection collection = {.context = std::make_unique<DataContext>(config, std::move(catalog))};
   for (const DataConfig::Source& source : SourcesOf(config)) {
     absl::StatusOr<std::unique_ptr<Layout>> layout = OpenLayout(source, spec, *collection.context);
     if (!layout.ok())
@@ -131,6 +172,7 @@ absl::StatusOr<Collection> Collection::Open(const DataConfig& config, const Samp
 }
 
 absl::Status Collection::Check() const {
+  for (const std::string& text : context->unread) context->skipped.Remark(kUnreadFiles, text);
   for (const std::unique_ptr<Layout>& layout : layouts) RETURN_IF_ERROR(layout->Check());
   return absl::OkStatus();
 }

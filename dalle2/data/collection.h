@@ -12,11 +12,16 @@ namespace dalle2 {
 // data.url and its companions, or data.sources.
 std::vector<DataConfig::Source> SourcesOf(const DataConfig& config);
 
+// Clears the URLs of embeddings in all sources.
+void ForgetStoredEmbeddings(DataConfig& config);
+
 // The rules of DataConfig that need no data.
 absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec);
 
 struct Collection {
-  static absl::StatusOr<Collection> Open(const DataConfig& config, const SampleSpec& spec);
+  // Servers are not asked what `catalog` already knows.
+  static absl::StatusOr<Collection> Open(const DataConfig& config, const SampleSpec& spec,
+                                         std::shared_ptr<Catalog> catalog = std::make_shared<Catalog>());
 
   absl::Status Check() const;
 

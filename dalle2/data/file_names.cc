@@ -26,7 +26,7 @@ std::string Escaped(std::string_view pattern) {
 
 absl::StatusOr<int64_t> LargestExisting(const Url& url, const std::string& before, const std::string& after,
                                         const Storage& storage) {
-  if (!url.is_local() && url.scheme() != Url::Scheme::kS3) {
+  if (!url.can_list()) {
     return BadInput(url,
                     " cannot be listed, so its range needs an end, as in {00000..00099}. In JSON that is end_shard.");
   }
@@ -53,11 +53,28 @@ size_t FirstBrace(const Url& url) {
   return open;
 }
 
+// The brace that closes the one at `open`. `choices` gets what is between its commas, but for those of inner braces.
+size_t ClosingBrace(std::string_view text, size_t open, std::vector<std::string>& choices) {
+  choices = {""};
+  int depth = 0;
+  for (size_t at = open + 1; open < text.size() && at < text.size(); ++at) {
+    if (text[at] == '}' && depth == 0) return at;
+    if (text[at] == '{') ++depth;
+    if (text[at] == '}') --depth;
+    if (text[at] == ',' && depth == 0) {
+      choices.emplace_back();
+    } else {
+      choices.back() += text[at];
+    }
+  }
+  return std::string_view::npos;
+}
+
 }  // namespace
 
 std::string NumberedName::With(int64_t other) const { return absl::StrFormat("%s%0*d%s", before, width, other, after); }
 
-std::optional<NumberedName> SplitNumber(std::string_view name) {
+std::optional<NumberedName> SplitLastNumber(std::string_view name) {
   const size_t extension = std::min({name.rfind(".tar"), name.rfind(".tgz"), name.rfind(".npy")});
   const size_t last = name.find_last_of(kDigits, extension);
   if (last == std::string_view::npos) return std::nullopt;
@@ -68,6 +85,30 @@ std::optional<NumberedName> SplitNumber(std::string_view name) {
   return parts;
 }
 
+std::optional<NumberedName> SplitNumber(std::string_view name) {
+  const size_t of = name.rfind("-of-");
+  if (of == std::string_view::npos || of == 0 || !absl::ascii_isdigit(name[of - 1])) return SplitLastNumber(name);
+  std::optional<NumberedName> parts = SplitLastNumber(name.substr(0, of));
+  const std::string_view total = name.substr(of + 4);
+  if (!parts || !absl::SimpleAtoi(total.substr(0, total.find_first_not_of(kDigits)), &parts->total))
+    return SplitLastNumber(name);
+  parts->after = name.substr(of);
+  return parts;
+}
+
+bool IsParquetName(std::string_view name) {
+  return !name.starts_with('.') && absl::EndsWithIgnoreCase(name, ".parquet");
+}
+
+bool IsImageName(std::string_view name) {
+  return !name.starts_with('.') && absl::StrContains(name, '.') && IsPictureExtension(name.substr(name.rfind('.') + 1));
+}
+
+bool IsTiffOrGif(std::string_view extension) {
+  return std::ranges::any_of(std::array{"tif", "tiff", "gif"},
+                             [&](const char* known) { return absl::EqualsIgnoreCase(extension, known); });
+}
+
 bool IsTarName(std::string_view name) {
   return !name.starts_with('.') &&
          std::ranges::any_of(std::array{".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2"},
@@ -75,20 +116,31 @@ bool IsTarName(std::string_view name) {
 }
 
 bool IsPictureExtension(std::string_view extension) {
-  return std::ranges::any_of(std::array{"jpg", "jpeg", "png", "webp", "bmp", "jfif", "jpe"},
+  return IsTiffOrGif(extension) ||
+         std::ranges::any_of(std::array{"jpg", "jpeg", "png", "webp", "bmp", "jfif", "jpe"},
                              [&](const char* known) { return absl::EqualsIgnoreCase(extension, known); });
 }
 
 absl::StatusOr<std::vector<Url>> ExpandBraces(const Url& pattern, const Storage& storage) {
   const std::string& text = pattern.text();
   const size_t open = FirstBrace(pattern);
-  const size_t close = text.find('}', open);
+  std::vector<std::string> choices;
+  const size_t close = ClosingBrace(text, open, choices);
   if (close == std::string::npos) return std::vector{pattern};
   const std::string before = text.substr(0, open);
   const std::string inside = text.substr(open + 1, close - open - 1);
   const std::string after = text.substr(close + 1);
 
-  std::vector<std::string> choices = absl::StrSplit(inside, ',');
+  if (choices.size() > 1 && absl::StrContains(inside, '{')) {
+    std::vector<Url> expanded;
+    for (const std::string& choice : choices) {
+      ASSIGN_OR_RETURN(const std::vector<Url> some,
+                       ExpandBraces(pattern.WithText(absl::StrCat(before, choice, after)), storage));
+      expanded.insert(expanded.end(), some.begin(), some.end());
+      if (std::ssize(expanded) > kMostShards) return BadInput("it names over ten million shards.");
+    }
+    return expanded;
+  }
   if (choices.size() == 1) {
     const std::vector<std::string> ends = absl::StrSplit(inside, "..");
     int64_t first = 0;
@@ -140,7 +192,9 @@ absl::StatusOr<std::map<int64_t, Url>> NumberedFiles(const Url& folder, std::str
   std::map<std::string, std::map<int64_t, Url>, std::less<>> series;
   for (const FolderEntry& entry : entries) {
     const std::optional<NumberedName> parts = SplitNumber(entry.name);
-    if (!parts || parts->after != extension || entry.name.starts_with('.')) continue;
+    if (!parts || (parts->total == 0 ? parts->after != extension : !parts->after.ends_with(extension)) ||
+        entry.name.starts_with('.'))
+      continue;
     if (const auto [other, added] = series[parts->before].emplace(parts->number, folder / entry.name); !added) {
       return BadInput(other->second, " and ", entry.name, " have the same number. Remove one.");
     }
@@ -150,6 +204,14 @@ absl::StatusOr<std::map<int64_t, Url>> NumberedFiles(const Url& folder, std::str
   if (series.size() == 1) return series.begin()->second;
   return BadInput(folder, " holds both ", series.begin()->first, "N", extension, " and ", series.rbegin()->first, "N",
                   extension, ". Keep one series in the folder.");
+}
+
+absl::StatusOr<std::map<int64_t, Url>> NumberedFilesIfAny(const Url& folder, std::string_view extension,
+                                                          std::string_view usual_prefix, const Storage& storage) {
+  const absl::Status listed = storage.List(folder).status();
+  if (absl::IsInvalidArgument(listed)) return std::map<int64_t, Url>();
+  RETURN_IF_ERROR(listed);
+  return NumberedFiles(folder, extension, usual_prefix, /*only_usual=*/false, storage);
 }
 
 }  // namespace dalle2

@@ -2,17 +2,18 @@
 
 #include <cmath>
 
-#include "dalle2/base/hash.h"
+#include "absl/strings/ascii.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
 namespace {
 
-StorageOptions OptionsOf(const DataConfig::Remote& remote) {
-  return {.request = {.timeout_s = remote.timeout_s()},
+StorageOptions OptionsOf(const DataConfig::Remote& remote, std::shared_ptr<Catalog> catalog) {
+  return {.request = {.timeout_s = remote.timeout_s(), .interruptible = true},
           .retries = remote.retries(),
           .cache_folder = remote.cache_dir(),
-          .cache_bytes = std::llround(remote.cache_gib() * (1 << 30))};
+          .cache_bytes = std::llround(remote.cache_gib() * (1 << 30)),
+          .catalog = std::move(catalog)};
 }
 
 bool IsSound(const std::vector<float>& values) {
@@ -43,7 +44,16 @@ absl::Status ReadPlan::ComputeText() {
       "condition_on_text_encodings is false.");
 }
 
-DataContext::DataContext(DataConfig data) : config(std::move(data)), storage(OptionsOf(config.remote())) {}
+DataContext::DataContext(DataConfig data, std::shared_ptr<Catalog> catalog)
+    : config(std::move(data)), storage(OptionsOf(config.remote(), std::move(catalog))) {}
+
+std::optional<NumberedName> DataContext::NumberIn(std::string_view name) const {
+  return config.order_version() == 1 ? SplitLastNumber(name) : SplitNumber(name);
+}
+
+bool DataContext::ReadsAsImage(std::string_view extension) const {
+  return IsPictureExtension(extension) && (config.order_version() > 1 || !IsTiffOrGif(extension));
+}
 
 std::nullopt_t DataContext::Skip(const Record& record, std::string_view kind, std::string_view why) const {
   skipped.Note(kind, absl::StrCat(record.name, ": ", why));
@@ -61,15 +71,9 @@ std::optional<Record> DataContext::IfUsable(Record record, const ReadPlan& plan)
     if (values->empty() || IsSound(*values)) continue;
     return Skip(record, "zero or non-finite embeddings", absl::StrCat("its ", what, " is all zeros, or not finite"));
   }
+  if (record.caption ? absl::StripAsciiWhitespace(*record.caption).empty() : plan.always_tokens)
+    skipped.Remark("empty captions", absl::StrCat(record.name, " has an empty caption, and is used with no text"));
   return record;
-}
-
-double SplitPlace(uint64_t hash) { return UnitInterval(Hash(hash, "split")); }
-
-std::pair<double, double> SplitRange(Split split, const DataConfig::Splits& splits) {
-  if (split == Split::kVal) return {0, splits.val()};
-  if (split == Split::kTest) return {splits.val(), splits.val() + splits.test()};
-  return {split == Split::kTrain ? splits.val() + splits.test() : 0, 1};
 }
 
 }  // namespace dalle2

@@ -1,11 +1,12 @@
 // One way in which data is stored. Each offers shards: runs of samples that are read from start to end, and that
-// lanes share out. A shard is a tar, a part of a folder's images, or a range of rows.
+// lanes share out. A shard is a tar, a Parquet row group, a part of a folder's images, or a range of rows.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,8 +14,10 @@
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/config/config.pb.h"
+#include "dalle2/data/file_names.h"
 #include "dalle2/data/skip_log.h"
 #include "dalle2/data/split.h"
+#include "dalle2/data/splits.h"
 #include "dalle2/io/transport/storage.h"
 #include "dalle2/text/tokenizer.h"
 
@@ -82,7 +85,15 @@ struct Record {
 
 // What the layouts of one data set share. It must outlive them.
 struct DataContext {
-  explicit DataContext(DataConfig data);
+  DataContext(DataConfig data, std::shared_ptr<Catalog> catalog);
+
+  // The number in a shard's name, as this data.order_version reads it.
+  std::optional<NumberedName> NumberIn(std::string_view name) const;
+  // Whether this data.order_version takes a file with that extension for an image.
+  bool ReadsAsImage(std::string_view extension) const;
+
+  // Notes something beside the data that is not read. Collection::Check reports it, so that only one rank does.
+  void NoteUnread(std::string text) const { unread.push_back(std::move(text)); }
 
   // Notes why `record` is skipped.
   std::nullopt_t Skip(const Record& record, std::string_view kind, std::string_view why) const;
@@ -92,17 +103,20 @@ struct DataContext {
   const DataConfig config;
   const Storage storage;
   mutable SkipLog skipped;
+  mutable std::vector<std::string> unread;
 };
 
 struct Shard {
-  std::string name;  // For messages.
-  uint64_t id = 0;   // The same wherever the data set is moved.
-
+  std::string name;       // For messages.
+  uint64_t id = 0;        // The same wherever the data set is moved.
+  uint64_t split_id = 0;  // What FileSplits takes. A file that is listed twice has two ids, and one split_id.
   Split split = Split::kAll;
   // Its place, as its layout counts.
   int64_t file = 0;
   int64_t begin = 0;
   int64_t end = 0;
+  int64_t samples = 0;                // Of the split, if the layout can seek or they have been counted.
+  std::optional<double> first_place;  // Of a part of a folder.
 };
 
 class ShardReader {
@@ -130,14 +144,21 @@ class Layout {
   virtual std::vector<Shard> Shards(Split split) const = 0;
   // The samples of a split, if that is known without reading them. Some may turn out to be unusable.
   virtual std::optional<int64_t> Size(Split /*split*/) const { return std::nullopt; }
-  // Starts at `position`. With an `order`, a layout that can seek deals its samples out to the shards in that order.
+  // Such a layout can also start anywhere in a shard at little cost.
+  bool can_seek() const { return Size(Split::kAll).has_value(); }
+  // Starts at `position`. With an `order`, a folder deals its samples out to the shards in that order.
   virtual absl::StatusOr<std::unique_ptr<ShardReader>> Open(const Shard& shard, int64_t position,
                                                             std::optional<uint64_t> order) const = 0;
-};
 
-// From a hash of what names a sample or a shard. The seed has no part in it, so all runs hold out the same samples.
-double SplitPlace(uint64_t hash);
-// The places of a split, as [begin, end).
-std::pair<double, double> SplitRange(Split split, const DataConfig::Splits& splits);
+  // All of the data, in the parts that identity.h compares and that `embed` writes a file for. Each can be opened as a
+  // shard. A folder has no parts of its own: it is cut at these places, or else evenly.
+  virtual std::vector<Shard> Parts(std::span<const double> cuts) const = 0;
+  // What can be known of a part without reading it. With `only_names`, a folder looks at none of its files.
+  virtual absl::StatusOr<DataPart> Stamp(const Shard& part, bool only_names) const = 0;
+  // It may have to read the part. 0 if that would take too many requests.
+  virtual absl::StatusOr<uint64_t> Digest(const Shard& part) const = 0;
+  // For a part whose stamp has no size. It reads up to `most` bytes, and gives `most` if it cannot tell.
+  virtual absl::StatusOr<int64_t> MeasureBytes(const Shard& /*part*/, int64_t most) const { return most; }
+};
 
 }  // namespace dalle2

@@ -92,6 +92,12 @@ Image Draw(const Kind& kind, uint64_t seed) {
   return image;
 }
 
+// A file that is there already is from a start that was killed, or is the user's own.
+absl::Status WriteOwnFile(const Path& path, std::string_view contents) {
+  if (!Exists(path) || ReadFile(path).value_or("") == contents) return WriteFileAtomically(path, contents);
+  return BadInput("builtin:shapes would write over ", path.string(), ". Give another --output_dir.");
+}
+
 }  // namespace
 
 absl::Status WriteShapes(const Path& folder, bool with_embeddings) {
@@ -104,12 +110,11 @@ absl::Status WriteShapes(const Path& folder, bool with_embeddings) {
       members.emplace_back(key + ".jpg", EncodeJpeg(Draw(Kind(row), Hash(shard, row)), 95));
       members.emplace_back(key + ".txt", Kind(row).Caption());
     }
-    RETURN_IF_ERROR(WriteFileAtomically(folder / absl::StrFormat("%05d.tar", shard), EncodeTar(members)));
+    RETURN_IF_ERROR(WriteOwnFile(folder / absl::StrFormat("%05d.tar", shard), EncodeTar(members)));
     if (!with_embeddings) continue;
-    RETURN_IF_ERROR(
-        WriteFileAtomically(folder / absl::StrFormat("img_emb_%05d.npy", shard), EncodeEmbeddings(kShardRows)));
+    RETURN_IF_ERROR(WriteOwnFile(folder / absl::StrFormat("img_emb_%05d.npy", shard), EncodeEmbeddings(kShardRows)));
   }
-  if (with_embeddings) RETURN_IF_ERROR(WriteFileAtomically(folder / "kinds.npy", EncodeEmbeddings(kKinds)));
+  if (with_embeddings) RETURN_IF_ERROR(WriteOwnFile(folder / "kinds.npy", EncodeEmbeddings(kKinds)));
   std::string captions;
   for (int64_t index = 0; index < kKinds; ++index) absl::StrAppend(&captions, Kind(index).Caption(), "\n");
   return WriteFileAtomically(folder / "kinds.txt", captions);

@@ -60,6 +60,21 @@ void SkipLog::NoteUndecodable(std::string_view fault) {
                << ".";
 }
 
+void SkipLog::Remark(std::string_view kind, std::string_view text) {
+  const absl::MutexLock lock(mutex_);
+  Tally& tally = remarks_[std::string(kind)];
+  if (!AddIfNew(kind, text, tally)) return;
+  if (tally.count > kWarnings && !std::has_single_bit(static_cast<uint64_t>(tally.count))) return;
+  LOG(WARNING) << Printable(text) << "."
+               << (tally.count > kWarnings ? absl::StrCat(" So far there are ", WithCommas(tally.count), " ", kind, ".")
+                                           : "");
+}
+
+std::map<std::string, SkipLog::Tally> SkipLog::Remarks() const {
+  const absl::MutexLock lock(mutex_);
+  return remarks_;
+}
+
 void SkipLog::CountRead() {
   ++read_;
   ++count_of_this_thread.read;

@@ -13,6 +13,8 @@
 
 namespace dalle2 {
 
+inline constexpr std::string_view kUnreadFiles = "notes on what is not read";
+
 struct SkipCount {
   int64_t read = 0;  // Samples, whether they were then used or skipped.
   int64_t skipped = 0;
@@ -33,6 +35,7 @@ class SkipCounter {
   ~SkipCounter() = default;
 
   SkipCount count() const;
+  void Exclude(const SkipCount& count) { start_.Add(count); }
 
  private:
   SkipCount start_;
@@ -52,6 +55,9 @@ class SkipLog {
   // Notes captions with bytes that do not decode. Their samples are used all the same.
   void NoteUndecodable(std::string_view fault);
 
+  // Notes anything else that the user should know and that skips no sample. `kind` is a plural too.
+  void Remark(std::string_view kind, std::string_view text);
+
   // Counts a sample that was read, whether it is then used or skipped.
   void CountRead();
   SkipCount total() const { return {read_, skipped_}; }
@@ -60,6 +66,7 @@ class SkipLog {
 
   Tally Undecodable() const;
   std::map<std::string, Tally> Tallies() const;
+  std::map<std::string, Tally> Remarks() const;
   // "unreadable pictures: 3 (first: ...); ...", or "".
   std::string Summary() const;
 
@@ -71,6 +78,7 @@ class SkipLog {
   std::atomic<int64_t> skipped_ = 0;
   mutable absl::Mutex mutex_;
   std::map<std::string, Tally> tallies_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, Tally> remarks_ ABSL_GUARDED_BY(mutex_);
   Tally undecodable_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_set<uint64_t> seen_ ABSL_GUARDED_BY(mutex_);
 };

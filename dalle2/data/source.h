@@ -3,12 +3,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/config/checkpoint.pb.h"
+#include "dalle2/data/skip_log.h"
 #include "dalle2/data/split.h"
 
 namespace dalle2 {
@@ -18,6 +20,8 @@ struct Batch {
   TensorMap tensors;
   // The position after this batch, of the lanes that this rank reads. The ranks' lanes together are the whole cursor.
   DataCursor cursor;
+  // What was read and skipped for this share. The sum over the ranks does not depend on their number.
+  SkipCount skips;
 };
 
 // An endless sequence of full batches.
@@ -38,6 +42,12 @@ struct Reading {
   bool training = true;
   // If not 0, the first `exactly` samples are all different, at the price that every rank reads all their bytes.
   int64_t exactly = 0;
+  // If not 0, only the batches that hold this many samples will be taken, and little more than those is read.
+  int64_t samples = 0;
+  // Next() asks this while it waits, and gives absl::CancelledError if it says so.
+  std::function<bool(double seconds_waited)> give_up;
+  // The contents of the data have changed since the cursor was saved, so a lane may find less than it had.
+  bool amended = false;
   // Where to start: the batches consumed so far, and the cursor after the last of them.
   int64_t batches_done = 0;
   DataCursor cursor;
@@ -55,12 +65,22 @@ class Dataset {
   // Looks for every fault that can be found without reading all of the data. One rank's call is enough.
   virtual absl::Status Check() const = 0;
 
+  // Compares the data with what it was when a checkpoint was saved, and describes each change. It then leaves the
+  // present identity in `identity`, which is empty for a new run. It may read small data through, so one rank calls it.
+  virtual absl::StatusOr<std::vector<std::string>> Identify(DataIdentity& identity) const = 0;
+  // All ranks pass that on before they count or open the data. Without it, tars are taken to be uncounted.
+  virtual void UseIdentity(const DataIdentity& identity) = 0;
+  // What the user should know about the order of training samples on this many ranks.
+  virtual std::vector<std::string> DescribeOrder(int64_t global_batch, int ranks) const = 0;
+
   // The usable samples of a split, or `limit` if there are more. A large data set's count is an estimate.
   virtual absl::StatusOr<Count> CountSamples(Split split, int64_t limit) const = 0;
 
   // The source must not outlive the data set.
   virtual absl::StatusOr<std::unique_ptr<Source>> Open(const Reading& reading) const = 0;
 
+  // An error if these are more skipped samples than data.max_skipped_share allows.
+  virtual absl::Status CheckSkipped(const SkipCount& count) const = 0;
   // What this process has skipped so far and why, or "".
   virtual std::string SkippedSummary() const = 0;
 };

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
+
 namespace dalle2 {
 
-enum class Split { kTrain, kVal, kTest, kAll };
+enum class Split : uint8_t { kTrain, kVal, kTest, kAll };
 
 }  // namespace dalle2

@@ -18,7 +18,7 @@
 namespace dalle2 {
 namespace {
 
-constexpr uint64_t kFormat = Hash(2, "dalle2 folder index");
+constexpr uint64_t kFormat = Hash(3, "dalle2 folder index");
 
 struct Header {
   uint64_t format;
@@ -28,6 +28,7 @@ struct Header {
   uint64_t watched;
   uint64_t unmatched;
   uint64_t undecodable;
+  uint64_t unread;
   uint64_t text;
 };
 
@@ -47,7 +48,7 @@ Path IndexPath(const Url& root, const DataConfig& config) {
   Path folder = config.index_dir();
   if (folder.empty()) folder = Path(CacheHome(environment)) / "dalle2/indexes";
   std::error_code error;
-  uint64_t key = Hash(0, std::filesystem::canonical(root.text(), error).string());
+  uint64_t key = Hash(config.order_version(), std::filesystem::canonical(root.text(), error).string());
   for (const std::string& setting :
        {config.captions().column(), config.captions().extension(), config.captions().encoding()})
     key = Hash(key, setting);
@@ -63,24 +64,32 @@ FolderIndex::FolderIndex(FolderScan scan) {
   watched_ = owned->watched;
   unmatched_ = owned->unmatched;
   undecodable_ = owned->undecodable;
+  unread_ = owned->unread;
   text_ = owned->text;
   for (const FolderScan::Picture& picture : pictures_)
     fingerprint_ = Hash(fingerprint_, std::bit_cast<uint64_t>(picture.place));
 }
 
 absl::Status FolderIndex::Write(const Path& path) const {
-  Header header = {
-      kFormat,     0, fingerprint_, pictures_.size(), watched_.size(), unmatched_.size(), undecodable_.size(),
-      text_.size()};
+  Header header = {kFormat,
+                   0,
+                   fingerprint_,
+                   pictures_.size(),
+                   watched_.size(),
+                   unmatched_.size(),
+                   undecodable_.size(),
+                   unread_.size(),
+                   text_.size()};
   const std::array parts = {BytesOf(std::span<const Header>(&header, 1)),
                             BytesOf(pictures_),
                             BytesOf(watched_),
                             BytesOf(unmatched_),
                             BytesOf(undecodable_),
+                            BytesOf(unread_),
                             BytesOf(text_)};
   uint32_t checksum = 0;
   for (const std::string_view part :
-       {parts[0].substr(offsetof(Header, fingerprint)), parts[1], parts[2], parts[3], parts[4], parts[5]}) {
+       {parts[0].substr(offsetof(Header, fingerprint)), parts[1], parts[2], parts[3], parts[4], parts[5], parts[6]}) {
     checksum = crc32c::Extend(checksum, reinterpret_cast<const uint8_t*>(part.data()), part.size());
   }
   header.checksum = checksum;
@@ -108,6 +117,7 @@ std::optional<FolderIndex> FolderIndex::Map(const Path& path) {
   TakeSpan(at, header.watched, index.watched_);
   TakeSpan(at, header.unmatched, index.unmatched_);
   TakeSpan(at, header.undecodable, index.undecodable_);
+  TakeSpan(at, header.unread, index.unread_);
   TakeSpan(at, header.text, index.text_);
   return index;
 }
@@ -133,6 +143,9 @@ absl::StatusOr<FolderIndex> FolderIndex::Open(const Url& root, const DataContext
   // Later commands read the index and not the tables, and must give the same warnings.
   const std::vector<std::string> faults = context.skipped.Undecodable().first;
   for (size_t i = earlier_faults; i < faults.size(); ++i) scan.undecodable.push_back(scan.Add(faults[i]));
+  for (const auto& [kind, tally] : context.skipped.Remarks()) {
+    for (const std::string& remark : tally.first) scan.unread.push_back(scan.Add(remark));
+  }
   FolderIndex index(std::move(scan));
   if (!root.is_local() || index.pictures_.empty()) return index;
   if (const absl::Status written = lock.ok() ? index.Write(path) : lock.status(); !written.ok()) {

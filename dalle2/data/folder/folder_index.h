@@ -23,6 +23,7 @@ class FolderIndex {
   std::span<const FolderScan::Picture> pictures() const { return pictures_; }
   std::span<const uint64_t> unmatched() const { return unmatched_; }
   std::span<const uint64_t> undecodable() const { return undecodable_; }
+  std::span<const uint64_t> unread() const { return unread_; }
   std::string_view Text(uint64_t offset) const { return text_.data() + offset; }
   // From the root.
   std::string PathOf(uint32_t folder, uint64_t name) const {
@@ -42,6 +43,7 @@ class FolderIndex {
   std::span<const FolderScan::Watched> watched_;
   std::span<const uint64_t> unmatched_;
   std::span<const uint64_t> undecodable_;
+  std::span<const uint64_t> unread_;
   std::span<const char> text_;
   uint64_t fingerprint_ = 0;
 };

@@ -1,5 +1,7 @@
 #include "dalle2/data/folder/folder_layout.h"
 
+#include <unistd.h>
+
 #include <bit>
 #include <span>
 
@@ -9,9 +11,9 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/captions.h"
+#include "dalle2/data/identity.h"
 #include "dalle2/data/rows/keyed_rows.h"
 #include "dalle2/data/shuffle.h"
-#include "dalle2/io/formats/json.h"
 #include "dalle2/io/image/image.h"
 
 namespace dalle2 {
@@ -21,9 +23,10 @@ using Picture = FolderScan::Picture;
 
 class FolderLayout : public Layout {
  public:
-  FolderLayout(Url root, FolderIndex index, std::shared_ptr<const KeyedRows> embeddings, const ReadPlan& plan,
-               const DataContext& context)
+  FolderLayout(Url root, std::string location, FolderIndex index, std::shared_ptr<const KeyedRows> embeddings,
+               const ReadPlan& plan, const DataContext& context)
       : root_(std::move(root)),
+        location_(std::move(location)),
         index_(std::move(index)),
         embeddings_(std::move(embeddings)),
         plan_(plan),
@@ -35,13 +38,15 @@ class FolderLayout : public Layout {
   const ReadPlan& read_plan() const override { return plan_; }
 
   std::vector<FrozenModel> Frozen() const override {
-    return embeddings_ == nullptr ? Layout::Frozen() : embeddings_->frozen();
+    return embeddings_ == nullptr ? Layout::Frozen() : MakersOf({embeddings_->stored()});
   }
 
   absl::Status Check() const override {
     for (const uint64_t row : index_.unmatched())
       context_.skipped.Note("rows with no picture", absl::StrCat(index_.Text(row), ": there is no such picture"));
     for (const uint64_t warning : index_.undecodable()) context_.skipped.NoteUndecodable(index_.Text(warning));
+    for (const uint64_t text : index_.unread()) context_.skipped.Remark(kUnreadFiles, index_.Text(text));
+    if (embeddings_ != nullptr) RETURN_IF_ERROR(embeddings_->stored().CheckMadeOf(*this, location_, context_));
     const auto captioned = [](const Picture& picture) { return picture.caption != FolderScan::kNone; };
     if (!plan_.always_tokens || plan_.optional_captions || std::ranges::any_of(index_.pictures(), captioned))
       return absl::OkStatus();
@@ -60,6 +65,7 @@ class FolderLayout : public Layout {
                         .split = split,
                         .begin = size * i / count,
                         .end = size * (i + 1) / count});
+      shards.back().samples = shards.back().end - shards.back().begin;
     }
     return shards;
   }
@@ -71,7 +77,75 @@ class FolderLayout : public Layout {
     return std::make_unique<Reader>(*this, shard, position, order);
   }
 
+  std::vector<Shard> Parts(std::span<const double> cuts) const override {
+    const std::span<const Picture> pictures = index_.pictures();
+    std::vector<double> places(cuts.begin(), cuts.end());
+    if (places.empty()) {
+      for (const Shard& shard : Shards(Split::kAll))
+        places.push_back(shard.begin == 0 ? 0 : pictures[shard.begin].place);
+    }
+    const auto index_at = [&](double place) {
+      return std::ranges::lower_bound(pictures, place, {}, &Picture::place) - pictures.begin();
+    };
+    std::vector<Shard> parts;
+    for (size_t i = 0; i < places.size(); ++i) {
+      parts.push_back({.name = root_.Shown(),
+                       .id = Hash(i, "folder"),
+                       .begin = index_at(places[i]),
+                       .end = index_at(i + 1 < places.size() ? places[i + 1] : 1),
+                       .first_place = places[i]});
+    }
+    return parts;
+  }
+
+  absl::StatusOr<DataPart> Stamp(const Shard& part, bool only_names) const override {
+    DataPart stamp;
+    stamp.set_images(part.end - part.begin);
+    uint64_t sizes = 1;
+    for (const Picture& picture : index_.pictures().subspan(part.begin, part.end - part.begin)) {
+      stamp.set_names(Hash(stamp.names(), std::bit_cast<uint64_t>(picture.place)));
+      if (!only_names && picture.caption_folder == FolderScan::kInTable)
+        sizes = Hash(sizes, index_.Text(picture.caption));
+    }
+    if (only_names) return stamp;
+    const std::vector<Url> files = FilesOf(part);
+    ASSIGN_OR_RETURN(const auto infos, context_.storage.StatAll(files));
+    uint64_t times = 1;
+    uint64_t newest_time = 0;
+    for (size_t i = 0; i < files.size(); ++i) {
+      const FileInfo info = infos[i].value_or(FileInfo());
+      stamp.set_bytes(stamp.bytes() + info.bytes);
+      sizes = Hash(sizes, info.bytes);
+      times = Hash(times, info.stamp);
+      if (!root_.is_local() || info.stamp <= newest_time) continue;
+      newest_time = info.stamp;
+      stamp.set_newest(files[i].text());
+    }
+    stamp.set_sizes(sizes);
+    stamp.set_stamp(times);
+    return stamp;
+  }
+
+  absl::StatusOr<uint64_t> Digest(const Shard& part) const override {
+    if (!root_.is_local()) return 0;
+    // A file that cannot be opened is skipped when its turn comes.
+    std::vector<Url> files = FilesOf(part);
+    std::erase_if(files, [](const Url& file) { return access(file.text().c_str(), R_OK) != 0; });
+    return DigestOfFiles(files, context_.storage);
+  }
+
  private:
+  // The images of a part, and their caption files.
+  std::vector<Url> FilesOf(const Shard& part) const {
+    std::vector<Url> files;
+    for (const Picture& picture : index_.pictures().subspan(part.begin, part.end - part.begin)) {
+      files.push_back(root_ / index_.PathOf(picture.folder, picture.name));
+      if (picture.caption != FolderScan::kNone && picture.caption_folder != FolderScan::kInTable)
+        files.push_back(root_ / index_.PathOf(picture.caption_folder, picture.caption));
+    }
+    return files;
+  }
+
   class Reader : public ShardReader {
    public:
     Reader(const FolderLayout& layout, const Shard& shard, int64_t position, std::optional<uint64_t> order)
@@ -139,7 +213,7 @@ class FolderLayout : public Layout {
     ASSIGN_OR_RETURN(const std::string bytes, ReadSmall(url, kLongestCaption));
     record.caption = DecodeCaptions(bytes, url.Shown(), context_);
     if (absl::EndsWithIgnoreCase(url.text(), ".json"))
-      record.caption = CaptionIn(ParseShallowJson(*record.caption).value_or(nullptr), context_.config.captions());
+      record.caption = CaptionInJsonFile(*record.caption, record.name, context_);
     return absl::OkStatus();
   }
 
@@ -149,7 +223,8 @@ class FolderLayout : public Layout {
     record.name = (root_ / record.key).Shown();
     const absl::Status status = ReadFiles(picture, record);
     if (absl::IsOutOfRange(status)) return context_.Skip(record, "oversized files", status.message());
-    if (absl::IsInvalidArgument(status))
+    // A server that refuses a file may have lost our credentials, which says nothing about the file.
+    if (absl::IsInvalidArgument(status) && root_.is_local())
       return context_.Skip(record, "unreadable files", absl::StripSuffix(status.message(), "."));
     RETURN_IF_ERROR(status);
 ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_->Join(record));
@@ -158,6 +233,7 @@ ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_-
   }
 
   const Url root_;
+  const std::string location_;
   const FolderIndex index_;
   const std::shared_ptr<const KeyedRows> embeddings_;  // May be null.
   const ReadPlan plan_;
@@ -171,20 +247,16 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenFolderLayout(const DataConfig::Sourc
   ReadPlan plan = {wanted};
   ASSIGN_OR_RETURN(Url root, Url::Parse(source.url()));
   if (index.pictures().empty()) {
-    return BadInput("data.url: ", root,
-                    " holds no .tar shard, no embeddings and no JPEG, PNG, WebP or BMP file. For shards in folders "
-                    "below it, give a pattern such as DIR/*/*.tar.");
-  }
-  ASSIGN_OR_RETURN(auto embeddings, KeyedRows::Open(source.image_embeddings_url(), plan.image_embed_dim, context));
-  if ((embeddings == nullptr && !source.image_embeddings_url().empty()) || !source.text_embeddings_url().empty() ||
-      !source.metadata_url().empty()) {
+    const std::string others =
+        index.unread().empty() ? "" : absl::StrCat(" Its ", index.Text(index.unread().back()), ".");
     return BadInput(
-        "data.url is a folder of images. The only stored embeddings that go with it are those of `dalle2 embed "
-        "--layout=rows`, as data.image_embeddings_url. Clear the other URLs.");
+        "data.url: ", root,
+        " holds no .tar shard, no Parquet file of images, no embeddings and no JPEG, PNG, WebP, BMP, TIFF or GIF file.",
+        others);
   }
-  if (embeddings == nullptr) RETURN_IF_ERROR(plan.ComputeImageEmbeds());
-  RETURN_IF_ERROR(plan.ComputeText());
-  return std::make_unique<FolderLayout>(std::move(root), std::move(index), std::move(embeddings), plan, context);
+  ASSIGN_OR_RETURN(auto embeddings, OpenOnlyKeyedRows(source, "a folder of images", root, context, plan));
+  return std::make_unique<FolderLayout>(std::move(root), LocationOf(source), std::move(index), std::move(embeddings),
+                                        plan, context);
 }
 
 }  // namespace dalle2

@@ -13,6 +13,7 @@
 #include "dalle2/base/hash.h"
 #include "dalle2/base/parallel.h"
 #include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
 #include "dalle2/data/file_names.h"
 #include "dalle2/data/folder/metadata_table.h"
 #include "dalle2/text/encoding.h"
@@ -28,6 +29,13 @@ struct CaptionFile {
   uint32_t folder;
 };
 
+// Files that may be data, by their extension in lower case.
+struct UnreadFiles {
+  int64_t count = 0;
+  std::string example;
+};
+using UnreadByExtension = std::map<std::string, UnreadFiles>;
+
 // Names end in a zero byte.
 struct Listing {
   uint64_t stamp = 0;
@@ -35,7 +43,18 @@ struct Listing {
   std::string captions;
   std::vector<std::string> tables;
   std::vector<std::string> folders;
+  UnreadByExtension unread;
+  bool is_dump = false;    // `inspect --dump` wrote this folder.
+  bool is_output = false;  // A run or a recipe writes into this folder.
 };
+
+// What comes with images and is no data of its own.
+bool IsSideFile(std::string_view name, std::string_view extension) {
+  constexpr std::array kExtensions = {"",    "db", "ini", "json",      "log", "md",   "npy",
+                                      "out", "py", "sh",  "textproto", "xmp", "yaml", "yml"};
+  // img2dataset writes 00000.parquet beside the folder 00000.
+  return std::ranges::count(kExtensions, extension) > 0 || (extension == "parquet" && absl::ascii_isdigit(name[0]));
+}
 
 std::string_view Stem(std::string_view name) { return name.substr(0, name.rfind('.')); }
 
@@ -70,8 +89,16 @@ class Scanner {
     PairByName([](std::string_view folder) { return std::string(folder); }, false);
     PairByName(WithoutRoles, true);
     PairByName([](std::string_view) { return std::string(); }, true);
+    if (!captions_.empty()) {
+      const CaptionFile& first = captions_[0];
+      const std::string example = absl::StrCat(Folder(first.folder), scan_.At(first.name));
+      scan_.unread.push_back(scan_.Add(absl::StrCat(WithCommas(std::ssize(captions_)), " caption files, such as ",
+                                                    example, ", belong to no image")));
+    }
     captions_ = {};
     RETURN_IF_ERROR(ReadTables());
+    if (context_.config.order_version() > 1) LeaveOutWhatTablesOmit();
+    RETURN_IF_ERROR(NoteUnread());
     std::ranges::sort(scan_.pictures, {},
                       [](const Picture& picture) { return std::pair(picture.place, picture.folder); });
     return std::move(scan_);
@@ -96,16 +123,21 @@ class Scanner {
   absl::Status List(const Url& folder, Listing& listing) const {
     listing.stamp = StampOf(folder);
     const auto visit = [&](std::string_view name, bool is_folder) {
+      if (name == ".dump") listing.is_dump = true;
+      if (name == "resolved_config.textproto" || name == "recipe.textproto") listing.is_output = true;
       if (name.starts_with('.') || name == "__MACOSX" || name == "@eaDir") return true;
       const std::string_view extension = name.substr(std::min(Stem(name).size() + 1, name.size()));
       if (is_folder) {
         listing.folders.emplace_back(name);
-      } else if (IsPictureExtension(extension)) {
+      } else if (context_.ReadsAsImage(extension)) {
         listing.pictures.append(name).push_back(0);
       } else if (IsCaptionExtension(extension)) {
         listing.captions.append(name).push_back(0);
       } else if (IsMetadataName(name)) {
         listing.tables.emplace_back(name);
+      } else if (const std::string lower = absl::AsciiStrToLower(extension); !IsSideFile(name, lower)) {
+        UnreadFiles& files = listing.unread[IsTarName(name) ? "tar" : lower];
+        if (files.count++ == 0 || name < files.example) files.example = name;
       }
       return true;
     };
@@ -119,6 +151,19 @@ class Scanner {
     const std::string path(Folder(folder));
     const uint64_t path_hash = Hash(0, path);
     scan_.watched[folder].stamp = listing.stamp;
+    if (listing.is_dump && folder > 0 && context_.config.order_version() > 1) return;
+    if (listing.is_output && context_.config.order_version() > 1) {
+      // A run's grids must not become its data.
+      std::erase_if(listing.folders, [](const std::string& name) {
+        return name == "samples" || name == "wandb" || name == "checkpoints" || name == "best" || name == "tensorboard";
+      });
+      listing.unread.clear();
+    }
+    for (const auto& [extension, files] : listing.unread) {
+      UnreadFiles& all = unread_[extension];
+      if (all.count == 0) all.example = path + files.example;
+      all.count += files.count;
+    }
     for (const std::string_view name : absl::StrSplit(listing.pictures, '\0', absl::SkipEmpty())) {
       scan_.pictures.push_back({.place = SplitPlace(Hash(path_hash, name)), .name = scan_.Add(name), .folder = folder});
     }
@@ -207,10 +252,44 @@ class Scanner {
     return absl::OkStatus();
   }
 
+  // As in Hugging Face's `imagefolder`, a table lists the samples below it. Other images there are masks, edge maps or
+  // the like.
+  void LeaveOutWhatTablesOmit() {
+    std::vector<bool> is_below_table(scan_.watched.size());
+    for (size_t i = 0; i < is_below_table.size(); ++i)
+      is_below_table[i] =
+          std::ranges::any_of(tables_, [&](const auto& table) { return Folder(i).starts_with(table.first); });
+    std::string example;
+    const size_t count = std::erase_if(scan_.pictures, [&](const Picture& picture) {
+      if (picture.caption != FolderScan::kNone || !is_below_table[picture.folder]) return false;
+      if (example.empty()) example = absl::StrCat(Folder(picture.folder), scan_.At(picture.name));
+      return true;
+    });
+    if (count == 0) return;
+    scan_.unread.push_back(
+        scan_.Add(absl::StrCat(WithCommas(static_cast<int64_t>(count)), " images, such as ", example,
+                               ", are left out: they have no row in the metadata table, and no caption file")));
+  }
+
+  absl::Status NoteUnread() {
+    if (const auto tars = unread_.find("tar"); tars != unread_.end() &&
+                                               tars->second.count >= std::ssize(scan_.pictures) &&
+                                               context_.config.order_version() > 1) {
+      return BadInput("data.url: ", root_, " has its shards in folders below it, such as ", tars->second.example,
+                      ". Give such a folder, or a pattern such as DIR/*/*.tar.");
+    }
+    for (const auto& [extension, files] : unread_) {
+      scan_.unread.push_back(scan_.Add(absl::StrCat(WithCommas(files.count), " .", extension, " files, such as ",
+                                                    files.example, ", are not read in a folder of images")));
+    }
+    return absl::OkStatus();
+  }
+
   const Url& root_;
   const DataContext& context_;
   FolderScan scan_;
   std::vector<CaptionFile> captions_;
+  UnreadByExtension unread_;
   std::vector<std::pair<std::string, std::string>> tables_;  // Folder and name.
   std::set<std::pair<dev_t, ino_t>> seen_;
 };

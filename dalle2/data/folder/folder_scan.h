@@ -37,6 +37,7 @@ struct FolderScan {
   std::vector<Picture> pictures;      // By place.
   std::vector<Watched> watched;       // The folders come first.
   std::vector<uint64_t> unmatched;    // Rows of tables that name no image.
+  std::vector<uint64_t> unread;       // What the user should know of files that are not read.
   std::vector<uint64_t> undecodable;  // Warnings about tables with bytes that do not decode.
 };
 

@@ -111,7 +111,13 @@ Strings FindHeader(CsvRows& rows) {
 }
 
 absl::Status ReadCsv(std::string_view text, const DataConfig::Captions& config, const Visit& visit) {
-  for (const char separator : {',', ';', '\t', '|'}) {
+  // A row of tags may look like a header. So the separator is the one that gives a header earliest.
+  std::array separators = {',', ';', '\t', '|'};
+  std::ranges::stable_sort(separators, {}, [&](char separator) {
+    CsvRows rows(text, separator);
+    return FindHeader(rows).empty() ? INT64_MAX : rows.line();
+  });
+  for (const char separator : separators) {
     CsvRows rows(text, separator);
     const Strings header = FindHeader(rows);
     if (header.empty()) continue;
@@ -169,17 +175,17 @@ absl::Status ReadJsonLines(std::string_view text, const DataConfig::Captions& co
 }
 
 absl::Status ReadParquet(const Url& url, const DataContext& context, const Visit& visit) {
-  ASSIGN_OR_RETURN(ParquetText files, ParquetText::Open(url, context.storage, FileColumns()));
-  ASSIGN_OR_RETURN(ParquetText captions,
-                   ParquetText::Open(url, context.storage, CaptionColumns(context.config.captions())));
-  if (!files.has_column() || !captions.has_column())
-    return At(url.Shown(), NoColumn(!files.has_column(), context.config.captions()));
-  ASSIGN_OR_RETURN(const Strings names, files.Read(0, files.rows()));
-  ASSIGN_OR_RETURN(const Strings texts, captions.Read(0, files.rows()));
+  ASSIGN_OR_RETURN(const ParquetFile file, ParquetFile::Open(url, context.storage));
+  const std::optional<ParquetFile::Column> of_files = file.FindText(FileColumns());
+  if (!of_files) return At(url.Shown(), NoColumn(true, context.config.captions()));
+  ASSIGN_OR_RETURN(const auto of_captions, FindCaptionColumn(file, /*needed=*/true, context));
+  ParquetColumn files(file, *of_files);
+  ParquetColumn captions(file, *of_captions);
   const std::string place = url.Shown();
-  for (size_t i = 0; i < names.size(); ++i) {
-    const std::string caption = DecodeParquetCaption(texts[i], place, context);
-    visit(names[i], absl::StrJoin(SplitLines(caption), " "));
+  for (int64_t row = 0; row < file.rows(); ++row) {
+    ASSIGN_OR_RETURN(const Strings name, files.Read(row));
+    ASSIGN_OR_RETURN(const Strings cell, captions.Read(row));
+    visit(name.empty() ? "" : name[0], CaptionInCell(cell, *of_captions, place, context));
   }
   return absl::OkStatus();
 }

@@ -1,9 +1,13 @@
 #include "dalle2/data/loader/dataset.h"
 
 #include <bit>
+#include <numeric>
 
+#include "absl/strings/str_format.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
+#include "dalle2/data/identity.h"
+#include "dalle2/data/loader/census.h"
 #include "dalle2/data/loader/lane_source.h"
 
 namespace dalle2 {
@@ -20,7 +24,7 @@ class LaneDataset : public Dataset {
   absl::Status Check() const override {
     RETURN_IF_ERROR(collection_.Check());
     for (size_t i = 0; i < collection_.layouts.size(); ++i) {
-      ASSIGN_OR_RETURN(const Count count, CountIn(*collection_.layouts[i], Split::kTrain, 1));
+      ASSIGN_OR_RETURN(const Count count, CountIn(static_cast<int>(i), Split::kTrain, 1));
       if (count.samples > 0) continue;
       const std::string skipped = SkippedSummary();
       return BadInput(
@@ -30,11 +34,45 @@ class LaneDataset : public Dataset {
     return absl::OkStatus();
   }
 
+  absl::StatusOr<std::vector<std::string>> Identify(DataIdentity& identity) const override {
+    std::vector<std::string> changes;
+    for (int i = 0; i < std::ssize(collection_.layouts); ++i) {
+      const Layout& layout = *collection_.layouts[i];
+      const std::string location = LocationOf(SourcesOf(config_)[i]);
+      if (i == identity.sources_size()) {
+        ASSIGN_OR_RETURN(*identity.add_sources(), TakeCensus(layout, location, config_));
+        continue;
+      }
+      DataIdentity::Source& source = *identity.mutable_sources(i);
+      ASSIGN_OR_RETURN(const std::vector<std::string> found, ChangesSinceCensus(layout, location, config_, source));
+      if (found.empty()) continue;
+      for (const std::string& change : found)
+        changes.push_back(config_.sources().empty() ? change : absl::StrCat("data.sources[", i, "]: ", change));
+      ASSIGN_OR_RETURN(source, TakeCensus(layout, location, config_));
+    }
+    return changes;
+  }
+
+  void UseIdentity(const DataIdentity& identity) override { identity_ = identity; }
+
+  std::vector<std::string> DescribeOrder(int64_t global_batch, int ranks) const override {
+    std::vector<std::string> notes;
+    for (int source = 0; source < std::ssize(collection_.layouts); ++source) {
+      const absl::StatusOr<LanePlan> plan = PlanFor(source, {.global_batch = global_batch});
+      if (!plan.ok() || plan->layout->can_seek()) continue;
+      if (const int readers = MostRanksOfALane(global_batch, plan->lanes, ranks); readers > 2) {
+        notes.push_back(absl::StrCat("Each of the ", plan->lanes, " lanes is read by up to ", readers,
+                                     " ranks. With more shards and data.lanes, a new run would read less."));
+      }
+      if (!plan->counted && !plan->resample) notes.push_back(DescribeUncounted(*plan));
+    }
+    return notes;
+  }
+
   absl::StatusOr<Count> CountSamples(Split split, int64_t limit) const override {
     Count total = {0, false};
-    for (const std::unique_ptr<Layout>& layout : collection_.layouts) {
-      if (total.samples >= limit) break;
-      ASSIGN_OR_RETURN(const Count count, CountIn(*layout, split, limit - total.samples));
+    for (int source = 0; source < std::ssize(collection_.layouts) && total.samples < limit; ++source) {
+      ASSIGN_OR_RETURN(const Count count, CountIn(source, split, limit - total.samples));
       total = {total.samples + count.samples, total.estimated || count.estimated};
     }
     return total;
@@ -46,7 +84,7 @@ class LaneDataset : public Dataset {
     int64_t shards = 0;
     for (int source = 0; source < std::ssize(collection_.layouts); ++source) {
       if (collection_.layouts.size() > 1 && reading.split != Split::kTrain) {
-        ASSIGN_OR_RETURN(const Count count, CountIn(*collection_.layouts[source], reading.split, 1));
+        ASSIGN_OR_RETURN(const Count count, CountIn(source, reading.split, 1));
         if (count.samples == 0) continue;
       }
       ASSIGN_OR_RETURN(plans.emplace_back(), PlanFor(source, reading));
@@ -66,10 +104,37 @@ class LaneDataset : public Dataset {
     return StartLaneSource(std::move(plans), std::move(start));
   }
 
+  absl::Status CheckSkipped(const SkipCount& count) const override {
+    return collection_.context->skipped.CheckShare(count, config_.max_skipped_share());
+  }
+
   std::string SkippedSummary() const override { return collection_.context->skipped.Summary(); }
 
  private:
-  absl::StatusOr<Count> CountIn(const Layout& layout, Split split, int64_t limit) const {
+  // The samples of each training shard of a source of tars. None if they were not counted.
+  std::span<const int64_t> CountedSamples(int source) const {
+    if (source >= identity_.sources_size()) return {};
+    const auto& counts = identity_.sources(source).shard_samples();
+    return {counts.data(), static_cast<size_t>(counts.size())};
+  }
+
+  std::string DescribeUncounted(const LanePlan& plan) const {
+    std::vector<int64_t> sizes;
+    for (const Shard& shard : plan.shards)
+      sizes.push_back(plan.layout->Stamp(shard, false).value_or(DataPart()).bytes());
+    const bool has_sizes = std::ranges::count(sizes, 0) < std::ssize(sizes);
+    if (!has_sizes) std::ranges::fill(sizes, 1);
+    return absl::StrFormat(
+        "The shards are not counted, since %s. %s, an epoch leaves out about %.1f%% of the samples, and has as many "
+        "twice.",
+        config_.order_version() == 1 ? "data.order_version is 1" : "they exceed data.max_counted_gib",
+        has_sizes ? "Going by their sizes" : "If they are of one size", 100 * ShareMissedInAnEpoch(plan, sizes));
+  }
+
+  absl::StatusOr<Count> CountIn(int source, Split split, int64_t limit) const {
+    const Layout& layout = *collection_.layouts[source];
+    if (const std::span<const int64_t> counts = CountedSamples(source); split == Split::kTrain && !counts.empty())
+      return Count{std::min(std::accumulate(counts.begin(), counts.end(), int64_t{0}), limit), false};
     if (const auto [begin, end] = SplitRange(split, config_.splits()); begin == end) return Count{0, false};
     if (const std::optional<int64_t> size = layout.Size(split)) return Count{std::min(*size, limit), false};
     std::vector<Shard> shards = layout.Shards(split);
@@ -85,7 +150,7 @@ class LaneDataset : public Dataset {
       for (;;) {
         ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
         if (!record) break;
-        bytes += std::max<int64_t>(record->bytes(), 16 << 10);
+        bytes += std::max<int64_t>(record->bytes(), config_.order_version() == 1 ? 16 << 10 : 2 << 10);
         if (++samples >= limit) return Count{limit, false};
       }
     }
@@ -100,13 +165,19 @@ class LaneDataset : public Dataset {
                      .source = source,
                      .weight = collection_.weights[source],
                      .seed = Hash(reading.training ? seed_ : 0, "data") + source,
+                     .global_batch = reading.global_batch,
                      .shuffle = config_.shuffle() || !reading.training,
-                     .resample = config_.resample() && reading.training};
+                     .resample = config_.resample() && reading.training,
+                     .reads_ahead = reading.samples == 0,
+                     .amended = reading.amended};
     const auto shards = std::ssize(plan.shards);
     if (shards == 0) return BadInput(layout.Describe(), " has no sample in that split. Change data.splits.");
     if (reading.training && config_.lanes() > shards)
       return BadInput("data.lanes is ", config_.lanes(), ", and there are ", shards, " training shards. Lower it.");
-    const auto usual = std::clamp<int64_t>(std::bit_ceil<uint64_t>(reading.global_batch / 8), 32, 256);
+    const bool is_version_1 = config_.order_version() == 1;
+    const int64_t usual = is_version_1 || !reading.training
+                              ? std::clamp<int64_t>(std::bit_ceil<uint64_t>(reading.global_batch / 8), 32, 256)
+                              : UsualLanes(reading.global_batch);
     plan.lanes =
         reading.exactly > 0 ? 1 : static_cast<int>(std::min(config_.has_lanes() ? config_.lanes() : usual, shards));
     // Two windows of each lane are in memory: the one in use and the next.
@@ -114,12 +185,26 @@ class LaneDataset : public Dataset {
     plan.window_samples = std::max(config_.shuffle_samples() / plan.lanes, 1);
     if (reading.exactly > 0)
       plan.window_samples = std::min(plan.window_samples, std::max<int64_t>(reading.exactly, 256));
+    if (is_version_1) return plan;
+    if (reading.samples > 0 && reading.exactly == 0) {
+      // No lane gives more than this, so one window each is enough.
+      const int64_t batches = (reading.samples + reading.global_batch - 1) / reading.global_batch;
+      const int64_t most = std::min(batches * ((reading.global_batch + plan.lanes - 1) / plan.lanes),
+                                    (batches + plan.lanes - 1) / plan.lanes * reading.global_batch);
+      plan.window_samples = std::min(plan.window_samples, most);
+    }
+    if (reading.training && reading.split == Split::kTrain && reading.exactly == 0 && !plan.resample) {
+      const std::span<const int64_t> counts = CountedSamples(source);
+      plan.counted = layout.can_seek() || (counts.size() == plan.shards.size() && std::ranges::max(counts) > 0);
+      for (size_t i = 0; plan.counted && i < counts.size(); ++i) plan.shards[i].samples = counts[i];
+    }
     return plan;
   }
 
   const Collection collection_;
   const DataConfig& config_;
   const uint64_t seed_;
+  DataIdentity identity_;
 };
 
 }  // namespace

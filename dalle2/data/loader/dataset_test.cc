@@ -32,6 +32,9 @@ absl::StatusOr<std::unique_ptr<Dataset>> Open(const ShardSet& set, const Strings
   ASSIGN_OR_RETURN(Collection collection, Collection::Open(config, {.image_embed_dim = ShardSet::kEmbedDim}));
   ASSIGN_OR_RETURN(auto dataset, MakeDataset(std::move(collection), seed));
   RETURN_IF_ERROR(dataset->Check());
+  DataIdentity identity;
+  RETURN_IF_ERROR(dataset->Identify(identity).status());
+  dataset->UseIdentity(identity);
   return dataset;
 }
 
@@ -87,13 +90,56 @@ TEST(OrderTest, EachEpochHasEachSampleOnceInANewOrder) {
   EXPECT_EQ(shards_in_batch.size(), 4);
 }
 
+TEST(OrderTest, ShardsOfAnySizesGiveEachSampleOnceOnAnyLanes) {
+  const ShardSet set(7, 20);
+  std::set<int> missing;
+  for (int shard = 0; const int size : {20, 1, 13, 0, 7, 20, 2}) {
+    Members members = set.MembersOf(shard);
+    members.resize(2 * size);
+    Put(set.tar(shard), EncodeTar(members));
+    for (int row = size; row < 20; ++row) missing.insert(20 * shard + row);
+    ++shard;
+  }
+  for (const char* lanes : {"lanes=1", "lanes=3", "lanes=4", "lanes=7"}) {
+    const auto dataset = Open(set, {lanes, "shuffle_samples=12"}).value();
+    for (const int batch : {2, 10, 100}) {
+      const std::vector<int> samples = ReadFromStart(*dataset, {.global_batch = batch}, 200 / batch);
+      for (auto epoch = samples.begin(); epoch + 63 <= samples.end(); epoch += 63)
+        EXPECT_THAT(std::vector(epoch, epoch + 63), UnorderedElementsAreArray(AllBut(140, missing)))
+            << lanes << ", batch " << batch;
+    }
+  }
+  EXPECT_THAT(Open(set).value()->DescribeOrder(8, 1), testing::IsEmpty());
+  EXPECT_THAT(Open(set, {"max_counted_gib=0"}).value()->DescribeOrder(8, 1),
+              ElementsAre(HasSubstr("an epoch leaves out about")));
+}
+
+TEST(OrderTest, AValidationReadsAboutWhatItNeeds) {
+  const ShardSet set(70, 3);
+  const Path log = NewFolder() / "opened";
+  const std::string url =
+      absl::StrCat("url=pipe:f=", set.data().string(), "/{00000..00069}.tar; echo >> ", log.string(), "; cat $f");
+  const auto dataset = Open(set, {url, "max_counted_gib=0"}).value();
+  Put(log, "");
+  EXPECT_THAT(ReadFromStart(*dataset, {.global_batch = 32, .training = false, .samples = 64}, 2), testing::SizeIs(64));
+  EXPECT_EQ(Contents(log).size(), 32) << "a shard for each lane";
+}
+
+TEST(SplitTest, AShardThatIsListedTwiceKeepsEachSampleInOneSplit) {
+  const ShardSet set(1, 60);
+  const std::string splits = "splits={train: 0.5 val: 0.5 test: 0}";
+  const auto twice = Open(set, {splits, absl::StrCat("url=", set.tar(0).string(), "::", set.tar(0).string())}).value();
+  EXPECT_EQ(Distinct(*twice, Split::kVal), Distinct(*Open(set, {splits}).value(), Split::kVal));
+}
+
 TEST(OrderTest, RanksThreadsAndInterruptionsChangeNothing) {
   const ShardSet set(5, 9);
   Members members = set.MembersOf(2);
   members[4].second.resize(300);  // It looks like a JPEG, and fails only when it is decoded.
   members.resize(12);
   Put(set.tar(2), EncodeTar(members));
-  for (const std::string option : {"lanes=1", "lanes=3", "lanes=", "shuffle=false", "resample=true"}) {
+  for (const std::string option :
+       {"lanes=1", "lanes=3", "lanes=", "shuffle=false", "resample=true", "max_counted_gib=0", "order_version=1"}) {
     const auto dataset = Open(set, {"shuffle_samples=16", option}).value();
     const std::vector<int> unbroken = ReadFromStart(*dataset, {.global_batch = 6}, 24);
     std::vector<int> pieced;
@@ -207,8 +253,12 @@ TEST_F(FaultTest, ReadingAheadDoesNotChangeTheStepAtWhichTooManySkipsStopTheRun)
     ASSERT_OK_AND_ASSIGN(const auto dataset, Open(set, {prefetch, "lanes=1"}));
     ASSERT_OK_AND_ASSIGN(const auto source, dataset->Open({.global_batch = 16, .threads = 2}));
     // A batch is an epoch, which reads 24 samples and skips 8. The 42nd passes a thousand.
-    for (int batch = 1; batch < 42; ++batch) ASSERT_OK(source->Next().status()) << prefetch << ", batch " << batch;
-    EXPECT_THAT(source->Next(), IsBadInput("336 of the 1,008 samples")) << prefetch;
+    SkipCount skips;
+    for (int batch = 1; batch <= 42; ++batch) {
+      ASSERT_OK(dataset->CheckSkipped(skips)) << prefetch << ", batch " << batch;
+      skips.Add(source->Next()->skips);
+    }
+    EXPECT_THAT(dataset->CheckSkipped(skips), IsBadInput("336 of the 1,008 samples")) << prefetch;
   }
 }
 
@@ -298,10 +348,11 @@ TEST(ResumeTest, DeepInAnEpochOnlyTheWindowsShardsAreReadAgain) {
   Reading reading = {.global_batch = 2};
   Read(*dataset, reading, 70);
   Put(log, "");
-  // Each lane has taken 70 samples. Its window holds samples 64 to 71, from its shards 12 to 14.
-  EXPECT_THAT(Read(*dataset, reading, 1), ElementsAre(140, 145));
+  // Each lane has half of the shards, and has taken 70 samples. Its window holds samples 64 to 71, from its shards 12
+  // to 14.
+  EXPECT_THAT(Read(*dataset, reading, 1), ElementsAre(70, 170));
   const Strings opened = absl::StrSplit(Contents(log), '\n', absl::SkipEmpty());
-  EXPECT_EQ(std::ranges::min(opened), set.tar(24));
+  EXPECT_EQ(std::ranges::min(opened), set.tar(12));
   EXPECT_EQ(std::set(opened.begin(), opened.end()).size(), opened.size());
 }
 

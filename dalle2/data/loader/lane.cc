@@ -1,29 +1,51 @@
 #include "dalle2/data/loader/lane.h"
 
-#include <numeric>
-
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/sample.h"
 #include "dalle2/data/shuffle.h"
 
 namespace dalle2 {
+namespace {
 
-int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes) {
-  return static_cast<int>((slot * lanes + batch % lanes) / global_batch);
-}
+// A tar whose usable samples were counted. Its positions count only those, and it gets to one by reading.
+class CountedReader : public ShardReader {
+ public:
+  CountedReader(std::unique_ptr<ShardReader> reader, const Shard& shard) : reader_(std::move(reader)), shard_(shard) {}
+
+  absl::StatusOr<std::optional<Record>> Next() override {
+    ASSIGN_OR_RETURN(std::optional<Record> record, reader_->Next());
+    if (record.has_value() != (position_ < shard_.samples)) {
+      return BadInput(shard_.name, " has ", record ? "more" : "fewer", " usable samples than the ", shard_.samples,
+                      " that it had when the run began. Restore the data, or resume with --amend.");
+    }
+    if (record) ++position_;
+    return record;
+  }
+
+  int64_t position() const override { return position_; }
+
+ private:
+  std::unique_ptr<ShardReader> reader_;
+  const Shard& shard_;
+  int64_t position_ = 0;
+};
+
+}  // namespace
 
 Lane::Lane(const LanePlan& plan, const DataCursor::Lane& start, Executor executor)
     : plan_(plan),
       index_(start.index() % kMostLanes),
       executor_(std::move(executor)),
       cursor_(start),
+      schedule_(plan, index_),
       shard_(start.shard()),
-      sample_(start.sample()) {
-  ReadAhead();
+      sample_(start.sample()),
+      skips_{start.read(), start.skipped()} {
+  StartReading();
 }
 
-void Lane::ReadAhead() {
+void Lane::StartReading() {
   const auto task = std::make_shared<std::packaged_task<WindowResult()>>([this] { return ReadWindow(); });
   next_ = task->get_future();
   executor_([task] { (*task)(); });
@@ -33,32 +55,24 @@ absl::StatusOr<Lane::Pick> Lane::Take() {
   SkipCount skips;
   while (window_ == nullptr || cursor_.taken() == std::ssize(window_->records)) {
     if (window_ != nullptr) cursor_.set_taken(0);
+    if (!next_.valid()) StartReading();
     ASSIGN_OR_RETURN(window_, next_.get());
-    ReadAhead();
-    skips.Add(window_->skips);
+    if (plan_.reads_ahead) StartReading();
+    // A window that is opened again on a resume has been counted.
+    if (cursor_.taken() == 0) skips.Add(window_->skips);
     cursor_.set_shard(window_->shard);
     cursor_.set_sample(window_->sample);
+    cursor_.set_read(window_->skips_before.read);
+    cursor_.set_skipped(window_->skips_before.skipped);
+    if (plan_.amended) cursor_.set_taken(std::min(cursor_.taken(), std::ssize(window_->records)));
     if (cursor_.taken() > std::ssize(window_->records)) {
-      return BadInput(ShardAt(window_->shard).name, " has fewer samples than when the checkpoint was saved. ",
-                      "Restore the data, or start a new run in another --output_dir.");
+      return BadInput(
+          LaneSchedule(plan_, index_).From(window_->shard).shard->name,
+          " has fewer samples than when the checkpoint was saved. Restore the data, or resume with --amend.");
     }
   }
   cursor_.set_taken(cursor_.taken() + 1);
   return Pick{window_, static_cast<size_t>(cursor_.taken() - 1), skips};
-}
-
-int64_t Lane::Epoch(int64_t shard) const { return (shard * plan_.lanes + index_) / std::ssize(plan_.shards); }
-
-const Shard& Lane::ShardAt(int64_t shard) const {
-  const size_t count = plan_.shards.size();
-  const size_t place = shard * plan_.lanes + index_;
-  if (plan_.resample) return plan_.shards[Hash(Hash(plan_.seed, "resample"), place) % count];
-  // Unshuffled epochs still turn by one shard, so that no lane is left with the short shards for good.
-  if (!plan_.shuffle) return plan_.shards[(place + (plan_.lanes > 1 ? Epoch(shard) : 0)) % count];
-  std::vector<size_t> order(count);
-  std::iota(order.begin(), order.end(), 0);
-  Shuffle(order, Hash(Hash(plan_.seed, "shards"), Epoch(shard)));
-  return plan_.shards[order[place % count]];
 }
 
 absl::StatusOr<bool> Lane::IsUsable(const Record& record) const {
@@ -68,32 +82,58 @@ absl::StatusOr<bool> Lane::IsUsable(const Record& record) const {
   return facts.has_value();
 }
 
+absl::Status Lane::OpenSegment(SkipCounter& counter) {
+  segment_ = schedule_.From(shard_);
+  if (std::exchange(shard_, segment_.index) != segment_.index) sample_ = 0;
+  sample_ = std::max(sample_, segment_.begin);
+  const auto order = plan_.shuffle ? std::optional(Hash(Hash(plan_.seed, "samples"), segment_.epoch)) : std::nullopt;
+  if (!plan_.counted || plan_.layout->can_seek()) {
+    ASSIGN_OR_RETURN(reader_, plan_.layout->Open(*segment_.shard, sample_, order));
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(reader_, plan_.layout->Open(*segment_.shard, 0, order));
+  reader_ = std::make_unique<CountedReader>(std::move(reader_), *segment_.shard);
+  // What is passed over belongs to another lane, or to an earlier window.
+  const SkipCounter passed_over;
+  while (reader_->position() < std::min(sample_, segment_.shard->samples)) RETURN_IF_ERROR(reader_->Next().status());
+  counter.Exclude(passed_over.count());
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<Record>> Lane::NextOfSegment() {
+  if (sample_ >= segment_.end) return std::nullopt;
+  ASSIGN_OR_RETURN(std::optional<Record> record, reader_->Next());
+  sample_ = reader_->position();
+  // In looking for a usable sample, the reader may have gone on into the next lane's range.
+  if (sample_ > segment_.end) return std::nullopt;
+  return record;
+}
+
+// Data of which nothing is usable fails here, before all of it has been read in vain.
+absl::Status Lane::CheckEmptySegments(int64_t segments, SkipCount skips) const {
+  skips.Add(skips_);
+  const SkipLog& log = plan_.context->skipped;
+  if (segments > 1) RETURN_IF_ERROR(log.CheckShare(skips, plan_.context->config.max_skipped_share()));
+  // After this many, each shard has been tried, but for odds of e^-30.
+  if (segments > 30 * std::ssize(plan_.shards))
+    return BadInput("data.url has no usable sample. Skipped: ", log.Summary());
+  return absl::OkStatus();
+}
+
 Lane::WindowResult Lane::ReadWindow() {
-  const SkipCounter counter;
-  Window window = {.shard = shard_, .sample = sample_};
+  SkipCounter counter;
+  Window window = {.shard = shard_, .sample = sample_, .skips_before = skips_};
+  int64_t segments = 0;
   for (int64_t bytes = 0; std::ssize(window.records) < plan_.window_samples && bytes < plan_.window_bytes;) {
-    if (reader_ == nullptr) {
-      const auto order = plan_.shuffle ? std::optional(Hash(Hash(plan_.seed, "samples"), Epoch(shard_))) : std::nullopt;
-      ASSIGN_OR_RETURN(reader_, plan_.layout->Open(ShardAt(shard_), sample_, order));
-    }
-    ASSIGN_OR_RETURN(std::optional<Record> record, reader_->Next());
-    sample_ = reader_->position();
+    if (reader_ == nullptr) RETURN_IF_ERROR(OpenSegment(counter));
+    ASSIGN_OR_RETURN(std::optional<Record> record, NextOfSegment());
     if (!record) {
       reader_ = nullptr;
       sample_ = 0;
       ++shard_;
+      if (window.records.empty()) RETURN_IF_ERROR(CheckEmptySegments(++segments, counter.count()));
       // A window that spanned epochs could put a sample into one batch twice.
-      if (!window.records.empty() && Epoch(shard_) != Epoch(shard_ - 1)) break;
-      // Data of which nothing is usable fails here, before all of it has been read in vain.
-      if (window.records.empty() && shard_ - window.shard > 1) {
-        SkipCount skips = skips_;
-        skips.Add(counter.count());
-        RETURN_IF_ERROR(plan_.context->skipped.CheckShare(skips, plan_.context->config.max_skipped_share()));
-      }
-      // After this many, each shard has been tried, but for odds of e^-30.
-      if (window.records.empty() && shard_ - window.shard > 30 * std::ssize(plan_.shards)) {
-        return BadInput("data.url has no usable sample. Skipped: ", plan_.context->skipped.Summary());
-      }
+      if (!window.records.empty() && schedule_.From(shard_).epoch != segment_.epoch) break;
       continue;
     }
     if (window.records.empty()) {

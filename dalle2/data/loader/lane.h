@@ -1,7 +1,7 @@
 // A lane is one endless, shuffled stream of samples. A tar stream cannot seek, so a run reads its shards in a fixed
 // number of lanes, whatever the number of ranks, and a rank reads only the lanes that fill its rows of the batch.
 //
-// Each epoch is a permutation of the shards. The epochs are put end to end, and dealt out to the lanes like cards.
+// schedule.h says which shards a lane reads.
 // A lane reads its shards in windows, which are its shuffle buffers, and hands each window out in a shuffled order.
 //
 // Protocol:
@@ -22,27 +22,9 @@
 #include "absl/status/statusor.h"
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/data/layout.h"
+#include "dalle2/data/loader/schedule.h"
 
 namespace dalle2 {
-
-// All that decides which samples the lanes of one source give.
-struct LanePlan {
-  const Layout* layout;
-  const DataContext* context;
-  std::vector<Shard> shards;
-  int source = 0;  // Its place in a mix.
-  double weight = 1;
-  uint64_t seed = 0;
-  int lanes = 1;
-  int64_t window_samples = 1;
-  int64_t window_bytes = 1;
-  bool shuffle = true;
-  bool resample = false;
-};
-
-// The lane that fills `slot` of batch number `batch`. Lanes fill runs of slots and get equal shares over time. If the
-// number of ranks divides the number of lanes, each lane feeds one rank.
-int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes);
 
 // DataCursor.Lane.index counts the lanes of source s from s times this.
 inline constexpr int kMostLanes = 65536;
@@ -51,6 +33,7 @@ struct Window {
   int64_t shard;  // Where it starts, as in DataCursor.Lane.
   int64_t sample;
   std::vector<Record> records;  // At least one of them can be used.
+  SkipCount skips_before;       // Of the lane's earlier windows.
   SkipCount skips;              // While it was read. Images that fail to decode are found later.
 };
 
@@ -72,11 +55,12 @@ class Lane {
  private:
   using WindowResult = absl::StatusOr<std::shared_ptr<const Window>>;
 
-  void ReadAhead();
+  void StartReading();
   WindowResult ReadWindow();
   absl::StatusOr<bool> IsUsable(const Record& record) const;
-  int64_t Epoch(int64_t shard) const;
-  const Shard& ShardAt(int64_t shard) const;
+  absl::Status OpenSegment(SkipCounter& counter);
+  absl::StatusOr<std::optional<Record>> NextOfSegment();
+  absl::Status CheckEmptySegments(int64_t segments, SkipCount skips) const;
 
   const LanePlan& plan_;
   const int index_;
@@ -86,6 +70,8 @@ class Lane {
   std::future<WindowResult> next_;
 
   // Where reading stands. Only ReadWindow touches these.
+  LaneSchedule schedule_;
+  Segment segment_{};  // The one that `reader_` reads.
   int64_t shard_;
   int64_t sample_;
   SkipCount skips_;  // Of all earlier windows.

@@ -6,6 +6,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "c10/core/thread_pool.h"
+#include "dalle2/base/exceptions.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/batch.h"
@@ -13,6 +14,8 @@
 
 namespace dalle2 {
 namespace {
+
+constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
 
 class LaneSource : public Source {
  public:
@@ -33,6 +36,8 @@ class LaneSource : public Source {
         for (const DataCursor::Lane& saved : reading_.cursor.lanes()) {
           if (saved.index() == start.index()) start = saved;
         }
+        // Older checkpoints do not have this count.
+        if (!start.has_read()) start.set_read(reading_.batches_done * reading_.global_batch / plan.lanes);
         lanes_.try_emplace(start.index(), plan, start,
                            [this](std::function<void()> task) { readers_.run(std::move(task)); });
       }
@@ -49,20 +54,23 @@ class LaneSource : public Source {
   }
 
   absl::StatusOr<Batch> Next() override {
+    const absl::Time start = absl::Now();
     absl::StatusOr<Pending> pending;
     {
       const auto ready = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !queue_.empty(); };
-      const absl::MutexLock lock(mutex_, absl::Condition(&ready));
+      const absl::MutexLock lock(mutex_);
+      while (!mutex_.AwaitWithTimeout(absl::Condition(&ready), kPollInterval)) RETURN_IF_ERROR(KeepWaiting(start));
       RETURN_IF_ERROR(queue_.front().status());
       pending = std::move(queue_.front());
       queue_.pop_front();
     }
     // From the last, so that this thread wakes once.
     for (auto& slot : std::views::reverse(pending->slots)) {
+      while (slot.wait_for(absl::ToChronoMilliseconds(kPollInterval)) != std::future_status::ready)
+        RETURN_IF_ERROR(KeepWaiting(start));
       ASSIGN_OR_RETURN(const SkipCount skips, slot.get());
-      skips_.Add(skips);
+      pending->batch.skips.Add(skips);
     }
-    if (reading_.training) RETURN_IF_ERROR(context_.skipped.CheckShare(skips_, context_.config.max_skipped_share()));
     return std::move(pending->batch);
   }
 
@@ -72,11 +80,17 @@ class LaneSource : public Source {
     std::vector<std::future<absl::StatusOr<SkipCount>>> slots;
   };
 
+  absl::Status KeepWaiting(absl::Time start) const {
+    const bool gives_up = reading_.give_up && reading_.give_up(absl::ToDoubleSeconds(absl::Now() - start));
+    return gives_up ? absl::CancelledError("a signal came while waiting for data.") : absl::OkStatus();
+  }
+
   void PickBatches() {
     const auto wanted = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
       return stopping_ || std::ssize(queue_) < context_.config.prefetch();
     };
-    for (int64_t number = reading_.batches_done;; ++number) {
+    for (int64_t number = reading_.batches_done;
+         reading_.samples == 0 || number * reading_.global_batch < reading_.samples; ++number) {
       {
         const absl::MutexLock lock(mutex_, absl::Condition(&wanted));
         if (stopping_) return;
@@ -85,7 +99,7 @@ class LaneSource : public Source {
       try {
         pending = PickBatch(number);
       } catch (const std::exception& error) {
-        pending = Failure("while reading data: ", error.what());
+        pending = FromException(error);
       }
       const absl::MutexLock lock(mutex_);
       if (!queue_.emplace_back(std::move(pending)).ok()) return;
@@ -118,8 +132,14 @@ class LaneSource : public Source {
       ASSIGN_OR_RETURN(const Lane::Pick pick, lane->second.Take());
       const int64_t row = slot - first_slot_;
       if (row < 0 || row >= share_) continue;
-      const auto task = std::make_shared<std::packaged_task<absl::StatusOr<SkipCount>()>>(
-          [this, pick, ordinal, tensors, row] { return Fill(pick, ordinal, *tensors, row); });
+      const auto task =
+          std::make_shared<std::packaged_task<absl::StatusOr<SkipCount>()>>([this, pick, ordinal, tensors, row] {
+            try {
+              return Fill(pick, ordinal, *tensors, row);
+            } catch (const std::exception& error) {
+              return absl::StatusOr<SkipCount>(FromException(error));
+            }
+          });
       pending.slots.push_back(task->get_future());
       decoders_.run([task] { (*task)(); });
     }
@@ -156,7 +176,6 @@ class LaneSource : public Source {
   const int64_t share_;
   const int64_t first_slot_;
   std::map<int, Lane> lanes_;
-  SkipCount skips_;  // Of the batches that Next() has returned.
 
   absl::Mutex mutex_;
   std::deque<absl::StatusOr<Pending>> queue_ ABSL_GUARDED_BY(mutex_);

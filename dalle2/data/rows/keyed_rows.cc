@@ -1,56 +1,100 @@
 #include "dalle2/data/rows/keyed_rows.h"
 
+#include "absl/strings/strip.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/file_names.h"
-#include "dalle2/data/rows/embed_record.h"
 #include "dalle2/io/formats/parquet.h"
 #include "dalle2/text/encoding.h"
 
 namespace dalle2 {
+namespace {
+
+// clip-retrieval's paths start with the --input_dataset that it was given, and the images may have moved since. This is
+// the shortest start of a path without which it names a file in `images`. Nothing if there is none.
+absl::StatusOr<std::optional<std::string>> PrefixOf(const std::string& path, const Url& images,
+                                                    const Storage& storage) {
+  size_t start = 0;
+  do {
+    if (path[start] != '/' && path[start] != '.') {
+      ASSIGN_OR_RETURN(const bool exists, storage.Has(images / path.substr(start)));
+      if (exists) return path.substr(0, start);
+    }
+    start = path.find('/', start) + 1;
+  } while (start > 0);
+  return std::nullopt;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<std::string>> ReadKeys(const Url& metadata, const Url& embeddings, int64_t rows,
+                                                  const Storage& storage) {
+  ASSIGN_OR_RETURN(const ParquetFile file, ParquetFile::Open(metadata, storage));
+  const std::optional<ParquetFile::Column> column = file.FindText({"image_path", "key"});
+  if (!column || file.rows() != rows) {
+    return BadInput(metadata, " must have an image_path for each of the ", rows, " rows of ", embeddings,
+                    ". Write them again.");
+  }
+  ParquetColumn reader(file, *column);
+  std::vector<std::string> keys(rows);
+  for (int64_t row = 0; row < rows; ++row) {
+    ASSIGN_OR_RETURN(std::vector<std::string> cell, reader.Read(row));
+    if (!cell.empty()) keys[row] = std::move(cell[0]);
+  }
+  return keys;
+}
 
 absl::StatusOr<std::shared_ptr<const KeyedRows>> KeyedRows::Open(const std::string& typed, int64_t& length,
-                                                                 const DataContext& context) {
+                                                                 const DataContext& context, const Url& images) {
   const Url url = Url::Parse(typed).value_or(Url());
-  if (url.empty() || length == 0 || (!url.is_local() && url.scheme() != Url::Scheme::kS3)) return nullptr;
+  if (url.empty() || length == 0 || !url.can_list()) return nullptr;
   const Url root = url.name() == "img_emb" ? url.parent() : url;
-  const auto metadata = NumberedFiles(root / "metadata", ".parquet", "metadata_", false, context.storage);
-  const auto embeddings = NumberedFiles(root / "img_emb", ".npy", "img_emb_", false, context.storage);
-  for (const absl::Status& status : {metadata.status(), embeddings.status()}) {
-    if (absl::IsUnavailable(status)) return status;
-  }
-  if (!metadata.ok() || !embeddings.ok() || metadata->empty() || embeddings->empty()) return nullptr;
+  ASSIGN_OR_RETURN(const auto metadata,
+                   NumberedFilesIfAny(root / "metadata", ".parquet", "metadata_", context.storage));
+  ASSIGN_OR_RETURN(const auto embeddings, NumberedFilesIfAny(root / "img_emb", ".npy", "img_emb_", context.storage));
+  if (metadata.empty() || embeddings.empty()) return nullptr;
   std::shared_ptr<KeyedRows> rows(new KeyedRows(context));
-  for (const auto& [number, file] : *embeddings) {
-    if (!metadata->contains(number))
+  ASSIGN_OR_RETURN(rows->stored_, StoredEmbeddings::Open(root, context.storage));
+  RETURN_IF_ERROR(rows->stored_.CheckFinished(embeddings, context));
+  std::map<int64_t, std::optional<uint64_t>> split_ids;
+  for (const EmbedRecord::Part& part : rows->stored_.record.parts())
+    split_ids[std::stoll(part.number())] = part.split_id();
+  for (const auto& [number, file] : embeddings) {
+    if (!metadata.contains(number))
       return BadInput(root / "metadata", " has no file with the number of ", file, ". Add it, or remove that one.");
-    RETURN_IF_ERROR(rows->Add(file, metadata->at(number), length));
+    RETURN_IF_ERROR(rows->Add(file, metadata.at(number), images, length));
+    rows->split_ids_.push_back(split_ids[number]);
   }
   std::ranges::sort(rows->places_, {}, &Place::key);
-  RETURN_IF_ERROR(AddMakersOf(root, context.storage, rows->frozen_));
   return rows;
 }
 
-absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, int64_t& length) {
+absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Url& images, int64_t& length) {
   ASSIGN_OR_RETURN(NpyRows rows, NpyRows::Open(embeddings, context_.storage));
   if (length == SampleSpec::kAsStored) length = rows.shape().back();
   if (rows.shape().size() != 2 || rows.shape()[1] != length) {
     return BadInput(embeddings, " has shape ", FormatShape(rows.shape()), ", and each row must be (", length,
                     ",). Set the model's image_embed_dim to the length of the embeddings.");
   }
-  ASSIGN_OR_RETURN(ParquetText keys, ParquetText::Open(metadata, context_.storage, {"image_path", "key"}));
-  if (!keys.has_column() || keys.rows() != rows.shape()[0])
-    return BadInput(metadata, " must have an image_path for each of the ", rows.shape()[0], " rows of ", embeddings,
-                    ". Write them again.");
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, keys.Read(0, rows.whole_rows()));
-  for (uint32_t row = 0; row < names.size(); ++row)
-    places_.push_back({Hash(0, names[row]), static_cast<uint32_t>(files_.size()), row});
+  ASSIGN_OR_RETURN(const std::vector<std::string> keys,
+                   ReadKeys(metadata, embeddings, rows.shape()[0], context_.storage));
+  constexpr uint32_t kPathsToTry = 16;
+  for (uint32_t row = 0; row < rows.whole_rows(); ++row) {
+    if (!images.empty() && !path_prefix_ && row < kPathsToTry) {
+      ASSIGN_OR_RETURN(path_prefix_, PrefixOf(keys[row], images, context_.storage));
+    }
+    const std::string_view key = absl::StripPrefix(keys[row], path_prefix_.value_or(""));
+    places_.push_back({Hash(0, key), static_cast<uint32_t>(files_.size()), row});
+  }
   files_.push_back(std::move(rows));
   return absl::OkStatus();
 }
 
-absl::StatusOr<bool> KeyedRows::Join(Record& record) const {
-  const auto found = std::ranges::equal_range(places_, Hash(0, ToUtf8(ToCodePoints(record.key))), {}, &Place::key);
+absl::StatusOr<bool> KeyedRows::Join(Record& record, std::optional<uint64_t> split_id) const {
+  const auto with_key = std::ranges::equal_range(places_, Hash(0, ToUtf8(ToCodePoints(record.key))), {}, &Place::key);
+  std::vector<Place> found(with_key.begin(), with_key.end());
+  if (found.size() > 1 && split_id && context_.config.order_version() > 1)
+    std::erase_if(found, [&](const Place& place) { return split_ids_[place.file].value_or(*split_id) != *split_id; });
   if (found.size() != 1) {
     context_.Skip(record, "missing embeddings",
                   absl::StrCat(found.size(), " rows of data.image_embeddings_url have its key"));
@@ -58,6 +102,22 @@ absl::StatusOr<bool> KeyedRows::Join(Record& record) const {
   }
   ASSIGN_OR_RETURN(record.image_embed, files_[found[0].file].Read(found[0].row));
   return true;
+}
+
+absl::StatusOr<std::shared_ptr<const KeyedRows>> OpenOnlyKeyedRows(const DataConfig::Source& source,
+                                                                   std::string_view what, const Url& images,
+                                                                   const DataContext& context, ReadPlan& plan) {
+  ASSIGN_OR_RETURN(auto embeddings,
+                   KeyedRows::Open(source.image_embeddings_url(), plan.image_embed_dim, context, images));
+  if ((embeddings == nullptr && !source.image_embeddings_url().empty()) || !source.text_embeddings_url().empty() ||
+      !source.metadata_url().empty()) {
+    return BadInput("data.url is ", what,
+                    ". The only stored embeddings that go with it are those of `dalle2 embed "
+                    "--layout=rows`, as data.image_embeddings_url. Clear the other URLs.");
+  }
+  if (embeddings == nullptr) RETURN_IF_ERROR(plan.ComputeImageEmbeds());
+  RETURN_IF_ERROR(plan.ComputeText());
+  return embeddings;
 }
 
 }  // namespace dalle2

@@ -3,11 +3,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/data/layout.h"
+#include "dalle2/data/rows/embed_record.h"
 #include "dalle2/io/formats/npy.h"
 
 namespace dalle2 {
@@ -15,14 +17,15 @@ namespace dalle2 {
 class KeyedRows {
  public:
   // `typed` is such a folder, or the img_emb/ in it. The result is null if it is anything else. A length of
-  // SampleSpec::kAsStored becomes that of the rows.
+  // SampleSpec::kAsStored becomes that of the rows. If the keys are paths, `images` is the folder that they lead into.
   static absl::StatusOr<std::shared_ptr<const KeyedRows>> Open(const std::string& typed, int64_t& length,
-                                                               const DataContext& context);
+                                                               const DataContext& context, const Url& images = {});
 
-  // Gives `record` its image embedding. Returns false, and notes why, if its key has none of its own.
-  absl::StatusOr<bool> Join(Record& record) const;
+  // Gives `record` its image embedding. Returns false, and notes why, if its key has none of its own. Where several
+  // shards have that key, the `split_id` of the record's shard may tell them apart.
+  absl::StatusOr<bool> Join(Record& record, std::optional<uint64_t> split_id = std::nullopt) const;
 
-  const std::vector<FrozenModel>& frozen() const { return frozen_; }
+  const StoredEmbeddings& stored() const { return stored_; }
 
  private:
   struct Place {
@@ -32,12 +35,23 @@ class KeyedRows {
   };
 
   explicit KeyedRows(const DataContext& context) : context_(context) {}
-  absl::Status Add(const Url& embeddings, const Url& metadata, int64_t& length);
+  absl::Status Add(const Url& embeddings, const Url& metadata, const Url& images, int64_t& length);
 
   const DataContext& context_;
+  StoredEmbeddings stored_;
   std::vector<NpyRows> files_;
-  std::vector<Place> places_;  // By key.
-  std::vector<FrozenModel> frozen_;
+  std::vector<std::optional<uint64_t>> split_ids_;  // Of each file's shard, if `embed` has recorded it.
+  std::optional<std::string> path_prefix_;          // What the paths have before the folder's own.
+  std::vector<Place> places_;                       // By key.
 };
+
+// The image_path of each row of a metadata file, which must have `rows` rows, as `embeddings` has.
+absl::StatusOr<std::vector<std::string>> ReadKeys(const Url& metadata, const Url& embeddings, int64_t rows,
+                                                  const Storage& storage);
+
+// For a layout that can store embeddings in no other way, and that messages call `what`. It resolves `plan`.
+absl::StatusOr<std::shared_ptr<const KeyedRows>> OpenOnlyKeyedRows(const DataConfig::Source& source,
+                                                                   std::string_view what, const Url& images,
+                                                                   const DataContext& context, ReadPlan& plan);
 
 }  // namespace dalle2

@@ -8,6 +8,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/data/captions.h"
 #include "dalle2/data/scan.h"
+#include "dalle2/data/shard_files.h"
 #include "dalle2/data/transform.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/io/formats/tar.h"
@@ -60,6 +61,8 @@ absl::StatusOr<Members> MembersOf(const Record& record, const Packing& packing, 
   return members;
 }
 
+Path PathOfShard(const Packing& packing, int64_t shard) { return packing.folder / absl::StrFormat("%05d.tar", shard); }
+
 class ShardWriter {
  public:
   explicit ShardWriter(const Packing& packing) : packing_(packing) {}
@@ -78,8 +81,7 @@ class ShardWriter {
   absl::Status Flush() {
     if (row_ == 0) return absl::OkStatus();
     row_ = bytes_ = 0;
-    return WriteFileAtomically(packing_.folder / absl::StrFormat("%05d.tar", shard_++),
-                               EncodeTar(std::exchange(members_, {})));
+    return WriteFileAtomically(PathOfShard(packing_, shard_++), EncodeTar(std::exchange(members_, {})));
   }
 
   int64_t samples() const { return samples_; }
@@ -96,11 +98,15 @@ class ShardWriter {
 }  // namespace
 
 absl::StatusOr<int64_t> PackShards(const Collection& collection, const Packing& packing) {
+  const Path marker = packing.folder / kUnfinishedName;
+  RETURN_IF_ERROR(WriteFileAtomically(marker, "`dalle2 convert shards` has not finished this folder. Run it again.\n"));
+  for (int64_t shard = 0; Exists(PathOfShard(packing, shard)); ++shard)
+    RETURN_IF_ERROR(RemoveTree(PathOfShard(packing, shard)));
   ShardWriter writer(packing);
   for (const std::unique_ptr<Layout>& layout : collection.layouts) {
     if (!layout->read_plan().reads_pictures())
       return BadInput("data.url holds embeddings and no images, so there is nothing to pack.");
-    for (const Shard& shard : layout->Shards(Split::kAll)) {
+    for (const Shard& shard : layout->Parts({})) {
       RETURN_IF_ERROR(
           ScanRecords(*layout, shard, 16 * packing.threads, [&](const std::vector<Record>& records) -> absl::Status {
             std::vector<Members> samples(records.size());
@@ -115,6 +121,7 @@ absl::StatusOr<int64_t> PackShards(const Collection& collection, const Packing& 
     }
   }
   RETURN_IF_ERROR(writer.Flush());
+  RETURN_IF_ERROR(RemoveTree(marker));
   return writer.samples();
 }
 

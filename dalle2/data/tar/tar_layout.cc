@@ -1,78 +1,111 @@
 #include "dalle2/data/tar/tar_layout.h"
 
-#include "dalle2/base/hash.h"
+#include <atomic>
+
 #include "dalle2/base/parallel.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/tar/tar_samples.h"
 
 namespace dalle2 {
 namespace {
 
-// From this many shards on, a split takes whole shards, so that training reads no held-out bytes. With fewer, a shard
-// is too coarse: it may be a whole class.
-constexpr size_t kShardsToSplitWhole = 100;
+std::vector<uint64_t> SplitIds(const std::vector<TarFiles>& tars) {
+  std::vector<uint64_t> ids(tars.size());
+  std::ranges::transform(tars, ids.begin(), [](const TarFiles& files) { return files.tar.split_id; });
+  return ids;
+}
 
 class TarLayout : public Layout {
  public:
-  TarLayout(std::vector<TarFiles> tars, const ReadPlan& plan, std::vector<FrozenModel> frozen,
-            const DataContext& context)
+  TarLayout(std::vector<TarFiles> tars, const ReadPlan& plan, std::vector<StoredEmbeddings> stored,
+            std::string location, const DataContext& context)
       : tars_(std::move(tars)),
         plan_(plan),
-        frozen_(std::move(frozen)),
+        stored_(std::move(stored)),
+        location_(std::move(location)),
         context_(context),
-        whole_shards_(tars_.size() >= kShardsToSplitWhole) {
-    for (const Split split : {Split::kTrain, Split::kVal, Split::kTest}) {
-      const auto [begin, end] = SplitRange(split, context.config.splits());
-      if (end > begin && std::ranges::none_of(tars_, [&](const TarFiles& files) { return IsIn(split, files.id); }))
-        whole_shards_ = false;
-    }
-  }
+        splits_(SplitIds(tars_), context.config.splits()),
+        digests_(tars_.size()) {}
 
   std::string Describe() const override {
     return absl::StrCat(WithCommas(std::ssize(tars_)), " WebDataset shard", tars_.size() == 1 ? "" : "s");
   }
   const ReadPlan& read_plan() const override { return plan_; }
-  std::vector<FrozenModel> Frozen() const override { return frozen_; }
+  std::vector<FrozenModel> Frozen() const override { return MakersOf(stored_); }
 
   absl::Status Check() const override {
-    return ForEachInParallel(std::ssize(tars_), kWaitingThreads, [this](int64_t i) {
-      if (tars_[i].tar.is_local()) RETURN_IF_ERROR(File::OpenToRead(tars_[i].tar.text()).status());
+    RETURN_IF_ERROR(ForEachInParallel(std::ssize(tars_), kWaitingThreads, [this](int64_t i) {
+      const Url& tar = tars_[i].tar.url;
+      if (tar.is_local()) RETURN_IF_ERROR(File::OpenToRead(tar.text()).status());
       return TarEmbeddings::Open(tars_[i], plan_, context_.storage).status();
-    });
+    }));
+    for (const StoredEmbeddings& stored : stored_) RETURN_IF_ERROR(stored.CheckMadeOf(*this, location_, context_));
+    return CheckRowsOfFirstTar();
   }
 
   std::vector<Shard> Shards(Split split) const override {
     std::vector<Shard> shards;
     for (int64_t i = 0; i < std::ssize(tars_); ++i) {
-      const TarFiles& files = tars_[i];
-      if (!whole_shards_ || IsIn(split, files.id))
-        shards.push_back({.name = files.tar.name(), .id = files.id, .split = split, .file = i});
+      const ShardFile& tar = tars_[i].tar;
+      if (split == Split::kAll || !splits_.whole_files() || splits_.Of(tar.split_id, "") == split)
+        shards.push_back({.name = tar.url.name(), .id = tar.id, .split_id = tar.split_id, .split = split, .file = i});
     }
     return shards;
   }
 
   absl::StatusOr<std::unique_ptr<ShardReader>> Open(const Shard& shard, int64_t position,
                                                     std::optional<uint64_t> /*order*/) const override {
-    const auto wanted = [this, id = shard.id, split = shard.split](std::string_view key) {
-      return whole_shards_ || IsIn(split, Hash(id, key));
+    const auto wanted = [this, id = shard.split_id, split = shard.split](std::string_view key) {
+      return split == Split::kAll || splits_.Of(id, key) == split;
     };
-    return ReadTar(tars_[shard.file], plan_, context_, wanted, position);
+    const auto take_digest = [this, file = shard.file](uint64_t digest) { digests_[file] = digest; };
+    return ReadTar(tars_[shard.file], plan_, context_, {wanted, position, take_digest});
+  }
+
+  std::vector<Shard> Parts(std::span<const double> /*cuts*/) const override { return Shards(Split::kAll); }
+
+  absl::StatusOr<DataPart> Stamp(const Shard& part, bool /*only_names*/) const override {
+    return StampOfFiles({tars_[part.file].tar.url}, context_.storage);
+  }
+
+  absl::StatusOr<uint64_t> Digest(const Shard& part) const override {
+    if (const uint64_t known = digests_[part.file]; known != 0) return known;
+    return DigestOfFiles({tars_[part.file].tar.url}, context_.storage);
+  }
+
+  absl::StatusOr<int64_t> MeasureBytes(const Shard& part, int64_t most) const override {
+    ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, context_.storage.Open(tars_[part.file].tar.url));
+    std::vector<char> block(1 << 20);
+    int64_t bytes = 0;
+    for (int64_t count = 1; count > 0 && bytes < most; bytes += count) {
+      ASSIGN_OR_RETURN(count, stream->Read(block));
+    }
+    return bytes;
   }
 
  private:
-  bool IsIn(Split split, uint64_t hash) const {
-    const auto [begin, end] = SplitRange(split, context_.config.splits());
-    const double place = SplitPlace(hash);
-    return place >= begin && place < end;
+  // Rows that another program wrote may not be at their keys' places, and that shows only at a tar's end.
+  absl::Status CheckRowsOfFirstTar() const {
+    const TarFiles& first = tars_[0];
+    if (first.rows_are_ours || (first.image_embeddings.empty() && first.text_embeddings.empty()))
+      return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::unique_ptr<ShardReader> reader, Open(Shards(Split::kAll)[0], 0, std::nullopt));
+    for (;;) {
+      ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
+      if (!record) return absl::OkStatus();
+    }
   }
 
   const std::vector<TarFiles> tars_;
   const ReadPlan plan_;
-  const std::vector<FrozenModel> frozen_;
+  const std::vector<StoredEmbeddings> stored_;
+  const std::string location_;
   const DataContext& context_;
-  bool whole_shards_;
+  const FileSplits splits_;
+  mutable std::vector<std::atomic<uint64_t>> digests_;  // Of the tars that have been read whole. Otherwise 0.
 };
 
 // Of a row, in the first file that has a header.
@@ -90,7 +123,7 @@ absl::StatusOr<std::vector<int64_t>> RowShape(const std::vector<TarFiles>& tars,
 // The length of the first sample's KEY.npy, or 0.
 absl::StatusOr<int64_t> OwnEmbeddingLength(const TarFiles& files, const DataContext& context) {
   const ReadPlan plan = {{.channels = 0, .image_embed_dim = SampleSpec::kAsStored}};
-  ASSIGN_OR_RETURN(const auto reader, ReadTar(files, plan, context, [](std::string_view) { return true; }, 0));
+  ASSIGN_OR_RETURN(const auto reader, ReadTar(files, plan, context, {}));
   ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
   return record ? std::ssize(record->image_embed) : 0;
 }
@@ -135,18 +168,21 @@ absl::Status FindText(const DataConfig::Source& source, const DataContext& conte
 absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& source, const SampleSpec& wanted,
                                                       const DataContext& context) {
   ReadPlan plan = {wanted};
-  absl::StatusOr<std::vector<TarFiles>> tars = ListTars(source.url(), context);
-  RETURN_IF_ERROR(At("data.url", tars.status()));
+  const absl::StatusOr<std::vector<ShardFile>> files = ListShardFiles(source.url(), ShardFormat::kTar, context);
+  RETURN_IF_ERROR(At("data.url", files.status()));
   if (!source.metadata_url().empty())
     return BadInput("data.metadata_url goes with a folder of embeddings, and data.url has shards. Clear it.");
-  RETURN_IF_ERROR(FindImageEmbeds(source, context, *tars, plan));
-  RETURN_IF_ERROR(FindText(source, context, *tars, plan));
-  std::vector<FrozenModel> frozen;
-  if (tars->front().keyed != nullptr) frozen = tars->front().keyed->frozen();
-  for (const Url& file : {tars->front().image_embeddings, tars->front().text_embeddings}) {
-    if (!file.empty()) RETURN_IF_ERROR(AddMakersOf(file.parent(), context.storage, frozen));
+  std::vector<TarFiles> tars;
+  for (const ShardFile& file : *files) tars.push_back({.tar = file});
+  RETURN_IF_ERROR(FindImageEmbeds(source, context, tars, plan));
+  RETURN_IF_ERROR(FindText(source, context, tars, plan));
+  std::vector<StoredEmbeddings> stored;
+  if (tars[0].keyed != nullptr) stored.push_back(tars[0].keyed->stored());
+  for (const Url& file : {tars[0].image_embeddings, tars[0].text_embeddings}) {
+    if (file.empty() || (!stored.empty() && stored.back().folder.text() == file.parent().text())) continue;
+    ASSIGN_OR_RETURN(stored.emplace_back(), StoredEmbeddings::Open(file.parent(), context.storage));
   }
-  return std::make_unique<TarLayout>(*std::move(tars), plan, std::move(frozen), context);
+  return std::make_unique<TarLayout>(std::move(tars), plan, std::move(stored), LocationOf(source), context);
 }
 
 }  // namespace dalle2

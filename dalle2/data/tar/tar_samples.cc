@@ -1,19 +1,25 @@
 #include "dalle2/data/tar/tar_samples.h"
 
+#include <cmath>
 #include <set>
 #include <span>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
+#include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/captions.h"
 #include "dalle2/data/file_names.h"
-#include "dalle2/io/formats/json.h"
+#include "dalle2/data/identity.h"
+#include "dalle2/io/formats/inflate.h"
 #include "dalle2/io/formats/tar.h"
 #include "dalle2/io/image/image.h"
+#include "dalle2/io/transport/waiting.h"
 
 namespace dalle2 {
 namespace {
@@ -38,37 +44,64 @@ absl::StatusOr<std::optional<NpyRows>> OpenRows(const Url& url, const Storage& s
   return *std::move(rows);
 }
 
+// Passes a stream on, and gives its digest at the end unless a part was skipped.
+class DigestingStream : public Stream {
+ public:
+  DigestingStream(std::unique_ptr<Stream> stream, std::function<void(uint64_t)> take_digest)
+      : stream_(std::move(stream)), take_digest_(std::move(take_digest)) {}
+
+  absl::StatusOr<int64_t> Read(std::span<char> out) override {
+    ASSIGN_OR_RETURN(const int64_t count, stream_->Read(out));
+    if (is_whole_) digester_.Add({out.data(), static_cast<size_t>(count)});
+    if (is_whole_ && count == 0) take_digest_(digester_.digest());
+    return count;
+  }
+
+  int64_t Skip(int64_t bytes) override {
+    const int64_t skipped = stream_->Skip(bytes);
+    is_whole_ = is_whole_ && skipped == 0;
+    return skipped;
+  }
+
+ private:
+  std::unique_ptr<Stream> stream_;
+  std::function<void(uint64_t)> take_digest_;
+  Digester digester_;
+  bool is_whole_ = true;
+};
+
 class TarSamples : public ShardReader {
  public:
-  TarSamples(const TarFiles& files, const ReadPlan& plan, const DataContext& context,
-             std::function<bool(std::string_view)> wanted)
+  TarSamples(const TarFiles& files, const ReadPlan& plan, const DataContext& context, TarRequest request)
       : files_(files),
-        name_(files.tar.Shown()),
+        name_(files.tar.url.Shown()),
         plan_(plan),
         context_(context),
         config_(context.config),
-        wanted_(std::move(wanted)) {}
+        request_(std::move(request)) {}
 
-  absl::Status Start(int64_t position) {
+  absl::Status Start() {
+    for (const Url& file : {files_.image_embeddings, files_.text_embeddings})
+      RETURN_IF_ERROR(context_.storage.AddToCache(file));
     ASSIGN_OR_RETURN(embeddings_, TarEmbeddings::Open(files_, plan_, context_.storage));
-    if (embeddings_.image) RETURN_IF_ERROR(embeddings_.image->Fetch());
-    if (embeddings_.text) RETURN_IF_ERROR(embeddings_.text->Fetch());
-    ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, context_.storage.Open(files_.tar));
-    absl::StatusOr<std::unique_ptr<TarReader>> tar = TarReader::Open(std::move(stream));
-    if (!tar.ok()) return EndIfDamaged(tar.status());
-    tar_ = *std::move(tar);
-    RETURN_IF_ERROR(Advance());
-    while (position_ < position && tar_ != nullptr) RETURN_IF_ERROR(NextGroup(false).status());
-    return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::optional<int64_t> size, context_.storage.Size(files_.tar.url));
+    size_is_known_ = files_.tar.url.is_local() || size.value_or(0) > 0;
+    return OpenAt(request_.position);
   }
 
   absl::StatusOr<std::optional<Record>> Next() override {
     for (;;) {
-      ASSIGN_OR_RETURN(std::optional<Group> group, NextGroup(true));
-      if (!group) return std::nullopt;
-      if (!group->wanted) continue;
+      const int64_t position = position_;
+      absl::StatusOr<std::optional<Group>> group = NextGroup(true);
+      if (absl::IsAborted(group.status())) {
+        RETURN_IF_ERROR(OpenAt(position));
+        continue;
+      }
+      RETURN_IF_ERROR(group.status());
+      if (!group->has_value()) return std::nullopt;
+      if (!(*group)->wanted) continue;
       context_.skipped.CountRead();
-      ASSIGN_OR_RETURN(std::optional<Record> record, Join(*std::move(group)));
+      ASSIGN_OR_RETURN(std::optional<Record> record, Join(**std::move(group)));
       if (record) return record;
     }
   }
@@ -83,15 +116,55 @@ class TarSamples : public ShardReader {
     std::string key;
     bool wanted = false;
     bool keeps_numbering = true;
-    std::string oversized;  // The extension of a member that was not read for its size.
+    bool key_came_before = false;
+    std::set<std::string> extensions;
+    std::string fault;  // Why a member that is needed was not read.
+    std::string_view fault_kind;
     Member picture;
     Member caption;
     Member json;
     Member embedding;
   };
 
+  absl::Status OpenAt(int64_t position) {
+    const auto attempt = [&]() -> absl::Status {
+      position_ = members_ = 0;
+      keys_.clear();
+      ASSIGN_OR_RETURN(std::unique_ptr<Stream> stream, context_.storage.Open(files_.tar.url));
+      absl::StatusOr<std::unique_ptr<TarReader>> tar =
+          TarReader::Open(std::make_unique<DigestingStream>(std::move(stream), request_.take_digest));
+      if (!tar.ok()) return EndIfDamaged(tar.status());
+      tar_ = *std::move(tar);
+      RETURN_IF_ERROR(Advance());
+      while (position_ < position && tar_ != nullptr) RETURN_IF_ERROR(NextGroup(false).status());
+      return absl::OkStatus();
+    };
+    for (int failures = 0;; ++failures) {
+      absl::Status status = attempt();
+      if (!absl::IsAborted(status)) return status;
+      if (failures > config_.remote().retries())
+        return absl::UnavailableError(absl::StrCat("cannot read ", name_, ": ", status.message()));
+      RETURN_IF_ERROR(Pause(context_.storage.options().request, std::min(std::ldexp(0.25, failures), 30.0)));
+    }
+  }
+
+  // A command such as `curl URL || true` ends well even if the network has failed. So where no size vouches for the
+  // bytes, damage counts only if it comes twice at one place. Until then this gives absl::AbortedError.
+  absl::Status DoubtDamage(const absl::Status& damage) {
+    if (size_is_known_) return absl::OkStatus();
+    context_.storage.RemoveFromCache(files_.tar.url);
+    if (members_ == 0 && config_.order_version() > 1 && !config_.skip_missing_shards()) {
+      return absl::AbortedError(absl::StrCat("it gave no tar (", damage.message(),
+                                             "). If that shard does not exist, set data.skip_missing_shards=true."));
+    }
+    return std::exchange(last_damage_, members_) == members_
+               ? absl::OkStatus()
+               : absl::AbortedError("it breaks off at another place each time.");
+  }
+
   absl::Status EndIfDamaged(const absl::Status& status) {
     if (!absl::IsDataLoss(status)) return status;
+    RETURN_IF_ERROR(DoubtDamage(status));
     context_.skipped.Note("damaged shards", absl::StrCat("the rest of ", name_, ": ", status.message()));
     tar_ = nullptr;
     damaged_ = true;
@@ -107,6 +180,7 @@ class TarSamples : public ShardReader {
         tar_ = nullptr;
         return absl::OkStatus();
       }
+      ++members_;
       const std::string& name = **member;
       const size_t base = name.rfind('/') + 1;
       const size_t dot = name.find('.', base);
@@ -126,19 +200,21 @@ class TarSamples : public ShardReader {
     const auto is = [this](const std::string& chosen, bool usual) {
       return chosen.empty() ? usual : absl::EqualsIgnoreCase(extension_, absl::StripPrefix(chosen, "."));
     };
-    if (plan_.reads_pictures() && is(config_.picture_extension(), IsPictureExtension(extension_)))
+    const std::string_view plain =
+        config_.order_version() == 1 ? std::string_view(extension_) : absl::StripSuffix(extension_, ".gz");
+    if (plan_.reads_pictures() && is(config_.picture_extension(), context_.ReadsAsImage(plain)))
       return {&group.picture, kLargestPicture};
-    if (extension_ == "npy" && TakesOwnEmbeddings()) return {&group.embedding, kLargestSideFile};
+    if (plain == "npy" && TakesOwnEmbeddings()) return {&group.embedding, kLargestSideFile};
     if (!plan_.reads_captions()) return {};
-    if (extension_ == "json") return {&group.json, kLargestSideFile};
-    const bool usual =
-        !config_.captions().has_column() && (extension_ == "txt" || extension_ == "caption" || extension_ == "text");
+    if (plain == "json") return {&group.json, kLargestSideFile};
+    const bool usual = !config_.captions().has_column() && (plain == "txt" || plain == "caption" || plain == "text");
     return {is(config_.captions().extension(), usual) ? &group.caption : nullptr, kLongestCaption};
   }
 
   absl::StatusOr<std::optional<Group>> NextGroup(bool read) {
     if (tar_ == nullptr) return std::nullopt;
-    Group group = {.key = key_, .wanted = read && wanted_(key_)};
+    Group group = {.key = key_, .wanted = read && request_.wanted(key_)};
+    group.key_came_before = !keys_.insert(Hash(0, key_)).second;
     ++position_;
     // Were index_width too small, two keys would get one row. The digits before the row's then differ within a shard.
     if (const std::string_view row = RowDigits(key_, config_.index_width()); !row.empty()) {
@@ -147,17 +223,24 @@ class TarSamples : public ShardReader {
       group.keeps_numbering = stem == *key_stem_;
     }
     // An extension that comes again starts another sample with the same key.
-    std::set<std::string> extensions;
-    while (tar_ != nullptr && key_ == group.key && extensions.insert(extension_).second) {
+    while (tar_ != nullptr && key_ == group.key && group.extensions.insert(extension_).second) {
       const auto [slot, most] = SlotOf(group);
       const bool reads = group.wanted && slot != nullptr && !slot->has_value();
-      if (reads && tar_->size() > most && slot != &group.json)
-        group.oversized = absl::StrCat(extension_, " has over ", FormatBytes(most));
+      if (reads && tar_->size() > most && slot != &group.json) {
+        group.fault = absl::StrCat("its .", extension_, " has over ", FormatBytes(most));
+        group.fault_kind = "oversized files";
+      }
       if (reads && tar_->size() <= most) {
         absl::StatusOr<std::string> contents = tar_->Read(most);
         RETURN_IF_ERROR(EndIfDamaged(contents.status()));
         if (!contents.ok()) return std::nullopt;
-        *slot = *std::move(contents);
+        if (extension_.ends_with(".gz")) contents = Inflate(*contents, most);
+        if (contents.ok()) {
+          *slot = *std::move(contents);
+        } else {
+          group.fault = absl::StrCat("its .", extension_, ": ", contents.status().message());
+          group.fault_kind = "unreadable files";
+        }
       }
       RETURN_IF_ERROR(Advance());
     }
@@ -165,8 +248,8 @@ class TarSamples : public ShardReader {
   }
 
   // Returns whether the sample has a row.
-  absl::StatusOr<bool> ReadRow(const Group& group, const Record& record, const std::optional<NpyRows>& rows,
-                               const Url& file, std::vector<float>& out) const {
+  absl::StatusOr<bool> ReadRow(const Group& group, const Record& record, std::optional<NpyRows>& rows, const Url& file,
+                               std::vector<float>& out) const {
     if (file.empty()) return true;
     const std::optional<int64_t> row = RowOfKey(group.key, config_.index_width());
     if (!row) {
@@ -175,10 +258,15 @@ class TarSamples : public ShardReader {
       context_.Skip(record, "keys with no row",
                     absl::StrCat("the shard's keys differ before their last ", config_.index_width(),
                                  " digits, so those are not the row. Set data.index_width"));
+    } else if (rows && *row >= rows->shape()[0] && *row >= position_ && !files_.rows_are_ours) {
+      // The keys have gaps, as after failed downloads, and the file is too short to have them too.
+      return BadInput(file, " has ", rows->shape()[0], " rows, and ", record.name, " needs row ", *row,
+                      ". It seems to have a row for each image and not for each key, so images would get other images' "
+                      "embeddings. Write it with `dalle2 embed --layout=ordered`.");
     } else if (!rows || *row >= rows->whole_rows()) {
       context_.Skip(record, "missing embeddings", absl::StrCat(file, " ends before row ", *row));
     } else {
-      ASSIGN_OR_RETURN(out, rows->Read(*row));
+      ASSIGN_OR_RETURN(out, rows->ReadBuffered(*row));
     }
     return !out.empty();
   }
@@ -193,13 +281,23 @@ class TarSamples : public ShardReader {
                     plan_.image_embed_dim);
   }
 
-  absl::StatusOr<std::optional<Record>> Join(Group group) const {
+  absl::StatusOr<std::optional<Record>> Join(Group group) {
     Record record = {.key = group.key, .name = absl::StrCat(group.key, " in ", name_)};
-    if (!group.oversized.empty()) return context_.Skip(record, "oversized files", "its ." + group.oversized);
+    if (!group.fault.empty()) return context_.Skip(record, group.fault_kind, group.fault);
+    const bool lacks_caption = plan_.reads_captions() && !group.caption && !group.json;
+    if (group.key_came_before && (lacks_caption || (plan_.reads_pictures() && !group.picture))) {
+      context_.skipped.Remark("samples whose members are apart",
+                              absl::StrCat("the members of ", record.name,
+                                           " do not follow one another, so they are not paired. Pack the tar in sorted "
+                                           "order, as with `tar --sort=name`"));
+    }
     if (plan_.reads_pictures()) {
-      if (!group.picture)
-        return context_.Skip(record, "samples with no picture",
-                             "it has no .jpg, .png, .webp or .bmp, or no data.picture_extension");
+      if (!group.picture) {
+        return context_.Skip(
+            record, "samples with no picture",
+            absl::StrCat("it has only .", absl::StrJoin(group.extensions, " and ."),
+                         " at this place in the tar. data.picture_extension can name the image's member"));
+      }
       if (!LooksLikeImage(*group.picture))
         return context_.Skip(record, "unreadable pictures", DecodeImage(*group.picture).status().message());
       record.picture = *std::move(group.picture);
@@ -207,7 +305,7 @@ class TarSamples : public ShardReader {
     if (group.caption) {
       record.caption = DecodeCaptions(*group.caption, record.name, context_);
     } else if (group.json) {
-      record.caption = CaptionIn(ParseShallowJson(*group.json).value_or(nullptr), config_.captions());
+      record.caption = CaptionInJsonFile(*group.json, record.name, context_);
       record.caption_per_line = true;
     }
     // The damage may have taken its caption.
@@ -222,7 +320,7 @@ class TarSamples : public ShardReader {
     }
     bool has_image = false;
     if (files_.keyed != nullptr) {
-      ASSIGN_OR_RETURN(has_image, files_.keyed->Join(record));
+      ASSIGN_OR_RETURN(has_image, files_.keyed->Join(record, files_.tar.split_id));
     } else {
       auto& image = record.image_embed;
       ASSIGN_OR_RETURN(has_image, ReadRow(group, record, embeddings_.image, files_.image_embeddings, image));
@@ -239,14 +337,18 @@ class TarSamples : public ShardReader {
   const ReadPlan plan_;
   const DataContext& context_;
   const DataConfig& config_;
-  const std::function<bool(std::string_view)> wanted_;
+  const TarRequest request_;
   TarEmbeddings embeddings_;
   std::unique_ptr<TarReader> tar_;  // Null at the end.
   bool damaged_ = false;
   std::string key_;  // Of the member that the tar stands at.
   std::string extension_;
   std::optional<std::string> key_stem_;  // What comes before the row's digits in the first key.
+  absl::flat_hash_set<uint64_t> keys_;   // Hashes of those so far.
   int64_t position_ = 0;
+  int64_t members_ = 0;
+  bool size_is_known_ = true;
+  int64_t last_damage_ = -1;  // As `members_` counts.
 };
 
 }  // namespace
@@ -274,11 +376,9 @@ std::optional<int64_t> RowOfKey(std::string_view key, int width) {
 }
 
 absl::StatusOr<std::unique_ptr<ShardReader>> ReadTar(const TarFiles& files, const ReadPlan& plan,
-                                                     const DataContext& context,
-                                                     std::function<bool(std::string_view key)> wanted,
-                                                     int64_t position) {
-  auto reader = std::make_unique<TarSamples>(files, plan, context, std::move(wanted));
-  RETURN_IF_ERROR(reader->Start(position));
+                                                     const DataContext& context, TarRequest request) {
+  auto reader = std::make_unique<TarSamples>(files, plan, context, std::move(request));
+  RETURN_IF_ERROR(reader->Start());
   return reader;
 }
 

@@ -25,11 +25,16 @@ struct TarEmbeddings {
 // The row of a sample in its tar's embedding files: the last `width` digits of its key.
 std::optional<int64_t> RowOfKey(std::string_view key, int width);
 
-// Gives the samples whose keys are `wanted`, from `position` on. A damaged tar ends after its last whole sample.
+struct TarRequest {
+  std::function<bool(std::string_view key)> wanted = [](std::string_view) { return true; };
+  int64_t position = 0;
+  // If all of the tar's bytes are read, this gets their digest.
+  std::function<void(uint64_t digest)> take_digest = [](uint64_t) {};
+};
+
+// Gives the samples whose keys are wanted, from the position on. A damaged tar ends after its last whole sample.
 // `files` and `context` must outlive the result.
 absl::StatusOr<std::unique_ptr<ShardReader>> ReadTar(const TarFiles& files, const ReadPlan& plan,
-                                                     const DataContext& context,
-                                                     std::function<bool(std::string_view key)> wanted,
-                                                     int64_t position);
+                                                     const DataContext& context, TarRequest request);
 
 }  // namespace dalle2

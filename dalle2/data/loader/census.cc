@@ -1,0 +1,102 @@
+#include "dalle2/data/loader/census.h"
+
+#include <map>
+
+#include "dalle2/base/parallel.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/data/identity.h"
+
+namespace dalle2 {
+namespace {
+
+// A command does not tell a shard's size, so it is read as far as the budget goes. The answer is then the same
+// wherever the data is.
+absl::StatusOr<bool> FitsBudget(const Layout& layout, const std::vector<Shard>& shards, const DataConfig& config,
+                                std::vector<DataPart>& parts) {
+  int64_t left = CountingBudget(config);
+  for (const DataPart& part : parts) left -= CostOfReading(part);
+  for (size_t i = 0; i < parts.size() && left >= 0; ++i) {
+    if (parts[i].bytes() > 0) continue;
+    left += CostOfReading(parts[i]);
+    ASSIGN_OR_RETURN(const int64_t bytes, layout.MeasureBytes(shards[i], left + 1));
+    if (bytes > left) return false;
+    parts[i].set_bytes(bytes);
+    left -= CostOfReading(parts[i]);
+  }
+  return left >= 0;
+}
+
+absl::StatusOr<std::vector<int64_t>> CountTrainingSamples(const Layout& layout) {
+  const std::vector<Shard> shards = layout.Shards(Split::kTrain);
+  std::vector<int64_t> counts(shards.size());
+  RETURN_IF_ERROR(ForEachInParallel(std::ssize(shards), kWaitingThreads, [&](int64_t i) -> absl::Status {
+    ASSIGN_OR_RETURN(const std::unique_ptr<ShardReader> reader, layout.Open(shards[i], 0, std::nullopt));
+    for (;; ++counts[i]) {
+      ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
+      if (!record) return absl::OkStatus();
+    }
+  }));
+  return counts;
+}
+
+template <typename Parts>
+int64_t ImagesIn(const Parts& parts) {
+  int64_t images = 0;
+  for (const DataPart& part : parts) images += part.images();
+  return images;
+}
+
+}  // namespace
+
+absl::StatusOr<DataIdentity::Source> TakeCensus(const Layout& layout, const std::string& location,
+                                                const DataConfig& config) {
+  const std::vector<Shard> shards = layout.Parts({});
+  ASSIGN_OR_RETURN(std::vector<DataPart> parts, StampParts(layout, shards, /*thorough=*/false));
+  ASSIGN_OR_RETURN(const bool is_small, FitsBudget(layout, shards, config, parts));
+  DataIdentity::Source census;
+  if (is_small && !layout.can_seek() && config.order_version() > 1) {
+    ASSIGN_OR_RETURN(const std::vector<int64_t> counts, CountTrainingSamples(layout));
+    census.mutable_shard_samples()->Assign(counts.begin(), counts.end());
+  }
+  RETURN_IF_ERROR(ForEachInParallel(is_small ? std::ssize(parts) : 0, kWaitingThreads, [&](int64_t i) -> absl::Status {
+    ASSIGN_OR_RETURN(const uint64_t digest, layout.Digest(shards[i]));
+    parts[i].set_digest(digest);
+    return absl::OkStatus();
+  }));
+  census.set_location(location);
+  for (DataPart& part : parts) part.clear_newest();
+  census.mutable_parts()->Assign(parts.begin(), parts.end());
+  return census;
+}
+
+absl::StatusOr<std::vector<std::string>> ChangesSinceCensus(const Layout& layout, const std::string& location,
+                                                            const DataConfig& config, DataIdentity::Source& saved) {
+  const std::vector<Shard> shards = layout.Parts({});
+  ASSIGN_OR_RETURN(const std::vector<DataPart> parts, StampParts(layout, shards, /*thorough=*/false));
+  if (const int64_t images = ImagesIn(parts); images != ImagesIn(saved.parts()))
+    return std::vector{
+        absl::StrCat("it has ", WithCommas(images), " images, and had ", WithCommas(ImagesIn(saved.parts())))};
+
+  std::map<uint64_t, DataPart*> by_id;
+  for (DataPart& part : *saved.mutable_parts()) by_id[part.id()] = &part;
+  std::map<uint64_t, DataPart*> gone = by_id;
+  std::vector<std::string> changes;
+  std::vector<PartPair> pairs;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (const auto before = gone.extract(parts[i].id())) {
+      pairs.push_back({shards[i], *before.mapped(), parts[i], [digest = before.mapped()->digest()] { return digest; }});
+    } else {
+      changes.push_back(absl::StrCat(parts[i].name(), " is new"));
+    }
+  }
+  for (const auto& [id, part] : gone) changes.push_back(absl::StrCat(part->name(), " is gone"));
+  if (!changes.empty()) return changes;
+  ASSIGN_OR_RETURN(changes, FindChanges(layout, pairs, /*moved=*/saved.location() != location, config));
+  if (!changes.empty()) return changes;
+  saved.set_location(location);
+  for (const DataPart& part : parts) by_id.at(part.id())->set_stamp(part.stamp());
+  return changes;
+}
+
+}  // namespace dalle2

@@ -1,0 +1,246 @@
+#include "dalle2/data/parquet/parquet_layout.h"
+
+#include "absl/strings/str_join.h"
+#include "dalle2/base/hash.h"
+#include "dalle2/base/parallel.h"
+#include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
+#include "dalle2/data/captions.h"
+#include "dalle2/data/file_names.h"
+#include "dalle2/data/identity.h"
+#include "dalle2/data/rows/keyed_rows.h"
+#include "dalle2/data/shard_files.h"
+#include "dalle2/data/splits.h"
+#include "dalle2/io/formats/parquet.h"
+
+namespace dalle2 {
+namespace {
+
+using Column = ParquetFile::Column;
+
+// data.picture_extension names one. Otherwise it is `image`, or the first Image feature, or img2dataset's `jpg`.
+std::optional<Column> FindImages(const ParquetFile& file, const DataConfig& config) {
+  std::optional<Column> found;
+  for (const Column& column : file.columns()) {
+    if (column.kind != Column::Kind::kImage && column.kind != Column::Kind::kBytes) continue;
+    if (column.name == (config.has_picture_extension() ? config.picture_extension() : "image")) return column;
+    const bool is_usual = column.kind == Column::Kind::kImage || IsPictureExtension(column.name);
+    if (!found && is_usual && !config.has_picture_extension()) found = column;
+  }
+  return found;
+}
+
+struct Table {
+  std::string KeyOf(int64_t row) const { return absl::StrCat(Path(source.url.name()).stem().string(), "/", row); }
+
+  ShardFile source;
+  std::optional<ParquetFile> file;
+  std::optional<Column> images;
+  std::optional<Column> captions;
+  RowSplits splits;
+};
+
+absl::Status OpenTable(const ReadPlan& plan, const DataContext& context, Table& table) {
+  const Url& url = table.source.url;
+  if (url.scheme() == Url::Scheme::kPipe)
+    return BadInput("a Parquet file is read from its end, and a command cannot seek. Give a path or a URL.");
+  ASSIGN_OR_RETURN(table.file, ParquetFile::Open(url, context.storage));
+  table.images = FindImages(*table.file, context.config);
+  if (!table.images) {
+    const auto name = [](std::string* out, const Column& column) { *out += column.name; };
+    return BadInput(
+        url, " has no column of images among ", absl::StrJoin(table.file->columns(), ", ", name),
+        ". Name it with data.picture_extension. If the file has only URLs, download them with img2dataset.");
+  }
+  if (!plan.reads_captions()) return absl::OkStatus();
+  const bool needed = (plan.always_tokens && !plan.optional_captions) || context.config.captions().has_column();
+  ASSIGN_OR_RETURN(table.captions, FindCaptionColumn(*table.file, needed, context));
+  return absl::OkStatus();
+}
+
+class TableReader : public ShardReader {
+ public:
+  TableReader(const Table& table, const Shard& shard, int64_t position, const KeyedRows* embeddings,
+              const ReadPlan& plan, const DataContext& context)
+      : table_(table),
+        shard_(shard),
+        embeddings_(embeddings),
+        plan_(plan),
+        context_(context),
+        row_(table.splits.After(shard.split, position, shard.begin, shard.end)),
+        position_(position) {
+    if (plan.reads_pictures()) images_.emplace(*table.file, *table.images);
+    if (table.captions) captions_.emplace(*table.file, *table.captions);
+  }
+
+  absl::StatusOr<std::optional<Record>> Next() override {
+    while (row_ < shard_.end) {
+      const int64_t row = row_++;
+      if (!table_.splits.Has(shard_.split, row)) continue;
+      ++position_;
+      context_.skipped.CountRead();
+      ASSIGN_OR_RETURN(std::optional<Record> record, Read(row));
+      if (record) return record;
+    }
+    return std::nullopt;
+  }
+
+  int64_t position() const override { return position_; }
+
+ private:
+  absl::StatusOr<std::optional<Record>> Read(int64_t row) {
+    Record record = {.key = table_.KeyOf(row),
+                     .name = absl::StrCat("row ", row, " of ", table_.source.url),
+                     .caption_per_line = true};
+    if (images_) {
+      ASSIGN_OR_RETURN(std::vector<std::string> cell, images_->Read(row));
+      if (cell.empty())
+        return context_.Skip(record, "samples with no picture",
+                             "the file holds no bytes for its image, at most a path");
+      record.picture = std::move(cell[0]);
+    }
+    if (captions_) {
+      ASSIGN_OR_RETURN(const std::vector<std::string> cell, captions_->Read(row));
+      record.caption = CaptionInCell(cell, *table_.captions, record.name, context_);
+    }
+    ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_->Join(record, shard_.split_id));
+    if (!joined) return std::nullopt;
+    return context_.IfUsable(std::move(record), plan_);
+  }
+
+  const Table& table_;
+  const Shard shard_;
+  const KeyedRows* embeddings_;  // May be null.
+  const ReadPlan& plan_;
+  const DataContext& context_;
+  std::optional<ParquetColumn> images_;
+  std::optional<ParquetColumn> captions_;
+  int64_t row_;
+  int64_t position_;
+};
+
+class ParquetLayout : public Layout {
+ public:
+  ParquetLayout(std::vector<Table> tables, std::shared_ptr<const KeyedRows> embeddings, std::string location,
+                const ReadPlan& plan, const DataContext& context)
+      : tables_(std::move(tables)),
+        embeddings_(std::move(embeddings)),
+        location_(std::move(location)),
+        plan_(plan),
+        context_(context) {}
+
+  std::string Describe() const override {
+    return absl::StrCat(WithCommas(*Size(Split::kAll)), " rows in ", tables_.size(), " Parquet file",
+                        tables_.size() == 1 ? "" : "s");
+  }
+  const ReadPlan& read_plan() const override { return plan_; }
+
+  std::vector<FrozenModel> Frozen() const override {
+    return embeddings_ == nullptr ? Layout::Frozen() : MakersOf({embeddings_->stored()});
+  }
+
+  absl::Status Check() const override {
+    return embeddings_ == nullptr ? absl::OkStatus() : embeddings_->stored().CheckMadeOf(*this, location_, context_);
+  }
+
+  std::vector<Shard> Shards(Split split) const override {
+    std::vector<Shard> shards;
+    for (const Shard& whole : Parts({})) {
+      const Table& table = tables_[whole.file];
+      int64_t begin = 0;
+      for (const int64_t end : table.file->group_ends()) {
+        Shard group = whole;
+        group.id = Hash(whole.id, end);
+        group.split = split;
+        group.begin = std::exchange(begin, end);
+        group.end = end;
+        group.samples = table.splits.Count(split, group.begin, end);
+        if (group.samples > 0) shards.push_back(group);
+      }
+    }
+    return shards;
+  }
+
+  std::optional<int64_t> Size(Split split) const override {
+    int64_t rows = 0;
+    for (const Table& table : tables_) rows += table.splits.Count(split, 0, table.file->rows());
+    return rows;
+  }
+
+  absl::StatusOr<std::unique_ptr<ShardReader>> Open(const Shard& shard, int64_t position,
+                                                    std::optional<uint64_t> /*order*/) const override {
+    return std::make_unique<TableReader>(tables_[shard.file], shard, position, embeddings_.get(), plan_, context_);
+  }
+
+  std::vector<Shard> Parts(std::span<const double> /*cuts*/) const override {
+    std::vector<Shard> parts;
+    for (int64_t i = 0; i < std::ssize(tables_); ++i) {
+      const ShardFile& source = tables_[i].source;
+      parts.push_back({.name = source.url.name(),
+                       .id = source.id,
+                       .split_id = source.split_id,
+                       .file = i,
+                       .end = tables_[i].file->rows()});
+    }
+    return parts;
+  }
+
+  absl::StatusOr<DataPart> Stamp(const Shard& part, bool /*only_names*/) const override {
+    return StampOfFiles({tables_[part.file].source.url}, context_.storage);
+  }
+
+  absl::StatusOr<uint64_t> Digest(const Shard& part) const override {
+    return DigestOfFiles({tables_[part.file].source.url}, context_.storage);
+  }
+
+ private:
+  const std::vector<Table> tables_;
+  const std::shared_ptr<const KeyedRows> embeddings_;  // May be null.
+  const std::string location_;
+  const ReadPlan plan_;
+  const DataContext& context_;
+};
+
+void AssignSplits(const DataConfig::Splits& config, std::vector<Table>& tables) {
+  std::vector<uint64_t> ids(tables.size());
+  std::ranges::transform(tables, ids.begin(), [](const Table& table) { return table.source.split_id; });
+  const FileSplits splits(ids, config);
+  for (Table& table : tables) {
+    std::vector<Split> of_rows(splits.whole_files() ? 0 : table.file->rows());
+    for (int64_t row = 0; row < std::ssize(of_rows); ++row)
+      of_rows[row] = splits.Of(table.source.split_id, table.KeyOf(row));
+    table.splits =
+        splits.whole_files() ? RowSplits(splits.Of(table.source.split_id, "")) : RowSplits(std::move(of_rows));
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<bool> HoldsImages(const Url& file, const DataContext& context) {
+  const absl::StatusOr<ParquetFile> opened = ParquetFile::Open(file, context.storage);
+  if (absl::IsInvalidArgument(opened.status())) return false;
+  RETURN_IF_ERROR(opened.status());
+  return FindImages(*opened, context.config).has_value();
+}
+
+absl::StatusOr<std::unique_ptr<Layout>> OpenParquetLayout(const DataConfig::Source& source, const SampleSpec& wanted,
+                                                          const DataContext& context) {
+  ReadPlan plan = {wanted};
+  const absl::StatusOr<std::vector<ShardFile>> files = ListShardFiles(source.url(), ShardFormat::kParquet, context);
+  RETURN_IF_ERROR(At("data.url", files.status()));
+  ASSIGN_OR_RETURN(auto embeddings, OpenOnlyKeyedRows(source, "Parquet files of images", {}, context, plan));
+  std::vector<Table> tables(files->size());
+  RETURN_IF_ERROR(ForEachInParallel(std::ssize(tables), kWaitingThreads, [&](int64_t i) {
+    tables[i].source = (*files)[i];
+    return OpenTable(plan, context, tables[i]);
+  }));
+  for (const Column& column : tables[0].file->columns()) {
+    if (column.kind == Column::Kind::kImage && column.name != tables[0].images->name)
+      context.NoteUnread(absl::StrCat("the images in the column ", column.name,
+                                      " are not read. data.picture_extension chooses the column"));
+  }
+  AssignSplits(context.config.splits(), tables);
+  return std::make_unique<ParquetLayout>(std::move(tables), std::move(embeddings), LocationOf(source), plan, context);
+}
+
+}  // namespace dalle2
