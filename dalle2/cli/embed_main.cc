@@ -17,6 +17,7 @@ DEFINE_string(layout, "",
 DEFINE_bool(text_encodings, false, "ordered: store each token's encoding in place of the caption's embedding.");
 DEFINE_int32(batch_size, 64, "Samples that the encoder takes at once.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+#include "dalle2/data/collection.h"
 #include "dalle2/families/registry.h"
 
 namespace dalle2 {
@@ -24,7 +25,7 @@ namespace {
 
 constexpr std::string_view kHelp =
     R"(Stores CLIP's embeddings, T5's encodings or a VAE's tokens of a data set, on any number of ranks.
-The same command again resumes.
+The same command again resumes, redoes what has changed in the data, and adds what is new.
 
 Usage:    dalle2 embed --out=DIR [--layout=rows|ordered] [--config=FILE] [flags] [key=value ...]
 Example:  dalle2 embed --out=embeddings --nproc=8 data.url=shards encoder.clip=ViT-L/14 train.precision=amp
@@ -62,13 +63,7 @@ absl::StatusOr<int> RunEmbed(const std::vector<std::string>& overrides, char** a
   if (FLAGS_text_encodings && !encoder.vae().empty()) return BadInput("a VAE has no --text_encodings. Leave that out.");
   if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, StopRequested());
   // A training config names the embeddings that are about to be made.
-  DataConfig& data = *config.mutable_data();
-  data.clear_image_embeddings_url();
-  data.clear_text_embeddings_url();
-  for (DataConfig::Source& source : *data.mutable_sources()) {
-    source.clear_image_embeddings_url();
-    source.clear_text_embeddings_url();
-  }
+  ForgetStoredEmbeddings(*config.mutable_data());
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
   ASSIGN_OR_RETURN(const bool done, Embed(config,
                                           {encoder, FLAGS_out, t5 || FLAGS_layout == "ordered", FLAGS_text_encodings,

@@ -4,16 +4,13 @@
 #include <numeric>
 #include <set>
 
-#include "absl/strings/str_format.h"
-#include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
-#include "dalle2/config/fields.h"
 #include "dalle2/data/batch.h"
-#include "dalle2/data/file_names.h"
 #include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/data/tar/tar_samples.h"
+#include "dalle2/encoders/embed_folder.h"
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/families/registry.h"
 #include "dalle2/io/formats/npy.h"
@@ -24,49 +21,6 @@
 
 namespace dalle2 {
 namespace {
-
-struct Unit {
-  const Layout* layout;
-  Shard shard;
-  std::string number;  // In its files' names.
-};
-
-absl::StatusOr<std::vector<Unit>> UnitsOf(const Collection& collection, bool ordered) {
-  std::vector<Unit> units;
-  for (const std::unique_ptr<Layout>& layout : collection.layouts) {
-    for (const Shard& shard : layout->Shards(Split::kAll))
-      units.push_back({layout.get(), shard, absl::StrFormat("%06d", units.size())});
-  }
-  std::set<int64_t> numbers;
-  for (Unit& unit : units) {
-    if (!ordered) break;
-    const std::optional<NumberedName> name = SplitNumber(unit.shard.name);
-    if (unit.layout->Size(Split::kAll) || !name || !numbers.insert(name->number).second) {
-      return BadInput("--layout=ordered needs tars with a number of their own at the end of their names, and ",
-                      unit.shard.name, " is none. `dalle2 convert shards` writes such tars.");
-    }
-    unit.number = absl::StrFormat("%0*d", name->width, name->number);
-  }
-  return units;
-}
-
-absl::Status ClaimFolder(const Path& folder, const EmbedRecord& record, bool on_null_gpu) {
-  RETURN_IF_ERROR(At("--out", MakeFolders(folder)));
-  ASSIGN_OR_RETURN(const EmbedRecord earlier, ReadEmbedRecord(Url(folder), Storage()));
-  RETURN_IF_ERROR(KeepNullGpuApart(folder, earlier.has_fingerprint(), on_null_gpu));
-  if (earlier.has_fingerprint()) {
-    return earlier.fingerprint() == record.fingerprint()
-               ? absl::OkStatus()
-               : BadInput(folder.string(),
-                          " holds embeddings of other data, settings or another encoder. Give another --out.");
-  }
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
-  for (const std::string& name : names) {
-    if (name.starts_with("img_emb") || name.starts_with("text_emb") || name == "metadata")
-      return BadInput(folder.string(), " already holds ", name, ", which `embed` did not write. Give another --out.");
-  }
-  return WriteFileAtomically(folder / kEmbedRecordName, PrintText(record));
-}
 
 // What is stored of one of the encoder's results.
 struct Column {
@@ -110,39 +64,40 @@ absl::Status WriteColumn(const Path& path, const Column& column, const std::vect
   return WriteFileAtomically(path, bytes);
 }
 
-class UnitEmbedder {
+class PartEmbedder {
  public:
-  UnitEmbedder(const Unit& unit, const OpenedData& data, const EmbedRequest& request, const Job& job)
-      : unit_(unit),
+  PartEmbedder(const EmbedPart& part, const EmbedFolder& folder, const OpenedData& data, const EmbedRequest& request,
+               const Job& job)
+      : part_(part),
+        folder_(folder),
         data_(data),
         request_(request),
         job_(job),
         context_(*data.collection.context),
-        columns_(ColumnsOf(data.encoders, unit.layout->read_plan(), request, context_.config.image_size())) {}
-
-  Path LastFile() const { return PathOf(columns_.back().kind); }
-
-  Path PathOf(const std::string& kind, std::string_view extension = ".npy") const {
-    return (request_.ordered ? request_.folder : request_.folder / kind) /
-           absl::StrCat(kind, "_", unit_.number, extension);
-  }
+        columns_(ColumnsOf(data.encoders, part.layout->read_plan(), request, context_.config.image_size())) {}
 
   // Returns the number of samples.
-  absl::StatusOr<int64_t> Run() {
+  absl::StatusOr<int64_t> Run(const std::function<absl::Status()>& check_folder) {
     // The next batch is decoded while the encoder has this one.
     std::future<absl::StatusOr<Scanned>> decoding;
     RETURN_IF_ERROR(
-        ScanRecords(*unit_.layout, unit_.shard, request_.batch_size, [&](const std::vector<Record>& records) {
+        ScanRecords(*part_.layout, part_.shard, request_.batch_size, [&](const std::vector<Record>& records) {
           if (request_.stop_requested()) return absl::CancelledError();
           const absl::StatusOr<Scanned> ready = decoding.valid() ? decoding.get() : Scanned();
           decoding = std::async(std::launch::async, [this, records] {
-            return Decode(records, unit_.layout->read_plan(), context_, std::nullopt, job_.data_threads);
+            return Decode(records, part_.layout->read_plan(), context_, std::nullopt, job_.data_threads);
           });
           return Encode(ready);
         }));
     if (decoding.valid()) RETURN_IF_ERROR(Encode(decoding.get()));
+    // A part that is mostly faults is not written, or the next start would take it for done.
+    RETURN_IF_ERROR(context_.skipped.CheckShare(context_.skipped.total(), context_.config.max_skipped_share()));
+    RETURN_IF_ERROR(check_folder());
     ASSIGN_OR_RETURN(const std::vector<int64_t> rows, request_.ordered ? RowsByKey() : WriteMetadata());
-    for (const Column& column : columns_) RETURN_IF_ERROR(WriteColumn(PathOf(column.kind), column, rows));
+    ASSIGN_OR_RETURN(const uint64_t digest, part_.layout->Digest(part_.shard));
+    RETURN_IF_ERROR(WriteDigest(folder_.path, part_.record, digest));
+    for (const Column& column : columns_)
+      RETURN_IF_ERROR(WriteColumn(folder_.PathOf(part_.record, column.kind), column, rows));
     return std::ssize(keys_);
   }
 
@@ -163,7 +118,7 @@ class UnitEmbedder {
   // Both return the row of each sample.
   absl::StatusOr<std::vector<int64_t>> WriteMetadata() const {
     RETURN_IF_ERROR(MakeFolders(request_.folder / "metadata"));
-    RETURN_IF_ERROR(WriteFileAtomically(PathOf("metadata", ".parquet"),
+    RETURN_IF_ERROR(WriteFileAtomically(folder_.PathOf(part_.record, "metadata"),
                                         EncodeParquet({{"image_path", keys_}, {"caption", captions_}})));
     std::vector<int64_t> rows(keys_.size());
     std::iota(rows.begin(), rows.end(), 0);
@@ -177,7 +132,7 @@ class UnitEmbedder {
       const std::optional<int64_t> row = RowOfKey(key, context_.config.index_width());
       if (!row || *row >= 1000 * std::ssize(keys_) + 100000 || !taken.insert(*row).second) {
         return BadInput(
-            "the last ", context_.config.index_width(), " digits of ", key, " in ", unit_.shard.name,
+            "the last ", context_.config.index_width(), " digits of ", key, " in ", part_.shard.name,
             " give it no row of its own. Set data.index_width, or pack the data with `dalle2 convert shards`.");
       }
       rows.push_back(*row);
@@ -185,7 +140,8 @@ class UnitEmbedder {
     return rows;
   }
 
-  const Unit& unit_;
+  const EmbedPart& part_;
+  const EmbedFolder& folder_;
   const OpenedData& data_;
   const EmbedRequest& request_;
   const Job& job_;
@@ -194,22 +150,6 @@ class UnitEmbedder {
   std::vector<std::string> keys_;
   std::vector<std::string> captions_;
 };
-
-EmbedRecord RecordOf(const OpenedData& data, const std::vector<Unit>& units, const EmbedRequest& request) {
-  const DataConfig& config = data.collection.context->config;
-  EmbedRecord record;
-  record.set_format(kEmbedFormat);
-  record.mutable_frozen()->Assign(data.frozen.begin(), data.frozen.end());
-  uint64_t hash = Hash(0, absl::StrCat(request.ordered, request.text_encodings, config.index_width(),
-                                       config.picture_extension(), PrintText(config.captions())));
-  if (data.encoders.t5 != nullptr) hash = Hash(hash, units[0].layout->read_plan().context_length);
-  if (data.encoders.vae != nullptr) hash = Hash(Hash(hash, config.image_size()), config.fit());
-  for (const FrozenModel& model : data.frozen) hash = Hash(hash, model.fingerprint());
-  // Ordered files are numbered as their shards are, so more shards may come later.
-  for (size_t i = 0; i < units.size() && !request.ordered; ++i) hash = Hash(hash, units[i].shard.id);
-  record.set_fingerprint(hash);
-  return record;
-}
 
 }  // namespace
 
@@ -226,28 +166,35 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
   }
   Config data_only;
   *data_only.mutable_data() = config.data();
-  const absl::StatusOr<OpenedData> data = OpenData(*MakeFamily(data_only), request.encoder, spec, request.folder);
+  const absl::StatusOr<OpenedData> data =
+      OpenData(*MakeFamily(data_only), request.encoder, spec, request.folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, data.status()));
-  const absl::StatusOr<std::vector<Unit>> units = UnitsOf(data->collection, request.ordered);
-  RETURN_IF_ERROR(AllReduceStatus(group, units.status()));
-  std::optional<File> lock;
-  RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
+  std::optional<RunFolderLock> lock;
+  RETURN_IF_ERROR(LongWorkOnRankZero(group, [&]() -> absl::Status {
     RETURN_IF_ERROR(data->collection.Check());
-    ASSIGN_OR_RETURN(lock, LockRunFolder(request.folder));
-    return ClaimFolder(request.folder, RecordOf(*data, *units, request), job.on_null_gpu);
+    RETURN_IF_ERROR(At("--out", MakeFolders(request.folder)));
+    ASSIGN_OR_RETURN(lock, RunFolderLock::Take(request.folder));
+    return absl::OkStatus();
   }));
+  const EmbedFolder folder = {request.folder, request.ordered, data->encoders.t5 != nullptr ? "text_emb" : "img_emb"};
+  ASSIGN_OR_RETURN(const std::vector<EmbedPart> parts, BringUpToDate(folder, *data, request, job));
+  const Path record_path = folder.path / kEmbedRecordName;
+  const absl::StatusOr<std::optional<FileInfo>> record = Storage().Stat(Url(record_path));
   group.Close();
+  const auto check_folder = [&] {
+    const std::optional<FileInfo> now = Storage().Stat(Url(record_path)).value_or(std::nullopt);
+    if (!record.value_or(std::nullopt) || (now && now->stamp == (*record)->stamp)) return absl::OkStatus();
+    return Failure(folder.path.string(),
+                   " was deleted, or another `embed` has taken it over. This one writes nothing more there.");
+  };
 
-  for (size_t i = group.rank(); i < units->size(); i += group.size()) {
-    UnitEmbedder embedder((*units)[i], *data, request, job);
-    if (Exists(embedder.LastFile())) continue;
-    const absl::StatusOr<int64_t> samples = embedder.Run();
+  for (size_t i = group.rank(); i < parts.size(); i += group.size()) {
+    if (folder.IsDone(parts[i].record)) continue;
+    const absl::StatusOr<int64_t> samples = PartEmbedder(parts[i], folder, *data, request, job).Run(check_folder);
     if (absl::IsCancelled(samples.status())) return false;
     RETURN_IF_ERROR(samples.status());
-    LOG(INFO) << "Wrote " << embedder.LastFile().string() << " (" << i + 1 << " of " << units->size()
-              << "): " << WithCommas(*samples) << " samples.";
-    const SkipLog& log = data->collection.context->skipped;
-    RETURN_IF_ERROR(log.CheckShare(log.total(), config.data().max_skipped_share()));
+    LOG(INFO) << "Wrote " << folder.PathOf(parts[i].record, folder.last_kind).string() << " (" << i + 1 << " of "
+              << parts.size() << "): " << WithCommas(*samples) << " samples.";
   }
   if (const std::string skipped = data->collection.context->skipped.Summary(); !skipped.empty())
     LOG(WARNING) << "Skipped " << skipped << ".";

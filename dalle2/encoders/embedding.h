@@ -1,5 +1,5 @@
 // `embed`: what a frozen model makes of a data set, in files with one number for each shard. A shard's last file
-// appears whole, so a job that is started again does only what is missing.
+// appears whole, so a job that is started again does only what is missing or out of date.
 #pragma once
 
 #include <functional>

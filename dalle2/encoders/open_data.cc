@@ -6,6 +6,25 @@
 
 namespace dalle2 {
 
+namespace {
+
+absl::StatusOr<Collection> OpenTogether(const DataConfig& data, const SampleSpec& spec, Communicator& group) {
+  if (group.size() == 1) return Collection::Open(data, spec);
+  const auto catalog = std::make_shared<Catalog>();
+  absl::StatusOr<Collection> collection;
+  RETURN_IF_ERROR(LongWorkOnRankZero(group, [&] {
+    catalog->StartKeepingContents();
+    collection = Collection::Open(data, spec, catalog);
+    return collection.status();
+  }));
+  const std::string answers = group.AllGather(catalog->StopAndSerialize())[0];
+  if (group.rank() == 0) return collection;
+  catalog->Merge(answers);
+  return Collection::Open(data, spec, catalog);
+}
+
+}  // namespace
+
 bool IsBuiltInData(std::string_view url) { return url == kShapesUrl; }
 
 absl::Status PrepareData(const Config& config, const Path& run_folder) {
@@ -15,13 +34,14 @@ absl::Status PrepareData(const Config& config, const Path& run_folder) {
 }
 
 absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, const SampleSpec& spec,
-                                    const Path& run_folder) {
-  OpenedData opened;
-  ASSIGN_OR_RETURN(opened.encoders, Encoders::Load(family, encoder, run_folder, spec));
+                                    const Path& run_folder, Communicator& group) {
+  absl::StatusOr<Encoders> encoders = Encoders::Load(family, encoder, run_folder, spec);
+  RETURN_IF_ERROR(AllReduceStatus(group, encoders.status()));
+  OpenedData opened = {.encoders = *std::move(encoders)};
   opened.frozen = opened.encoders.identity;
   DataConfig data = family.config().data();
   if (IsBuiltInData(data.url())) data.set_url(run_folder / "data");
-  ASSIGN_OR_RETURN(opened.collection, Collection::Open(data, opened.encoders.spec));
+  ASSIGN_OR_RETURN(opened.collection, OpenTogether(data, opened.encoders.spec, group));
   for (const std::unique_ptr<Layout>& layout : opened.collection.layouts) {
     const bool has_tokens = std::ranges::count(layout->Frozen(), "VAE", &FrozenModel::kind) > 0;
     if (const bool wants_tokens = spec.embed_is_tokens && spec.image_embed_dim > 0; has_tokens != wants_tokens) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/data/collection.h"
+#include "dalle2/distributed/comm/communicator.h"
 #include "dalle2/encoders/encoders.h"
 
 namespace dalle2 {
@@ -22,7 +23,8 @@ struct OpenedData {
   std::vector<FrozenModel> frozen;  // Those, and the makers of what is stored.
 };
 
+// All ranks call it. Only rank 0 asks servers about the files.
 absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, const SampleSpec& spec,
-                                    const Path& run_folder);
+                                    const Path& run_folder, Communicator& group);
 
 }  // namespace dalle2

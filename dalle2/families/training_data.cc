@@ -5,14 +5,16 @@
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/evaluation/metric_networks.h"
+#include "dalle2/families/registry.h"
 
 namespace dalle2 {
 namespace {
 
-absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family>& family, const Path& run_folder) {
+absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family>& family, const Path& run_folder,
+                                              Communicator& group) {
   const Config& config = family->config();
   const SampleSpec spec = family->Inputs().sample;
-  ASSIGN_OR_RETURN(OpenedData opened, OpenData(*family, EncodersInUse(*family), spec, run_folder));
+  ASSIGN_OR_RETURN(OpenedData opened, OpenData(*family, EncodersInUse(*family), spec, run_folder, group));
   const Encoders& encoders = opened.encoders;
   TrainingData training_data = {.frozen = opened.frozen};
   training_data.encode = [family, encoders, keeps_encodings = spec.text_encoding_dim > 0](
@@ -41,7 +43,8 @@ absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family
   if (config.evaluate().has_clip_score() && !given.reads_captions()) {
     SampleSpec more = given;
     more.captions = true;
-    ASSIGN_OR_RETURN(Collection captioned, Collection::Open(opened.collection.context->config, more));
+    ASSIGN_OR_RETURN(Collection captioned, Collection::Open(opened.collection.context->config, more,
+                                                            opened.collection.context->storage.options().catalog));
     ASSIGN_OR_RETURN(training_data.captioned, MakeDataset(std::move(captioned), config.seed()));
   }
   ASSIGN_OR_RETURN(training_data.data, MakeDataset(std::move(opened.collection), config.seed()));
@@ -58,7 +61,11 @@ absl::Status AddTrainingData(const std::shared_ptr<const Family>& family, Task& 
         "encoder.vae is not set. Give the folder of a run that trained a VAE, or that `dalle2 convert import` made of "
         "one.");
   task.prepare_data = [family](const Path& folder) { return PrepareData(family->config(), folder); };
-  task.open_data = [family](const Path& folder) { return OpenTrainingData(family, folder); };
+  task.open_data = [family](const DataConfig& data, const Path& folder, Communicator& group) {
+    Config resolved = family->config();
+    *resolved.mutable_data() = data;
+    return OpenTrainingData(MakeFamily(resolved), folder, group);
+  };
   if (!task.blank_batch) task.blank_batch = std::bind_front(BlankBatch, inputs.sample, config.data().image_size());
   return CheckDataConfig(config.data(), inputs.sample);
 }

@@ -122,17 +122,21 @@ TEST_F(EmbedTest, RowsAreJoinedToShardsAndFoldersByKey) {
   }
   Put(root / "data.rows/metadata/metadata_000001.parquet",
       Contents(root / "data.rows/metadata/metadata_000000.parquet"));
-  EXPECT_THAT(Execute("inspect", {"data.url=" + data.data().string(),
-                                  "data.image_embeddings_url=" + (root / "data.rows/img_emb").string()}),
+  // Two files of rows now have the first shard's keys. The record says which is that shard's own.
+  const Arguments joined = {"data.url=" + data.data().string(),
+                            "data.image_embeddings_url=" + (root / "data.rows/img_emb").string()};
+  EXPECT_THAT(Execute("inspect", joined),
+              AllOf(Ends(0, "samples: 14"), Ends(0, "0 rows of data.image_embeddings_url have its key")));
+  EXPECT_THAT(Execute("inspect", joined + Arguments{"data.order_version=1"}),
               AllOf(Ends(0, "samples: 7"), Ends(0, "2 rows of data.image_embeddings_url have its key")));
 }
 
 TEST_F(EmbedTest, APriorReportsTheSimilaritiesOfItsRows) {
   ASSERT_THAT(Embed("rows"), Ends(0, ""));
   const Arguments rows = {"data.url=" + (root / "rows").string(), "data.splits={train: 0.6667 val: 0.3333 test: 0}",
-                          "--nproc=2"};
+                          "data.order_version=1", "--nproc=2"};
   ASSERT_THAT(Train("run", rows), Ends(0, "CLIP encodes the captions"));
-  // The last third of the rows is the last file.
+  // That order splits by range, and the last third of the rows is the last file.
   const at::Tensor cosines = at::cosine_similarity(LoadNpy(root / "rows/img_emb/img_emb_000002.npy"),
                                                    LoadNpy(root / "rows/text_emb/text_emb_000002.npy"));
   EXPECT_NEAR(Metric(root / "run", "val_caption_to_image").at(12), cosines.mean().item<double>(), 1e-3);
