@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import select
+import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -39,6 +40,13 @@ def last_event(folder: Path, *kinds: str) -> Record:
     return found[-1] if found else {}
 
 
+def link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
+
+
 class Follower:
     def __init__(self, folder: Path, options: argparse.Namespace) -> None:
         import wandb
@@ -57,12 +65,17 @@ class Follower:
             dir=folder,
             config=self.start.get("config"),
         )
-        # The server knows how far it has got. Offline, only this file does.
         self.state_file = folder / f".wandb_{self.run.id}_{'offline' if self.run.offline else 'online'}.json"
         self.state = {"step": 0, "uploaded": 0}
-        if self.state_file.exists():
-            self.state = json.loads(self.state_file.read_text())
+        # Offline, `resume` is ignored, and `wandb sync` replaces one folder of a run with the next. So each start
+        # writes the whole run again, and then removes the earlier folders.
+        own = Path(self.run.dir).parent.resolve()
+        self.earlier = [path for path in folder.glob(f"wandb/offline-run-*-{self.run.id}") if path.resolve() != own]
+        self.links = own / "checkpoints"
         if not self.run.offline:
+            self.earlier = []
+            if self.state_file.exists():
+                self.state = json.loads(self.state_file.read_text())
             self.state["step"] = self.run.step - 1
         self.offset = 0
 
@@ -99,15 +112,22 @@ class Follower:
             return
         path = self.folder / f"checkpoints/step_{step}"
         artifact = self.wandb.Artifact(f"checkpoint-{self.run.id}", type="model", metadata={"step": step})
+        # By default the client copies the files into the home folder, twice. Hard links cost no space, and last if the
+        # run prunes the checkpoint before it is sent.
+        linked = self.links / path.name
         try:
-            artifact.add_dir(str(path))
-        except (OSError, ValueError):
+            shutil.copytree(path, linked, copy_function=link_or_copy, dirs_exist_ok=True)
+        except OSError:
             if path.exists():
                 raise
-        # The run may have pruned it meanwhile.
         if path.exists():
-            self.run.log_artifact(artifact, aliases=["latest", path.name])
+            artifact.add_dir(str(linked), policy="immutable", skip_cache=True)
+            logged = self.run.log_artifact(artifact, aliases=["latest", path.name])
             self.state["uploaded"] = step
+            if self.run.offline:
+                return
+            logged.wait()
+        shutil.rmtree(linked, ignore_errors=True)
 
     def catch_up(self, to_the_end: bool) -> None:
         self.send_metrics(to_the_end)
@@ -116,6 +136,8 @@ class Follower:
         draft = self.state_file.with_suffix(".partial")
         draft.write_text(json.dumps(self.state))
         draft.replace(self.state_file)
+        while self.earlier:
+            shutil.rmtree(self.earlier.pop(), ignore_errors=True)
 
 
 def has_ended(folder: Path, options: argparse.Namespace) -> bool:

@@ -24,6 +24,7 @@ DEFINE_string(metrics, "",
 DEFINE_bool(json, false, "Print the results as JSON.");
 DEFINE_bool(no_ema, false, "Use the live weights instead of their moving average.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
+#include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/registry.h"
 
 namespace dalle2 {
@@ -88,7 +89,7 @@ absl::Status CheckFlags(const EvaluateConfig& evaluate) {
   return absl::OkStatus();
 }
 
-absl::Status Print(const Metrics& metrics) {
+absl::Status Print(const Metrics& metrics, const std::map<std::string, std::string>& networks) {
   nlohmann::ordered_json all;
   Strings missing;
   for (const auto& [name, value] : metrics) {
@@ -96,7 +97,11 @@ absl::Status Print(const Metrics& metrics) {
     if (!FLAGS_json) std::visit([&](auto number) { std::cout << name << ": " << number << "\n"; }, value);
     if (!std::isfinite(all[name].get<double>())) missing.push_back(name);
   }
-  if (FLAGS_json) std::cout << all.dump(1) << "\n";
+  if (!networks.empty()) all["networks"] = networks;
+  for (const auto& [metric, network] : networks) {
+    if (!FLAGS_json) std::cout << "network of " << metric << ": " << network << "\n";
+  }
+  if (FLAGS_json) std::cout << all.dump(1, ' ', false, nlohmann::json::error_handler_t::replace) << "\n";
   if (missing.empty()) return absl::OkStatus();
   return BadInput(missing[0],
                   " has no value. A distance needs two images on each side, clip_score needs captions, and lpips "
@@ -107,10 +112,15 @@ absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
   Config config;
   std::vector<Path> checkpoints;
   std::optional<Cascade> cascade;
+  std::string trained_clip;
   if (!FLAGS_checkpoint.empty()) {
     ASSIGN_OR_RETURN(checkpoints, FindCheckpoints(FLAGS_checkpoint));
     ASSIGN_OR_RETURN(const Manifest manifest, ReadManifest(checkpoints[0]));
     config = manifest.config();
+    // A run on stored embeddings need not name the CLIP that made them.
+    for (const FrozenModel& frozen : manifest.frozen()) {
+      if (frozen.kind() == "CLIP") trained_clip = frozen.source();
+    }
   }
   if (checkpoints.size() > 1) {
     ASSIGN_OR_RETURN(cascade, Cascade::Open(FLAGS_checkpoint));
@@ -118,13 +128,23 @@ absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
       return BadInput("none of these stages generates images. Give --checkpoint one of them.");
     config = cascade->decoders.back().config;
     config.clear_encoder();
+    trained_clip = cascade->NameOfClip();
   }
   RETURN_IF_ERROR(Override(overrides, MakeFamily(config)->Traits().makes_images(), config));
   RETURN_IF_ERROR(CheckFlags(config.evaluate()));
+  if (config.evaluate().has_clip_score() && config.evaluate().clip_score().clip().empty() &&
+      config.encoder().clip().empty() && !trained_clip.empty())
+    config.mutable_evaluate()->mutable_clip_score()->set_clip(trained_clip);
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   if (cascade && world.size * FLAGS_nproc > 1)
     return BadInput("several stages sample together on one rank only. Start one.");
-  if (cascade) cascade->decoders.back().config = config;
+  if (cascade) {
+    // The last stage takes the overrides, and keeps its own encoders.
+    Config& last = cascade->decoders.back().config;
+    const EncoderConfig own = last.encoder();
+    last = config;
+    *last.mutable_encoder() = own;
+  }
   static const std::atomic<bool> kNeverStopped = false;  // NOLINT(readability-identifier-naming)
   if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, kNeverStopped);
 
@@ -136,7 +156,7 @@ absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
   };
   ASSIGN_OR_RETURN(const Metrics metrics, score());
   job.group->Close();
-  if (world.rank == 0) RETURN_IF_ERROR(Print(metrics));
+  if (world.rank == 0) RETURN_IF_ERROR(Print(metrics, NetworksOfMetrics(config)));
   return kExitDone;
 }
 

@@ -1,12 +1,11 @@
 #include "dalle2/evaluation/evaluate.h"
 
-#include <set>
 #include <span>
 
-#include "absl/strings/ascii.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/data/file_names.h"
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/encoders/open_data.h"
@@ -45,7 +44,7 @@ absl::Status ScanAll(const Collection& collection, const std::function<absl::Sta
     }
     return absl::OkStatus();
   };
-  for (const Shard& shard : layout.Shards(Split::kAll)) {
+  for (const Shard& shard : layout.Parts({})) {
     if (absl::Status status = ScanRecords(layout, shard, kBatch, each); !status.ok())
       return absl::IsCancelled(status) ? absl::OkStatus() : status;
   }
@@ -93,10 +92,7 @@ absl::StatusOr<int> SizeOfFirst(const std::string& url, DataConfig data) {
 
 // What a real image and a generated one are paired by: the key, less an image's extension.
 std::string Stem(const std::string& key) {
-  const std::string extension = absl::AsciiStrToLower(Path(key).extension().string());
-  return std::set<std::string>{".png", ".jpg", ".jpeg", ".webp", ".bmp"}.contains(extension)
-             ? key.substr(0, key.size() - extension.size())
-             : key;
+  return IsImageName(Path(key).filename().string()) ? key.substr(0, key.rfind('.')) : key;
 }
 
 class ImageEvaluator {
@@ -151,24 +147,26 @@ class ImageEvaluator {
 
 absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config, bool averaged, const Job& job) {
   Communicator& group = *job.group;
-  config.mutable_ema()->set_enabled(false);
+  if (!averaged) config.mutable_ema()->set_enabled(false);
   config.clear_stopping();
   config.clear_checkpoint();
   RETURN_IF_ERROR(ResolveAndCheckConfig(config, std::nullopt, group.size(), checkpoint));
   ASSIGN_OR_RETURN(const Task task, MakeTask(config, job.device));
   const Path folder = RunFolderOf(checkpoint);
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(folder); }));
-  absl::StatusOr<TrainingData> training_data = task.open_data(folder);
+  absl::StatusOr<TrainingData> training_data = task.open_data(task.config.data(), folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(checkpoint));
   RETURN_IF_ERROR(MergeFrozen(FrozenOf(reader.manifest()), "the checkpoint was trained with", "the config now has",
                               training_data->frozen));
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper, Stepper::Create(task, job, training_data->encode, folder));
-  RETURN_IF_ERROR(AllReduceStatus(group, stepper->Initialize([&](const Pieces& weights) -> absl::Status {
-    ASSIGN_OR_RETURN(averaged, reader.ReadWeightPieces(weights, averaged));
-    return absl::OkStatus();
+  RETURN_IF_ERROR(AllReduceStatus(group, stepper->Load([&](Pieces state) {
+    std::erase_if(state, [](const Piece& piece) {
+      return !piece.name.starts_with("weights/") && !piece.name.starts_with("ema/");
+    });
+    return reader.ReadPieces(state);
   })));
-  LOG(INFO) << "Scoring the " << (averaged ? "EMA" : "live") << " weights of " << checkpoint.string() << ".";
+  LOG(INFO) << "Scoring the " << (stepper->has_ema() ? "EMA" : "live") << " weights of " << checkpoint.string() << ".";
   Evaluator evaluator(task, job, *training_data, *stepper, [] { return false; });
   Metrics metrics = {{"step", reader.manifest().step()}};
   RETURN_IF_ERROR(evaluator.AddLosses(Split::kVal, metrics));
@@ -176,11 +174,14 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
   return metrics;
 }
 
-absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, const Config& config, bool averaged, const Job& job) {
+absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, Config config, bool averaged, const Job& job) {
   const Path folder = RunFolderOf(cascade.decoders.back().folder);
   RETURN_IF_ERROR(CheckEvaluateConfig(config.evaluate(), config.data().image_size()));
   ASSIGN_OR_RETURN(const FeatureExtractor extractor, LoadMetricNetworks(config, folder));
-  ASSIGN_OR_RETURN(OpenedData opened, OpenData(*MakeFamily(config), {}, {.captions = true}, folder));
+  // The stages generate from captions alone.
+  ForgetStoredEmbeddings(*config.mutable_data());
+  RETURN_IF_ERROR(PrepareData(config, folder));
+  ASSIGN_OR_RETURN(OpenedData opened, OpenData(*MakeFamily(config), {}, {.captions = true}, folder, *job.group));
   ASSIGN_OR_RETURN(const std::unique_ptr<Dataset> data, MakeDataset(std::move(opened.collection), 0));
   ASSIGN_OR_RETURN(const Dataset::Count count, data->CountSamples(Split::kVal, config.evaluate().samples()));
   if (count.samples == 0)

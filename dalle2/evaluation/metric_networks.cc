@@ -184,7 +184,28 @@ absl::StatusOr<std::vector<Path>> FetchMetricNetworks(const Config& config, cons
   return paths;
 }
 
+std::map<std::string, std::string> NetworksOfMetrics(const Config& config) {
+  const EvaluateConfig& evaluate = config.evaluate();
+  const std::string inception = absl::StrCat(
+      "Inception v3, ", evaluate.has_inception() ? evaluate.inception() : Path(kUsualInception).filename().string());
+  const EvaluateConfig::Lpips& lpips = evaluate.lpips();
+  const std::map<std::string, std::string> all = {
+      {"fid", inception},
+      {"kid", inception},
+      {"inception_score", inception},
+      {"lpips", absl::StrCat(EvaluateConfig::Lpips::Net_Name(lpips.net_type()), lpips.has_weights() ? ", " : "",
+                             lpips.weights())},
+      {"fd_dinov2", evaluate.fd_dinov2().model()},
+      {"clip_score", ClipForScore(config).clip()}};
+  std::map<std::string, std::string> networks;
+  for (const auto& [metric, network] : all) {
+    if (ConfiguredScores(evaluate).contains(metric)) networks[metric] = WithoutCredentials(network);
+  }
+  return networks;
+}
+
 absl::StatusOr<FeatureExtractor> LoadMetricNetworks(const Config& config, const Path& run_folder) {
+  for (const auto& [metric, network] : NetworksOfMetrics(config)) LOG(INFO) << metric << " uses " << network << ".";
   FeatureExtractor extractor;
   RETURN_IF_ERROR(AddFeatures(config, extractor));
   if (config.evaluate().has_lpips()) {

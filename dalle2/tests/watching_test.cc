@@ -81,7 +81,13 @@ TEST_F(WatchingTest, ScoresAreTheSameOnTwoRanksAndInEvaluate) {
     EXPECT_NEAR(Metric(root / "two", name).at(4), expected, 1e-3 * std::abs(expected)) << name;
     EXPECT_NEAR(later.at(name), expected, 1e-3 * std::abs(expected)) << name;
   }
-  EXPECT_NEAR(later.at("val_loss"), Metric(root / "one", "val_loss_ema").at(4), 1e-5);
+  const std::string described = Execute("inspect", {"--checkpoint", root / "one", "--json"}).output;
+  for (const char* name : {"val_loss", "val_loss_ema"}) {
+    EXPECT_NEAR(later.at(name), Metric(root / "one", name).at(4), 1e-5) << name;
+    EXPECT_EQ(nlohmann::json::parse(described).front().at(name), Metric(root / "one", name).at(4)) << name;
+  }
+  EXPECT_EQ(later.at("networks").size(), scores.size());
+  EXPECT_EQ(later.at("networks").at("fd_dinov2"), dinov2.string());
   EXPECT_NEAR(Evaluate({"--checkpoint", root / "one", "--no_ema", "--metrics=none"}).at("val_loss"),
               Metric(root / "one", "val_loss").at(4), 1e-5);
   ASSERT_THAT(Train("unscored", common), Ends(0, ""));
@@ -118,6 +124,26 @@ TEST_F(WatchingTest, FoldersArePairedByNameAndRealFeaturesAreCached) {
   EXPECT_THAT(Execute("evaluate", real + Arguments{"--generated", root / "same", "--metrics=fdi"}),
               Ends(2, "no metric"));
   EXPECT_THAT(Execute("evaluate", {"--generated", root / "same"}), Ends(2, "Give --real"));
+}
+
+TEST_F(WatchingTest, StagesOnStoredEmbeddingsAreScoredWithTheirOwnClip) {
+  const std::string clip = TinyClip();
+  const Arguments of_clip = {"data.url=" + data.data().string(), "encoder.clip=" + clip};
+  ASSERT_THAT(Execute("embed", of_clip + Arguments{"--out", root / "rows"}), Ends(0, ""));
+  const Arguments common = {"train.steps=1", "data.splits={train: 0.5 val: 0.5 test: 0}",
+                            "data.image_embeddings_url=" + (root / "rows").string()};
+  ASSERT_THAT(Train("decoder", common + Arguments{"decoder.unet.image_embed_dim=8"}), Ends(0, ""));
+  Put(root / "prior.textproto",
+      "prior {net {dim: 8 depth: 1} condition_on_text_encodings: false sampler {steps: 2}} train {steps: 1 "
+      "global_batch_size: 2}");
+  ASSERT_THAT(Execute("train", {"--config", root / "prior.textproto", "--output_dir", root / "prior",
+                                "data.url=" + (root / "rows").string()}),
+              Ends(0, ""));
+  const nlohmann::json both =
+      Evaluate({"--checkpoint", absl::StrCat((root / "prior").string(), ",", (root / "decoder").string()),
+                "--metrics=clip_score", "evaluate.samples=3", "encoder.offline=true"});
+  EXPECT_EQ(both.at("pictures"), 3);
+  EXPECT_EQ(both.at("networks").at("clip_score"), clip);
 }
 
 class WatchingImagenTest : public WatchingTest {

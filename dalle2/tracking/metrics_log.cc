@@ -20,22 +20,28 @@ absl::Status Truncate(const File& file, int64_t size) {
 }  // namespace
 
 absl::StatusOr<MetricsLog> MetricsLog::Open(const Path& path, int64_t step) {
-  ASSIGN_OR_RETURN(File file, File::OpenToAppend(path));
   std::ifstream lines(path);
   std::string last_line;
   int64_t last_step = -1;
-  int64_t kept = 0;
-  int64_t passed = 0;
+  std::string kept;
+  bool is_prefix = true;  // Whether `kept` is the start of the file.
+  bool has_dropped = false;
   for (std::string line; std::getline(lines, line) && !lines.eof();) {
-    passed += std::ssize(line) + 1;
     const Json object = Json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (!object.is_object() || !object.contains("step") || !object["step"].is_number_integer()) continue;
-    if (object["step"] > step) break;
-    kept = passed;
+    // A damaged line costs only itself.
+    if (!object.is_object() || !object.contains("step") || !object["step"].is_number_integer() ||
+        object["step"] > step) {
+      has_dropped = true;
+      continue;
+    }
+    is_prefix = !has_dropped;
     last_step = object["step"];
     last_line = line + "\n";
+    kept += last_line;
   }
-  RETURN_IF_ERROR(Truncate(file, kept));
+  if (!is_prefix) RETURN_IF_ERROR(WriteFileAtomically(path, kept));
+  ASSIGN_OR_RETURN(File file, File::OpenToAppend(path));
+  RETURN_IF_ERROR(Truncate(file, std::ssize(kept)));
   return MetricsLog(std::move(file), std::move(last_line), last_step);
 }
 

@@ -27,6 +27,11 @@ void Tracker::Close(bool patient) {
   if (wandb_) wandb_->Finish(patient ? 20 : 0);
 }
 
+void Tracker::Abandon() {
+  abandoned_ = true;
+  Close(/*patient=*/false);
+}
+
 void Tracker::KeepEventsIf(const absl::Status& status) {
   if (status.ok()) return;
   LOG(WARNING) << "TensorBoard gets no more until the next start: " << status.message();
@@ -53,6 +58,7 @@ void Tracker::Follow() {
   bool news = true;
   for (bool last = false; !last;) {
     last = closing_.WaitForNotificationWithTimeout(absl::Seconds(2));
+    if (abandoned_) return;
     news = Read(last) || news;
     if (wandb_) wandb_->Poll();
     const bool due = last || (news && since_report.Seconds() >= pause);

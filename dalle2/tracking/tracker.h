@@ -2,6 +2,7 @@
 // waits for it, and its faults are warnings.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <thread>
 
@@ -23,6 +24,8 @@ class Tracker {
 
   // Takes in the last lines. If `patient`, it gives W&B a little time to finish.
   void Close(bool patient);
+  // Ends without writing anything more, as the folder is no longer the run's.
+  void Abandon();
 
  private:
   void Follow();
@@ -36,6 +39,7 @@ class Tracker {
   std::optional<TensorboardLog> events_;
   std::optional<WandbFollower> wandb_;
   absl::Notification closing_;
+  std::atomic<bool> abandoned_ = false;
   std::thread thread_;
 };
 
