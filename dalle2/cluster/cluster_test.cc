@@ -73,6 +73,20 @@ TEST_F(ScriptTest, TheSignalIsPassedOnAndTheJobRequeued) {
   EXPECT_EQ(Contents(root / "calls"), "scontrol requeue 7\nscontrol update JobId=7 StartTime=now\n");
 }
 
+TEST_F(ScriptTest, TheSecondUserSignalSavesAndEndsTheJob) {
+  const std::unique_ptr<Process> shell = Start({});
+  ASSERT_TRUE(Eventually([&] { return Exists(root / "running"); }));
+  kill(shell->pid(), SIGUSR2);
+  EXPECT_EQ(shell->Wait().status, 75);
+  EXPECT_EQ(Contents(root / "calls"), "");
+}
+
+TEST_F(ScriptTest, AWholeNodeComesWithItsMemory) {
+  EXPECT_THAT(SlurmScript(site, job).value(), HasSubstr("--exclusive\n#SBATCH --mem=0\n"));
+  site.add_sbatch_options("--mem-per-cpu=2G");
+  EXPECT_THAT(SlurmScript(site, job).value(), Not(HasSubstr("--mem=0")));
+}
+
 TEST_F(ScriptTest, OnlyASavedJobThatWasNotCancelledGoesOn) {
   for (const int status : {0, 1, 2}) EXPECT_EQ(Start({{"STATUS", absl::StrCat(status)}})->Wait().status, status);
   EXPECT_EQ(Start({{"STATUS", "75"}, {"STATE", "COMPLETING"}})->Wait().status, 75);

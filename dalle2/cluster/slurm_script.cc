@@ -22,6 +22,9 @@ constexpr std::string_view kSupervision = R"sh(
 # their own signal, and this shell only has to wait while they save.
 trap 'kill -USR1 "$step" 2> /dev/null' USR1
 trap : TERM
+# `scancel --batch --signal=USR2 JOB` ends the job for good, and lets the save take as long as it needs.
+stopped=
+trap 'stopped=yes; kill -USR1 "$step" 2> /dev/null' USR2
 train &
 step=$!
 while kill -0 "$step" 2> /dev/null; do sleep 0.2; done # `wait` would end at each signal, and can lose one.
@@ -29,7 +32,7 @@ wait "$step"
 status=$?
 
 # 75 means "saved, run me again". A job that was cancelled is no longer RUNNING, and stays cancelled.
-if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
+if ((status == 75)) && [[ -z $stopped && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
   echo "Saved. Going back into the queue."
   if scontrol requeue "$SLURM_JOB_ID"; then
     scontrol update JobId="$SLURM_JOB_ID" StartTime=now # Otherwise it waits two minutes.
@@ -65,6 +68,12 @@ absl::StatusOr<std::string> Directives(const Site& site, const SlurmJob& job) {
                    absl::StrCat("--ntasks-per-node=", RanksPerNode(site))};
   if (site.gpus_per_node() > 0) options.push_back(absl::StrCat("--gres=gpu:", site.gpus_per_node()));
   options.push_back(site.has_cpus_per_rank() ? absl::StrCat("--cpus-per-task=", site.cpus_per_rank()) : "--exclusive");
+  // --exclusive takes all of a node's cores, but not its memory.
+  const auto is_of_memory = [](const std::string& option) {
+    return option.starts_with("--mem") && !option.starts_with("--mem-bind");
+  };
+  if (!site.has_cpus_per_rank() && std::ranges::none_of(site.sbatch_options(), is_of_memory))
+    options.emplace_back("--mem=0");
   if (!site.partition().empty()) options.push_back("--partition=" + site.partition());
   if (!site.account().empty()) options.push_back("--account=" + site.account());
   options.insert(options.end(),
