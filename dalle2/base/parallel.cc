@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
+#include "dalle2/base/exceptions.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -19,7 +20,7 @@ absl::Status ForEachInParallel(int64_t count, int threads, const std::function<a
       try {
         status = work(index);
       } catch (const std::exception& exception) {
-        status = Failure(exception.what());
+        status = FromException(exception);
       }
       if (status.ok()) continue;
       next = count;

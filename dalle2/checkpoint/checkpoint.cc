@@ -81,6 +81,7 @@ absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors) {
 
 absl::Status WriteManifest(const Path& folder, const Manifest& manifest) {
   Manifest plain = manifest;
+  plain.mutable_config()->mutable_data()->set_order_version(manifest.config().data().order_version());
   RewriteUrls(plain, WithoutCredentials);
   const std::string body = PrintText(plain);
   return WriteFileAtomically(folder / kManifestName, absl::StrCat(Heading(body), "\n", body));
@@ -103,6 +104,8 @@ absl::StatusOr<Manifest> ReadManifest(const Path& folder) {
   if (const absl::Status parsed = ParseText(parts.second, path.string(), manifest); !parsed.ok()) {
     return BadInput(parsed.message(), " A newer dalle2 wrote this checkpoint: use that one.");
   }
+  // Builds that did not write this key had only the first version.
+  if (!manifest.config().data().has_order_version()) manifest.mutable_config()->mutable_data()->set_order_version(1);
   return manifest;
 }
 

@@ -6,6 +6,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/io/transport/s3_writer.h"
 
 namespace dalle2 {
 namespace {
@@ -45,7 +46,7 @@ absl::StatusOr<std::vector<int64_t>> Mirror::Steps(bool only_whole) const {
 
 absl::Status Mirror::Restore(const std::function<absl::Status(const Manifest&)>& accept) const {
   // Finds out now, and not at the first save, that the bucket cannot be written to.
-  RETURN_IF_ERROR(Put(folder_ / ".lock", root_ / ".lock"));
+  RETURN_IF_ERROR(UploadToS3(folder_ / ".lock", root_ / ".lock", storage_));
   const CheckpointHistory history(folder_);
   ASSIGN_OR_RETURN(const std::vector<int64_t> local, history.Steps());
   ASSIGN_OR_RETURN(const std::vector<int64_t> remote, Steps(/*only_whole=*/true));
@@ -68,10 +69,6 @@ absl::Status Mirror::Restore(const std::function<absl::Status(const Manifest&)>&
   return RenameDurably(folder_ / ".metrics.mirror", folder_ / kMetrics);
 }
 
-absl::Status Mirror::Put(const Path& from, const Url& to) const {
-  return storage_.Retry(to, [&] { return UploadToS3(from, to, storage_.options().request); });
-}
-
 absl::Status Mirror::Prune(int64_t newest) const {
   ASSIGN_OR_RETURN(const std::vector<int64_t> whole, Steps(/*only_whole=*/true));
   ASSIGN_OR_RETURN(const std::vector<int64_t> all, Steps(/*only_whole=*/false));
@@ -81,10 +78,8 @@ absl::Status Mirror::Prune(int64_t newest) const {
         (place != whole.end() && (keep_ == 0 || place - whole.begin() < keep_)))
       continue;
     const Url url = UrlOf(step);
-    const Request& request = storage_.options().request;
-    if (place != whole.end())
-      RETURN_IF_ERROR(storage_.Retry(url, [&] { return DeleteFromS3(url / kManifest, request); }));
-    RETURN_IF_ERROR(storage_.Retry(url, [&] { return DeleteFolderFromS3(url, request); }));
+    if (place != whole.end()) RETURN_IF_ERROR(DeleteFromS3(url / kManifest, storage_));
+    RETURN_IF_ERROR(DeleteFolderFromS3(url, storage_));
   }
   return absl::OkStatus();
 }
@@ -96,14 +91,14 @@ absl::Status Mirror::Upload(int64_t step, const Path& metrics) const {
   if (size) {
     ASSIGN_OR_RETURN(const std::string theirs, storage_.Read(manifest, 0, *size));
     if (theirs == ReadFile(from / kManifest).value_or("")) return absl::OkStatus();
-    RETURN_IF_ERROR(storage_.Retry(manifest, [&] { return DeleteFromS3(manifest, storage_.options().request); }));
+    RETURN_IF_ERROR(DeleteFromS3(manifest, storage_));
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(from));
   for (const std::string& name : names) {
-    if (name != kManifest) RETURN_IF_ERROR(Put(from / name, UrlOf(step) / name));
+    if (name != kManifest) RETURN_IF_ERROR(UploadToS3(from / name, UrlOf(step) / name, storage_));
   }
-  RETURN_IF_ERROR(Put(metrics, root_ / kMetrics));
-  RETURN_IF_ERROR(Put(from / kManifest, manifest));
+  RETURN_IF_ERROR(UploadToS3(metrics, root_ / kMetrics, storage_));
+  RETURN_IF_ERROR(UploadToS3(from / kManifest, manifest, storage_));
   return Prune(step);
 }
 

@@ -32,7 +32,6 @@ class Mirror {
   // Newest first.
   absl::StatusOr<std::vector<int64_t>> Steps(bool only_whole) const;
   absl::Status Upload(int64_t step, const Path& metrics) const;
-  absl::Status Put(const Path& from, const Url& to) const;
   absl::Status Prune(int64_t newest) const;
 
   Url root_;

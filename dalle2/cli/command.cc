@@ -4,15 +4,20 @@
 
 #include <cstdio>
 #include <iostream>
+#include <map>
+#include <set>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/strip.h"
+#include "dalle2/base/exceptions.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/commit.h"
+#include "dalle2/cli/process.h"
 #include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/distributed/comm/world.h"
 #include "dalle2/distributed/platform/gpu.h"
 #include "dalle2/kernels/matmul.h"
 #include "gflags/gflags.h"
@@ -24,7 +29,8 @@ namespace {
 using Flags = std::vector<gflags::CommandLineFlagInfo>;
 
 constexpr std::string_view kMemoryCures =
-    " For activations, lower train.micro_batch_size or set parallel.recompute=true. For the model's state, set "
+    " For the data, lower train.global_batch_size or data.prefetch. For activations, lower train.micro_batch_size or "
+    "set parallel.recompute=true. For the model's state, set "
     "parallel.zero_stage or parallel.offload. `train --dry_run --device_gib=N` (with train.device=cpu for a CPU run) "
     "finds a layout that fits.";
 
@@ -44,15 +50,32 @@ void PrintHelp(const Command& command) {
   }
 }
 
+// Scripts rely on the last one winning, so this is no error. Each setting is NAME=VALUE.
+void WarnOfRepeats(const std::vector<std::string>& settings) {
+  const Environment environment = CurrentEnvironment();
+  if (environment.contains(kNprocIndexVariable) || WorldFromEnvironment(environment).value_or(World()).rank > 0) return;
+  std::map<std::string, std::set<std::string>> values;
+  for (const std::string& setting : settings) values[setting.substr(0, setting.find('='))].insert(setting);
+  for (const auto& [name, distinct] : values) {
+    LOG_IF(WARNING, distinct.size() > 1) << name << " is given " << distinct.size()
+                                         << " different values, and only the last one counts."
+                                         << (name.ends_with("url")
+                                                 ? " Quote a pattern with braces, or the shell expands it."
+                                                 : "");
+  }
+}
+
 // gflags' own parser takes the flags of every library, and exits with status 1 on a mistake.
 absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, const std::vector<std::string>& arguments) {
   const Flags flags = FlagsOf(command);
   std::vector<std::string> rest;
+  std::vector<std::string> settings;
   for (size_t i = 0; i < arguments.size(); ++i) {
     std::string_view text = arguments[i];
     if (text == "--") continue;
     if (!absl::ConsumePrefix(&text, "--") && !absl::ConsumePrefix(&text, "-")) {
       rest.push_back(arguments[i]);
+      settings.push_back(arguments[i]);
       continue;
     }
     const size_t equals = text.find('=');
@@ -78,7 +101,9 @@ absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, cons
     if (gflags::SetCommandLineOption(name.c_str(), value.c_str()).empty()) {
       return BadInput("--", name, " takes a value of type ", flag->type, ", not '", value, "'.");
     }
+    settings.push_back(absl::StrCat("--", name, "=", value));
   }
+  WarnOfRepeats(settings);
   return rest;
 }
 
@@ -100,32 +125,30 @@ absl::StatusOr<int> Run(const Command& command, const std::vector<std::string>& 
   ASSIGN_OR_RETURN(const std::vector<std::string> rest, ParseFlags(command, arguments));
   try {
     return command.run(rest);
-  } catch (const c10::OutOfMemoryError& error) {
-    return Failure(error.what_without_backtrace(), kMemoryCures);
-  } catch (const c10::Error& error) {
-    const std::string_view what = error.what_without_backtrace();
-    return Failure(what, absl::StrContains(what, "allocate memory") ? kMemoryCures : "");
-  } catch (const std::bad_alloc&) {
-    return Failure("out of memory.", kMemoryCures);
   } catch (const std::exception& error) {
-    return Failure(error.what());
+    return FromException(error);
   }
 }
 
 }  // namespace
 
 void RunCommand(const Command& command, int argc, char** argv) {
+  PrepareProcess();
   InitLogging(argv[0]);
   ReplaceMklMatmul();
-  const absl::StatusOr<int> result = Run(command, {argv + 1, argv + argc});
+  absl::StatusOr<int> result = Run(command, {argv + 1, argv + argc});
+  if (const absl::Status flushed = FlushStandardOutput(); !flushed.ok() && result.value_or(kExitFailure) == kExitDone)
+    result = flushed;
   int status = result.value_or(kExitFailure);
   if (absl::IsInvalidArgument(result.status()) || absl::IsDataLoss(result.status())) status = kExitBadInput;
+  if (absl::IsCancelled(result.status())) status = kExitRunAgain;
   if (IsReportedElsewhere(result.status())) {
     sleep(1);  // A launcher kills all ranks when the first fails, and rank 0 has yet to say why.
+  } else if (absl::IsCancelled(result.status())) {
+    LOG(INFO) << "Stopped by a signal while waiting for data. The same command resumes.";
   } else if (!result.ok()) {
-    LOG(ERROR) << result.status().message();
+    LOG(ERROR) << result.status().message() << (absl::IsResourceExhausted(result.status()) ? kMemoryCures : "");
   }
-  std::cout.flush();
   // After an error, threads may still be waiting for a rank that is gone. Static destructors would wait for them.
   _exit(status);
 }

@@ -28,6 +28,8 @@ DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
 DEFINE_int32(resize, 0, "shards: shrink each image's shorter side to this many pixels, and store it as JPEG.");
 #include "dalle2/conversion/import.h"
 #include "dalle2/data/collection.h"
+#include "dalle2/data/identity.h"
+#include "dalle2/data/shard_files.h"
 #include "dalle2/encoders/encoders.h"
 
 namespace dalle2 {
@@ -91,8 +93,9 @@ absl::Status Shards(const Strings& overrides) {
   if (FLAGS_shard_size < 1 || FLAGS_shard_size > 10000 || FLAGS_resize < 0)
     return BadInput("--shard_size must be from 1 to 10000, and --resize at least 1.");
   std::error_code error;
-  if (absl::StrContains(FLAGS_out, "://") || (Exists(FLAGS_out) && !std::filesystem::is_empty(FLAGS_out, error)))
-    return BadInput("--out must be a new or empty local folder.");
+  const bool is_taken =
+      Exists(FLAGS_out) && !std::filesystem::is_empty(FLAGS_out, error) && !Exists(Path(FLAGS_out) / kUnfinishedName);
+  if (absl::StrContains(FLAGS_out, "://") || is_taken) return BadInput("--out must be a new or empty local folder.");
   ASSIGN_OR_RETURN(const Config given, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
   Config config;
   *config.mutable_data() = given.data();
@@ -100,6 +103,10 @@ absl::Status Shards(const Strings& overrides) {
   ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
   ASSIGN_OR_RETURN(const Collection collection,
                    Collection::Open(config.data(), {.image_embed_dim = SampleSpec::kAsStored, .captions = true}));
+  for (const DataConfig::Source& source : SourcesOf(config.data())) {
+    if (LocationOf(source).starts_with((std::filesystem::absolute(FLAGS_out) / "").lexically_normal().string()))
+      return BadInput("--out holds the data that is to be packed. Give another folder.");
+  }
   RETURN_IF_ERROR(collection.Check());
   RETURN_IF_ERROR(At("--out", MakeFolders(FLAGS_out)));
   ASSIGN_OR_RETURN(const int64_t samples,

@@ -35,6 +35,7 @@ int Dispatch(int argc, char** argv) {
       std::cerr << "dalle2: error: there is no command '" << word << "'." << DidYouMean(word, commands) << "\n";
     (asked ? std::cout : std::cerr) << "Usage: dalle2 COMMAND [flags]\nCommands: " << absl::StrJoin(commands, ", ")
                                     << "\n`dalle2 COMMAND --help` explains each. `dalle2 train` alone runs a demo.\n";
+    if (asked && !std::cout.flush()) return kExitFailure;
     return asked ? kExitDone : kExitBadInput;
   }
   PointAtVerbsDrivers(host);

@@ -27,6 +27,7 @@ DEFINE_string(report, "", "Only write the report.html of the run in this folder 
 DEFINE_string(checkpoint, "", "Describe these checkpoints instead, and verify their checksums.");
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/families/registry.h"
+#include "dalle2/tracking/metrics_reader.h"
 
 namespace dalle2 {
 namespace {
@@ -78,7 +79,15 @@ absl::StatusOr<Description> DescribeCheckpoint(const Path& folder) {
                         {"samples", manifest.step() * config.train().global_batch_size()},
                         {"ema", config.ema().enabled()},
                         {"build", manifest.build()}};
-  if (manifest.has_val_loss()) report["val_loss"] = manifest.val_loss();
+  if (manifest.has_live_val_loss()) report["val_loss"] = manifest.live_val_loss();
+  if (manifest.has_val_loss()) report[config.ema().enabled() ? "val_loss_ema" : "val_loss"] = manifest.val_loss();
+  if (manifest.has_val_loss() && !report.contains("val_loss")) {
+    // Older checkpoints have only the EMA's.
+    MetricsReader(folder / "../..").Read(/*to_the_end=*/true, [&](const LoggedStep& logged) {
+      if (logged.step == manifest.step() && logged.values.contains("val_loss"))
+        report["val_loss"] = logged.values.at("val_loss");
+    });
+  }
   if (traits.role != SamplingTraits::Role::kPrior) report["image_size"] = config.data().image_size();
   for (const FrozenModel& frozen : manifest.frozen())
     report[frozen.kind()] = {{"source", frozen.source()},
@@ -115,6 +124,10 @@ absl::StatusOr<Description> SurveyAll(const Collection& collection, int threads)
     std::ranges::sort(tally.first);
     report["skipped"][kind] = tally.count;
     report["skipped_names"][kind] = tally.first;
+  }
+  for (auto& [kind, tally] : collection.context->skipped.Remarks()) {
+    std::ranges::sort(tally.first);
+    report["remarks"][kind] = {{"count", tally.count}, {"first", tally.first}};
   }
   if (const int64_t count = collection.context->skipped.Undecodable().count; count > 0)
     report["undecodable_captions"] = count;
@@ -162,7 +175,7 @@ absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
     spec.context_length = ClipConfig::Text().context_length();
     spec.tokenizer = &ClipTokenizer::BuiltIn();
   }
-  ASSIGN_OR_RETURN(OpenedData data, OpenData(*family, encoder, spec, scratch));
+  ASSIGN_OR_RETURN(OpenedData data, OpenData(*family, encoder, spec, scratch, *job.group));
   if (!FLAGS_dump.empty()) {
     std::error_code error;
     // N.png and N.txt could be names of the data's own files.

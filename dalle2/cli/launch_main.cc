@@ -37,6 +37,7 @@ DEFINE_bool(print, false, "Print the script instead of submitting it.");
 DEFINE_bool(dry_run, false, "The same as --print.");
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/families/registry.h"
+#include "dalle2/training/plan.h"
 
 namespace dalle2 {
 namespace {
@@ -176,13 +177,15 @@ absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
   RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, earlier, ranks, output_dir));
+  if (!config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(CheckCheckpointsAreThere(output_dir));
+  if (!NeedsSampleCount(config.train())) WarnIfItCannotLearn(config, Plan(task.config, 0).last_step());
   const bool later =
       std::ranges::any_of(EncoderNames(EncodersInUse(*MakeFamily(config))), [&](const std::string& name) {
         return name.starts_with("stage:") && !FindCheckpoint(ResolveStage(name, output_dir)).ok();
       });
   if (IsBuiltInData(config.data().url()) || later) return absl::OkStatus();
   // This also downloads the encoders while there is a network. Compute nodes may mount what a login node does not.
-  if (const absl::Status data = task.open_data(output_dir).status(); !data.ok()) {
+  if (const absl::Status data = task.open_data(task.config.data(), output_dir, *GroupOfOne()).status(); !data.ok()) {
     LOG(WARNING) << data.message() << " The job will fail, unless the compute nodes see other files than this one.";
   }
   return absl::OkStatus();
@@ -241,8 +244,10 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
     std::cout << script;
     return kExitDone;
   }
-  for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(LockRunFolder(folder_of(stage)).status());
+  for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(RunFolderLock::Take(folder_of(stage)).status());
   const Path file = job.output_dir / (FLAGS_stage.empty() ? "job.sbatch" : FLAGS_stage + ".sbatch");
+  if (Exists(file) && !absl::StrContains(ReadFile(file).value_or(""), "`dalle2 launch` wrote this"))
+    return BadInput(file.string(), " is not a script that `launch` wrote. Move it, or give another --output_dir.");
   RETURN_IF_ERROR(WriteFileAtomically(file, script));
   return Submit(file);
 }

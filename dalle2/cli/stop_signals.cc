@@ -4,6 +4,7 @@
 #include <csignal>
 
 #include "dalle2/distributed/platform/local_ranks.h"
+#include "dalle2/io/transport/waiting.h"
 
 namespace dalle2 {
 namespace {
@@ -12,6 +13,7 @@ std::atomic<bool> stop_requested = false;
 
 void RequestStop(int signal) {
   stop_requested = true;
+  InterruptWaits();
   if (signal == SIGINT && !IsLocalRank()) std::signal(SIGINT, SIG_DFL);  // A second Ctrl-C does not wait.
 }
 
@@ -19,7 +21,8 @@ void RequestStop(int signal) {
 
 void CatchStopSignals() {
   for (const int signal : {SIGTERM, SIGUSR1, SIGINT}) std::signal(signal, RequestStop);
-  std::signal(SIGXFSZ, SIG_IGN);  // A limit on files' sizes then acts as a full disk does.
+  // The terminal has closed, unless nohup has asked to ignore that.
+  if (std::signal(SIGHUP, RequestStop) == SIG_IGN) std::signal(SIGHUP, SIG_IGN);
   UnblockSignals();
 }
 

@@ -19,6 +19,7 @@ DEFINE_string(output_dir, "", "Where checkpoints, metrics and grids go. Default:
 DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
 DEFINE_int64(max_steps, 0, "Save and stop at this step, without changing the schedule.");
+DEFINE_bool(amend, false, "Resume although the contents of the shards, images or captions have changed.");
 DEFINE_bool(flops_profiler, false, "Save and stop after 200 steps, and print where their time and memory went.");
 DEFINE_string(trace, "", "--flops_profiler: also write a Chrome trace to this file.");
 DEFINE_bool(dry_run, false, "Check the config, and predict each rank's memory and traffic. It reads no data.");
@@ -35,7 +36,7 @@ Example:  dalle2 train --config=decoder.json --output_dir=runs/a --nproc=8 optim
 
 A recipe is a config that trains several models in turn, such as a prior and then a decoder. Each is a stage.
 key=value overrides any field of dalle2/config/config.proto, and STAGE:key=value that of one stage of a recipe.
-SIGTERM, SIGUSR1 and Ctrl-C save and exit with 75.
+SIGTERM, SIGUSR1, SIGHUP and Ctrl-C save and exit with 75.
 )";
 
 absl::StatusOr<Path> ConfigFile() {
@@ -60,6 +61,8 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
     return BadInput("--trace is in a folder that does not exist. Make it first.");
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(const Path file, ConfigFile());
+  if (IsSameFile(FLAGS_trace, file)) return BadInput("--trace would write over the config. Give another name.");
+  const Path folder = FLAGS_output_dir.empty() ? DefaultRunFolder(file) : Path(FLAGS_output_dir);
   std::vector<std::string> notes;
   ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipe(file, overrides, notes));
   ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, FLAGS_stage));
@@ -70,22 +73,24 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   }
   if (FLAGS_dry_run) {
     for (const Recipe::Stage& stage : stages)
-      RETURN_IF_ERROR(
-          DryRun(recipe, stage, FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
+      RETURN_IF_ERROR(DryRun(recipe, stage, folder / stage.name(),
+                             FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
     return kExitDone;
   }
 
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, stages[0].config()));
-  const RunOptions options = {.folder = FLAGS_output_dir.empty() ? DefaultRunFolder(file) : Path(FLAGS_output_dir),
+  const RunOptions options = {.folder = folder,
                               .max_steps = FLAGS_max_steps,
+                              .amend = FLAGS_amend,
                               .build = BuildIdentity(),
                               .profile = FLAGS_flops_profiler,
                               .trace = FLAGS_trace,
                               .stop_requested = [] { return StopRequested().load(); }};
   ASSIGN_OR_RETURN(const Ending ending, TrainStages(recipe, stages, job, options));
+  // The other ranks wait, or `srun --wait` would kill rank 0 soon after they have left.
+  if (ending == Ending::kDone && FLAGS_stage.empty())
+    RETURN_IF_ERROR(LongWorkOnRankZero(*job.group, [&] { return SampleRecipePrompts(recipe, job, options.folder); }));
   job.group->Close();
-  if (ending == Ending::kDone && world.rank == 0 && FLAGS_stage.empty())
-    RETURN_IF_ERROR(SampleRecipePrompts(recipe, job, options.folder));
   return ending == Ending::kInterrupted ? kExitRunAgain : kExitDone;
 }
 

@@ -121,6 +121,10 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   SetLoggingRank(world.rank, world.size);
   SetUpHostMemory(config.parallel());
   const Host host = Host::Real();
+  LOG_IF(WARNING, world.size > 1 && world.rank == 0 && world.launcher.starts_with("srun") &&
+                      host.environment.contains("SLURM_PTY_PORT"))
+      << "waiting for " << world.size << " ranks, as srun says. In the shell of `srun --pty`, no others will come. "
+      << "There, use `env -u SLURM_PROCID dalle2 ...`, with --nproc for several ranks.";
   Job job;
   ASSIGN_OR_RETURN(job.group, Connect(world, std::chrono::seconds(config.parallel().timeout_s())));
   const absl::StatusOr<DeviceChoice> choice = ChooseDevice(config.train().device(), world.local_rank, host);

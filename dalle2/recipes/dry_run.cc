@@ -3,13 +3,18 @@
 #include <cmath>
 #include <iostream>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/history.h"
+#include "dalle2/checkpoint/mirror.h"
+#include "dalle2/data/collection.h"
 #include "dalle2/encoders/blank_encoders.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/training/memory_estimate.h"
+#include "dalle2/training/plan.h"
 #include "dalle2/training/run_folder.h"
 
 namespace dalle2 {
@@ -75,12 +80,40 @@ void SuggestLayout(const GpuMemoryEstimator& estimator, const ParallelConfig& gi
   PrintEstimate(estimate, estimator.precision());
 }
 
+// A dry run is often made on another machine, or before there is data. So what depends on files is only a warning.
+absl::Status CheckWithoutData(Config unresolved, const Config& config, const Path& run_folder, int ranks) {
+  const auto warn_if = [](const absl::Status& status) {
+    LOG_IF(WARNING, !status.ok()) << "as it is, the run would not start here: " << status.message();
+  };
+  for (const DataConfig::Source& source : SourcesOf(config.data())) {
+    if (source.url().empty()) warn_if(BadInput("data.url is not set."));
+    for (const std::string& url :
+         {source.url(), source.image_embeddings_url(), source.text_embeddings_url(), source.metadata_url()}) {
+      if (!absl::StrContains(url, "***")) RETURN_IF_ERROR(At(WithoutCredentials(url), Url::Parse(url).status()));
+    }
+  }
+  if (config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(Mirror::Open(config, run_folder).status());
+  for (const auto& [key, run] :
+       {std::pair{"train.init_from", config.train().init_from()}, {"encoder.vae", config.encoder().vae()}}) {
+    if (!run.empty() && !run.starts_with("stage:")) warn_if(At(key, FindCheckpoint(run).status()));
+  }
+  if (config.encoder().has_tokenizer())
+    warn_if(At("encoder.tokenizer", File::OpenToRead(config.encoder().tokenizer()).status()));
+  const absl::StatusOr<std::optional<Config>> earlier = ConfigOfRun(run_folder);
+  warn_if(earlier.ok() ? ResolveAndCheckConfig(unresolved, *earlier, ranks, run_folder) : earlier.status());
+  if (!NeedsSampleCount(config.train())) WarnIfItCannotLearn(config, Plan(config, 0).last_step());
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, int ranks, double device_gib) {
+absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path& run_folder, int ranks,
+                    double device_gib) {
   ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
+  const Config given = task.config;
   RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, std::nullopt, ranks, ""));
   const Config& config = task.config;
+  RETURN_IF_ERROR(CheckWithoutData(given, config, run_folder, ranks));
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   const int64_t parameters = task.network.ParameterCount();
   if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";

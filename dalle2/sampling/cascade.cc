@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/frozen.h"
+#include "dalle2/checkpoint/history.h"
 #include "dalle2/checkpoint/recipe_folder.h"
 
 namespace dalle2 {
@@ -113,6 +114,15 @@ absl::StatusOr<std::shared_ptr<const FrozenVae>> Cascade::LoadVae(const Stage& s
   RETURN_IF_ERROR(Compare({loaded->identity()}, stage.frozen));
   RETURN_IF_ERROR(loaded->CheckFits(*stage.family()));
   return loaded;
+}
+
+std::string Cascade::NameOfClip() const {
+  if (clip) return clip->folder;
+  for (const Stage& stage : Users(*this)) {
+    if (const std::string name = Located(stage, {}).clip(); !name.empty())
+      return ResolveStage(name, stage.folder / "../..");
+  }
+  return "";
 }
 
 absl::StatusOr<std::shared_ptr<const FrozenClip>> Cascade::LoadAnyClip(const EncoderConfig& given) const {

@@ -5,13 +5,37 @@
 #include <cmath>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/formats/npy.h"
+#include "dalle2/io/image/image.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/tracking/pictures.h"
 
 namespace dalle2 {
+
+namespace {
+
+absl::Status CheckMayReplace(const Path& file, const GenerationRequest& request) {
+  for (const Path& input : {request.variations_of, request.upsample, request.prime, request.inpaint, request.mask,
+                            request.image_embeds, request.text_embeds, request.text_encodings, request.init_noise}) {
+    if (IsSameFile(file, input)) return BadInput(file.string(), " is also an input. Give another name.");
+  }
+  // A .npy file has no place for a note.
+  if (!Exists(file) || absl::EqualsIgnoreCase(file.extension().string(), ".npy")) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file));
+  if (bytes.empty() || PngNote(bytes, "Software") == "dalle2") return absl::OkStatus();
+  return BadInput(file.string(),
+                  " is not an image that dalle2 generated, and would be written over. Give another name.");
+}
+
+bool IsNameOfOutput(std::string_view name) {
+  return absl::ConsumeSuffix(&name, ".png") && name.size() >= 5 && std::ranges::all_of(name, absl::ascii_isdigit);
+}
+
+}  // namespace
 
 absl::StatusOr<ImageOutput> ImageOutput::Open(const Path& path, const GenerationRequest& request) {
   const std::string extension = absl::AsciiStrToLower(path.extension().string());
@@ -22,6 +46,14 @@ absl::StatusOr<ImageOutput> ImageOutput::Open(const Path& path, const Generation
   const Path folder = one_file ? path.parent_path() : path;
   RETURN_IF_ERROR(MakeFolders(folder));
   if (access(folder.empty() ? "." : folder.c_str(), W_OK) != 0) return FileError("write to", folder, errno);
+  if (one_file) {
+    RETURN_IF_ERROR(CheckMayReplace(path, request));
+  } else {
+    ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+    for (const std::string& name : names) {
+      if (IsNameOfOutput(name)) RETURN_IF_ERROR(CheckMayReplace(folder / name, request));
+    }
+  }
   return ImageOutput(path, one_file ? extension : "", request);
 }
 

@@ -145,7 +145,7 @@ TEST_P(AcceleratorTest, InfersLikeTheCpuWithNoStall) {
     const Task task = MakeTask(config, device).value();
     for (const auto& [name, parameter] : task.network.Parameters())
       parameter->value = PatternWeight(name, parameter->shape).to(device);
-    const TrainingData training_data = task.open_data("").value();
+    const TrainingData training_data = task.open_data(task.config.data(), "", *GroupOfOne()).value();
     const TensorMap host = training_data.data->Open({.global_batch = 2}).value()->Next()->tensors;
     const Rng rng = Rng(1, device).ForSamples(0, 2);
     // A step of Heun's method multiplies a rounding error by up to 900. So each call of the network is compared alone,

@@ -4,7 +4,6 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/substitute.h"
-#include "dalle2/io/formats/tar.h"
 #include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
@@ -55,7 +54,7 @@ TEST_F(TrainTest, AnotherRunsFolderIsLeftAlone) {
   const std::string metrics = Contents(root / "run/metrics.jsonl");
   const std::string config = Contents(root / "run/resolved_config.textproto");
   EXPECT_THAT(Train("run", {"optimizer.lr=0.5"}), Ends(2, "optimizer.lr: 0.002, now 0.5"));
-  EXPECT_THAT(Train("run", {"data.url=" + data.tar(0).string()}), Ends(2, "other training shards"));
+  EXPECT_THAT(Train("run", {"data.url=" + data.tar(0).string()}), Ends(2, "00001.tar is gone"));
   EXPECT_THAT(Train("run", {"--max_steps=2"}), Ends(0, "No step is left"));
   EXPECT_EQ(Contents(root / "run/metrics.jsonl"), metrics);
   EXPECT_EQ(Contents(root / "run/resolved_config.textproto"), config);
@@ -130,18 +129,6 @@ TEST_F(TrainTest, TheClockCanSaveAndValidate) {
       Ends(0, ""));
   EXPECT_THAT(ListFolder(root / "run/checkpoints").value(), ElementsAre("step_1", "step_2", "step_3"));
   EXPECT_THAT(Metric(root / "run", "val_loss"), ElementsAre(Key(1), Key(2), Key(3)));
-}
-
-TEST_F(TrainTest, TooManyBadSamplesStopTheRunWithItsStepsSaved) {
-  Members members = data.MembersOf(1);
-  for (size_t i = 2; i < members.size(); i += 2) members[i].second = "<html>";
-  Put(data.tar(1), EncodeTar(members));
-  const Arguments options = {"--nproc=2",       "train.steps=1000",  "validation.samples=0",
-                             "grid.pictures=0", "data.image_size=2", "decoder.unet.self_cond=false"};
-  EXPECT_THAT(Train("run", options), AllOf(Ends(2, "raise data.max_skipped_share"), Ends(2, "00001.tar")));
-  const int last = Metric(root / "run").rbegin()->first;
-  EXPECT_THAT(Train("run", options + Arguments{"data.max_skipped_share=0.9", absl::StrCat("--max_steps=", last + 1)}),
-              Ends(0, absl::StrCat("Resuming from ", (root / "run/checkpoints/step_").string(), last, ".")));
 }
 
 TEST_F(TrainTest, AWebServerAndACommandGiveTheLocalRunAndNoSecretIsKept) {

@@ -3,6 +3,7 @@
 #include <sys/resource.h>
 
 #include <array>
+#include <atomic>
 #include <cmath>
 #include <csignal>
 #include <random>
@@ -12,12 +13,12 @@
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/config/fields.h"
-#include "dalle2/distributed/comm/c10d_group.h"
 #include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
+#include "dalle2/tests/thread_ranks.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/stepper.h"
 #include "dalle2/training/trainer.h"
@@ -42,22 +43,11 @@ class FaultTest : public RunTest {
   }
 
   // Two ranks as threads of this process. Each gets its task and its job.
-  void OnTwoRanks(const Arguments& overrides, const std::function<void(Task, const Job&)>& work,
-                  int timeout_s = 60) const {
+  void OnTwoRanks(const Arguments& overrides, const std::function<void(Task, const Job&)>& work) const {
     Config config;
     ASSERT_OK(ParseText(TinyConfig(data), "", config));
     ASSERT_OK(ApplyOverrides(overrides, config));
-    const Listener listener = Listen("127.0.0.1", 0).value();
-    std::vector<std::jthread> threads(2);
-    for (int rank = 0; rank < 2; ++rank) {
-      threads[rank] = std::jthread([&, rank] {
-        const World world = {.rank = rank, .size = 2, .master_port = listener.port, .master_socket = listener.socket};
-        const Job job = {.group = Connect(world, std::chrono::seconds(timeout_s)).value(),
-                         .precision = config.train().precision() == TrainConfig::fp16 ? at::kHalf : at::kFloat};
-        work(MakeTask(config, at::kCPU).value(), job);
-        job.group->Close();
-      });
-    }
+    OnRanks(2, config, [&](const Job& job) { work(MakeTask(config, at::kCPU).value(), job); });
   }
 };
 
@@ -146,6 +136,19 @@ TEST_F(FaultTest, ARankThatIsStuckIsNamed) {
       "data.url=pipe:[ $DALLE2_NPROC_INDEX = 0 ] || sleep 25; cat " + (data.data() / "{00000..00002}.tar").string();
   EXPECT_THAT(Train("run", {"--nproc=2", "parallel.timeout_s=6", url}),
               Ends(1, absl::StrCat("rank 1 on ", HostName(), " is alive, but stuck")));
+}
+
+TEST(LongWorkTest, OtherRanksStayUntilRankZeroHasFinished) {
+  std::atomic<bool> finished = false;
+  OnRanks(2, {}, [&](const Job& job) {
+    const absl::Status status = LongWorkOnRankZero(*job.group, [&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1200));
+      finished = true;
+      return BadInput("late");
+    });
+    EXPECT_THAT(status, IsBadInput("late"));
+    EXPECT_TRUE(finished);
+  });
 }
 
 TEST_F(FaultTest, AnOverflowOnOneRankSkipsTheStepOnAllAndTheScaleIsSaved) {

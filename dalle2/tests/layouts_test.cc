@@ -1,4 +1,4 @@
-// Every layout gives the run of plain autograd, and any one resumes on any other. These are real processes.
+// Every layout gives the run of plain autograd, and any one resumes on any other.
 
 #include "absl/strings/str_join.h"
 #include "dalle2/config/fields.h"
@@ -9,6 +9,7 @@
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 #include "dalle2/tests/same_step.h"
+#include "dalle2/tests/thread_ranks.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
@@ -53,7 +54,10 @@ class LayoutTest : public RunTest, public testing::WithParamInterface<const char
 class PlainTrainer {
  public:
   explicit PlainTrainer(const Config& config) : task_(MakeTask(config, at::kCPU).value()) {
-    const TrainingData training_data = task_.open_data("").value();
+    const TrainingData training_data = task_.open_data(task_.config.data(), "", *GroupOfOne()).value();
+    DataIdentity identity;
+    EXPECT_OK(training_data.data->Identify(identity));
+    training_data.data->UseIdentity(identity);
     const auto source = training_data.data->Open({.global_batch = 12}).value();
     for (int step = 1; step <= kSteps; ++step)
       batches_.push_back(training_data.encode(ToModelInput(source->Next()->tensors, at::kCPU), {}));
@@ -128,7 +132,7 @@ TEST_P(LayoutTest, EachStepEqualsPlainAutograd) {
       SCOPED_TRACE(absl::StrCat(ranks, " ranks, ", absl::StrJoin(layout, " ")));
       ASSERT_OK(RemoveTree(root / "run"));
       const Arguments flags = {absl::StrCat("--nproc=", ranks), absl::StrCat("--max_steps=", kSteps)};
-      ASSERT_THAT(Train("run", overrides + layout + flags), Ends(0, "Saved"));
+      ASSERT_OK(TrainOnThreads(root / "tiny.textproto", root / "run", overrides + layout + flags));
       TensorMap before = plain.InitialState();
       for (int step = 1; step <= kSteps; ++step) {
         const TensorMap after = SavedState(root / absl::StrCat("run/checkpoints/step_", step));
@@ -148,7 +152,7 @@ TEST_P(EveryLayoutTest, EachResumeMayChangeTheLayout) {
                               {"--max_steps=7", "parallel.offload=disk"},
                               {"--max_steps=9", "--nproc=2", "parallel.zero_stage=2", "parallel.bucket_mib=0"},
                               {"--nproc=2", "parallel.zero_stage=3"}}) {
-    ASSERT_THAT(Train("moved", KeepEveryStep() + layout), Ends(0, "Saved"));
+    ASSERT_OK(TrainOnThreads(root / "tiny.textproto", root / "moved", KeepEveryStep() + layout));
   }
   // These are the first and the last step after each resume.
   EXPECT_TRUE(StepsRepeatInOneProcess(root / "moved", {3, 5, 6, 7, 8, 9, 10, 12}));

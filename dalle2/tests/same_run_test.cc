@@ -1,4 +1,4 @@
-// A run is a function of its config: interruptions, ranks and threads do not change it. These are real processes.
+// A run is a function of its config: interruptions, ranks and threads do not change it. Most are real processes.
 
 #include <csignal>
 #include <thread>
@@ -10,6 +10,7 @@
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 #include "dalle2/tests/same_step.h"
+#include "dalle2/tests/thread_ranks.h"
 
 namespace dalle2 {
 namespace {
@@ -179,7 +180,10 @@ TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
 
 TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
   const Arguments common = {"train.steps=5", "checkpoint.every_steps=3"};
-  ASSERT_THAT(Train("fp32", common), Ends(0, ""));
+  const auto train = [&](const std::string& run, const Arguments& options) {
+    return TrainOnThreads(root / "tiny.textproto", root / run, options);
+  };
+  ASSERT_OK(train("fp32", common));
   for (const std::string precision : {"bf16", "fp16"}) {
     const Arguments options = common + Arguments{"train.precision=" + precision};
     ASSERT_THAT(Train(precision, options), Ends(0, precision));
@@ -191,7 +195,7 @@ TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
     // Steps 1 and 4 start from the same weights in both precisions.
     const Path switched = root / ("switched" + precision);
     CopyRun(root / precision, switched, 3);
-    ASSERT_THAT(Train(switched.filename(), common), Ends(0, "Resuming"));
+    ASSERT_OK(train(switched.filename(), common));
     const std::map<int, double> losses = Metric(root / precision);
     for (const auto& [step, expected] : {std::pair{1, Metric(root / "fp32").at(1)}, {4, Metric(switched).at(4)}}) {
       EXPECT_NEAR(losses.at(step), expected, 0.02 * expected) << precision << ", step " << step;

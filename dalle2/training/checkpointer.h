@@ -5,15 +5,21 @@
 #include "dalle2/checkpoint/mirror.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/snapshots.h"
+#include "dalle2/training/startup.h"
 
 namespace dalle2 {
 
 // All ranks call each method, in the same order.
 class Checkpointer {
  public:
-  // `mirror` is null but on rank 0 of a run that has one.
-  Checkpointer(Communicator& group, const Path& run_folder, Mirror* mirror)
-      : group_(group), history_(run_folder), saver_(group, history_), mirror_(mirror) {}
+  // `claim` must outlive it.
+  Checkpointer(Communicator& group, const Path& run_folder, Claim& claim)
+      : group_(group),
+        folder_(run_folder),
+        history_(run_folder),
+        saver_(group, history_),
+        claim_(claim),
+        mirror_(claim.mirror ? &*claim.mirror : nullptr) {}
 
   const CheckpointHistory& history() const { return history_; }
   // Of the newest checkpoint that is whole. 0 if there is none.
@@ -37,12 +43,15 @@ class Checkpointer {
 
  private:
   absl::Status Finish(bool may_fail);
+  absl::Status CheckFolder();
   void WaitForMirror();
 
   Communicator& group_;
+  const Path folder_;
   const CheckpointHistory history_;
   Saver saver_;
-  Mirror* mirror_;
+  const Claim& claim_;
+  Mirror* mirror_;  // Null but on rank 0 of a run that has one.
   int64_t saved_step_ = 0;
   Stopwatch since_save_;
 };

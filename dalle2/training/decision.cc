@@ -5,8 +5,8 @@
 namespace dalle2 {
 namespace {
 
-constexpr std::array kFlags = {&Vote::data_fault, &Vote::stop_signal, &Vote::still_writing, &Vote::time_to_save,
-                               &Vote::time_to_validate};
+constexpr std::array kFlags = {&Vote::data_fault,       &Vote::stop_signal, &Vote::still_writing, &Vote::time_to_save,
+                               &Vote::time_to_validate, &Vote::folder_lost, &Vote::many_skipped};
 
 }  // namespace
 
@@ -25,6 +25,7 @@ Vote Vote::FromBits(uint32_t bits) {
 }
 
 Decision Decide(const Plan& plan, const LoopState& state, const Vote& vote) {
+  if (vote.folder_lost) return {.action = Decision::Action::kAbandon};
   if (vote.data_fault) return {.action = Decision::Action::kSaveAndFail};
   Decision decision = {.commit_checkpoint = !vote.still_writing};
   if (vote.stop_signal && state.CanStopBeforeStep()) {

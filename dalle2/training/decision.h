@@ -14,12 +14,14 @@ struct Vote {
   uint32_t ToBits() const;
   static Vote FromBits(uint32_t bits);
 
-  bool data_fault = false;     // The next batch could not be read.
+  bool data_fault = false;     // The next batch could not be read, or a signal ended the wait for it.
   bool stop_signal = false;    // Such as SIGTERM.
   bool still_writing = false;  // A checkpoint is being written in the background.
   // checkpoint.every_seconds or validation.every_seconds has passed on this rank's clock.
   bool time_to_save = false;
   bool time_to_validate = false;
+  bool folder_lost = false;   // The output folder has been deleted or replaced.
+  bool many_skipped = false;  // The run may have skipped too many samples.
 };
 
 // Where the loop stands before a step.
@@ -38,7 +40,7 @@ struct LoopState {
 };
 
 struct Decision {
-  enum class Action { kStep, kSaveAndStop, kSaveAndFail };
+  enum class Action { kStep, kSaveAndStop, kSaveAndFail, kAbandon };
 
   bool operator==(const Decision&) const = default;
 

@@ -11,8 +11,8 @@ using Action = Decision::Action;
 TEST(VoteTest, TheOrOfTheBitsIsTheOrOfTheFlags) {
   const uint32_t bits =
       Vote{.data_fault = true}.ToBits() | Vote{.still_writing = true, .time_to_validate = true}.ToBits();
-  EXPECT_THAT(Vote::FromBits(bits), testing::FieldsAre(true, false, true, false, true));
-  EXPECT_THAT(Vote::FromBits(~bits), testing::FieldsAre(false, true, false, true, false));
+  EXPECT_THAT(Vote::FromBits(bits), testing::FieldsAre(true, false, true, false, true, false, false));
+  EXPECT_THAT(Vote::FromBits(~bits), testing::FieldsAre(false, true, false, true, false, true, true));
 }
 
 TEST(DecideTest, FollowsTheTable) {
@@ -56,6 +56,10 @@ TEST(DecideTest, FollowsTheTable) {
       {"a signal", before(4), {.stop_signal = true}, stop},
       {"a signal before the job's first step", before(3), {.stop_signal = true}, save},
       {"a signal, after a step that could not be saved", before(4, {.stopping = true}), {.stop_signal = true}, save},
+      {"a folder that is no longer ours",
+       before(4),
+       {.data_fault = true, .folder_lost = true},
+       {.action = Action::kAbandon}},
       {"a data fault", before(4), {.data_fault = true}, fail},
       {"a data fault and a signal", before(4), {.data_fault = true, .stop_signal = true}, fail}};
   for (const auto& [name, state, vote, expected] : table) EXPECT_EQ(Decide(plan, state, vote), expected) << name;

@@ -59,6 +59,12 @@ std::map<std::string, double> MeansOf(Communicator& group, TensorMap values) {
   return means;
 }
 
+absl::StatusOr<std::unique_ptr<Source>> OpenTogether(Communicator& group, const Dataset& data, const Reading& reading) {
+  absl::StatusOr<std::unique_ptr<Source>> source = data.Open(reading);
+  RETURN_IF_ERROR(AllReduceStatus(group, source.status()));
+  return source;
+}
+
 }  // namespace
 
 absl::StatusOr<Dataset::Count> CountTogether(Communicator& group, const Dataset& data, Split split, int64_t limit) {
@@ -107,14 +113,16 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
                  .ranks = stepper_.data_group().size(),
                  .threads = job_.data_threads,
                  .training = false,
-                 .exactly = count.samples < plenty && !count.estimated ? samples : 0};
+                 .exactly = count.samples < plenty && !count.estimated ? samples : 0,
+                 .samples = samples,
+                 .give_up = [this](double seconds) { return seconds > 1 && should_stop_(); }};
 }
 
 absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   int64_t samples = task_.config.validation().samples();
   ASSIGN_OR_RETURN(const Reading reading, PlanReading(split, samples));
   if (samples == 0) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data_.Open(reading));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenTogether(*job_.group, data_, reading));
   const int64_t share = reading.global_batch / reading.ranks;
   const std::string prefix = split == Split::kVal ? "val_" : "test_";
   std::vector<TensorMap> losses;
@@ -188,7 +196,7 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
   }
   sheet_->Clear();
   const Dataset& data = training_data_.captioned == nullptr ? data_ : *training_data_.captioned;
-  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data.Open(reading));
+  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenTogether(*job_.group, data, reading));
   for (int64_t done = 0; done < samples; done += reading.global_batch) {
     const absl::StatusOr<Batch> batch = source->Next();
     RETURN_IF_ERROR(AllReduceStatus(*job_.group, batch.status()));
@@ -212,7 +220,7 @@ std::vector<std::string> Evaluator::grid_captions() const {
 // From the test split, or from the first other one that has enough.
 absl::StatusOr<TensorMap> Evaluator::GridSamples() {
   const int64_t pictures = task_.config.grid().pictures();
-  Reading reading = {.global_batch = pictures, .training = false, .exactly = pictures};
+  Reading reading = {.global_batch = pictures, .training = false, .exactly = pictures, .samples = pictures};
   for (const Split split : {Split::kTest, Split::kVal}) {
     ASSIGN_OR_RETURN(const Dataset::Count count, CountTogether(*job_.group, data_, split, pictures));
     if (count.samples < pictures) continue;

@@ -1,5 +1,6 @@
 #include "dalle2/training/plan.h"
 
+#include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -29,6 +30,20 @@ absl::Status CheckTrainConfig(const Config& config) {
   return absl::OkStatus();
 }
 
+void WarnIfItCannotLearn(const Config& config, int64_t last_step) {
+  const OptimizerConfig& optimizer = config.optimizer();
+  const int64_t decay_steps = optimizer.cosine_decay_steps();
+  LOG_IF(WARNING, optimizer.lr() == 0) << "optimizer.lr is 0, so the run cannot learn.";
+  LOG_IF(WARNING, optimizer.lr() > 0 && optimizer.min_lr() == 0 && decay_steps > 0 && last_step > decay_steps)
+      << "the learning rate is 0 after step " << decay_steps
+      << ", which is optimizer.cosine_decay_steps, so the run learns nothing from there to step " << last_step
+      << ". For a longer schedule, start a new run with train.init_from.";
+  LOG_IF(WARNING, optimizer.lr() > 0 && optimizer.half_life_steps() > 0 && optimizer.min_lr() == 0 &&
+                      static_cast<double>(last_step) > 30 * optimizer.half_life_steps())
+      << "optimizer.half_life_steps halves the learning rate over 30 times before step " << last_step
+      << ", so the end of the run learns nothing.";
+}
+
 bool NeedsSampleCount(const TrainConfig& train) { return !train.has_steps() && !train.has_epoch_samples(); }
 
 Plan::Plan(const Config& config, int64_t train_samples)
@@ -46,6 +61,7 @@ bool Plan::Passes(int64_t step, int64_t samples) const {
 
 bool Plan::Saves(int64_t step) const {
   const CheckpointConfig& checkpoint = config_.checkpoint();
+  if (Every(step, checkpoint.keep_every_steps())) return true;
   if (!checkpoint.has_every_steps() && !checkpoint.has_every_samples() && !checkpoint.has_every_seconds())
     return Every(step, kUsualCadence);
   return Every(step, checkpoint.every_steps()) || Passes(step, checkpoint.every_samples());

@@ -11,6 +11,9 @@ namespace dalle2 {
 // The rules of the trainer's sections that the schema cannot state.
 absl::Status CheckTrainConfig(const Config& config);
 
+// Warns of a learning rate that is 0 for all of a run of this length, or from some step on.
+void WarnIfItCannotLearn(const Config& config, int64_t last_step);
+
 // Whether the run's length depends on the size of the training split.
 bool NeedsSampleCount(const TrainConfig& train);
 

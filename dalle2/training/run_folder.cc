@@ -1,9 +1,11 @@
 #include "dalle2/training/run_folder.h"
 
 #include <sys/file.h>
+#include <sys/stat.h>
 
 #include <cerrno>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/checkpoint.h"
@@ -11,10 +13,12 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/distributed/parallel/mesh.h"
 #include "dalle2/io/transport/url.h"
+#include "dalle2/tracking/run_events.h"
 
 namespace dalle2 {
 namespace {
 
+constexpr std::string_view kSavedName = ".saved_step";
 constexpr std::string_view kConfigName = "resolved_config.textproto";
 
 bool HasContents(const Path& path) {
@@ -22,9 +26,30 @@ bool HasContents(const Path& path) {
   return Exists(path) && !std::filesystem::is_empty(path, error);
 }
 
-}  // namespace
+bool IsAtItsPath(const File& file) {
+  struct stat opened{};
+  struct stat named{};
+  // Any other fault of a network file system may pass.
+  if (stat(file.path().c_str(), &named) != 0) return errno != ENOENT && errno != ENOTDIR;
+  if (fstat(file.descriptor(), &opened) != 0) return errno != ESTALE;
+  return opened.st_ino == named.st_ino;
+}
 
-absl::StatusOr<File> LockRunFolder(const Path& folder) {
+// The newest step that the run is known to have saved, or 0.
+int64_t LastSavedStep(const Path& folder) {
+  int64_t step = 0;
+  if (absl::SimpleAtoi(ReadFile(folder / kSavedName).value_or(""), &step)) return step;
+  // Older builds left no such note. But a job starts from a checkpoint, and ends with one unless it fails.
+  const RunEvents events(folder);
+  for (const nlohmann::json& event : events.all()) {
+    const bool has_saved = TextOf(event, "event") == "start" ||
+                           (TextOf(event, "event") == "end" && !TextOf(event, "text").starts_with("Failed"));
+    if (int64_t at = 0; has_saved && absl::SimpleAtoi(TextOf(event, "step"), &at)) step = at;
+  }
+  return step;
+}
+
+absl::StatusOr<File> LockFileIn(const Path& folder) {
   RETURN_IF_ERROR(At("--output_dir", MakeFolders(folder)));
   absl::StatusOr<File> lock = File::OpenToAppend(folder / ".lock");
   RETURN_IF_ERROR(At("--output_dir", lock.status()));
@@ -33,6 +58,60 @@ absl::StatusOr<File> LockRunFolder(const Path& folder) {
     return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another --output_dir.");
   LOG(WARNING) << "the file system of " << folder.string() << " has no locks, so nothing keeps a second job out of it.";
   return lock;
+}
+
+}  // namespace
+
+absl::StatusOr<RunFolderLock> RunFolderLock::Take(const Path& folder) {
+  ASSIGN_OR_RETURN(File lock, LockFileIn(folder));
+  ASSIGN_OR_RETURN(File opened, File::OpenToRead(folder));
+  return RunFolderLock(std::move(opened), std::move(lock));
+}
+
+absl::Status RunFolderLock::Check() const {
+  if (!IsAtItsPath(folder_))
+    return Failure(
+        folder_.path().string(),
+        " was deleted, moved or replaced while this job was using it. The job ends, and writes nothing more there.");
+  if (IsAtItsPath(lock_)) return absl::OkStatus();
+  // Someone has deleted the lock, or is deleting the whole folder, which must not be made again.
+  if (!Exists(lock_.path())) return absl::OkStatus();
+  return Failure("another job has taken over ", folder_.path().string(),
+                 ", whose .lock was deleted. This job ends, and writes nothing more there.");
+}
+
+absl::StatusOr<std::optional<Manifest>> NewestManifest(const Path& folder) {
+  const CheckpointHistory history(folder);
+  ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());
+  for (const int64_t step : steps) {
+    absl::StatusOr<Manifest> manifest = ReadManifest(history.Folder(step));
+    if (!absl::IsDataLoss(manifest.status())) return manifest;
+  }
+  return std::nullopt;
+}
+
+absl::Status CheckCheckpointsAreThere(const Path& folder) {
+  const Path root = folder / "checkpoints";
+  if (std::error_code error; std::filesystem::is_symlink(root, error) && !Exists(root))
+    return BadInput(root.string(), " is a link to a folder that is not there. Mount its disk, or remove the link.");
+  ASSIGN_OR_RETURN(const std::vector<int64_t> steps, CheckpointHistory(folder).Steps());
+  const int64_t saved = LastSavedStep(folder);
+  const bool has_logged = HasContents(folder / "metrics.jsonl");
+  if (steps.empty() && saved > 0 && has_logged) {
+    return BadInput(
+        "the run in ", folder.string(), " has saved step ", saved, ", and ", root.string(),
+        " now holds no checkpoint. Put them back. To start anew, give another --output_dir, or delete metrics.jsonl.");
+  }
+  LOG_IF(WARNING, steps.empty() && has_logged)
+      << "the run in " << folder.string() << " ended before its first save, so it starts anew.";
+  LOG_IF(WARNING, !steps.empty() && steps[0] < saved)
+      << "the run has saved step " << saved << ", and its newest checkpoint is now that of step " << steps[0]
+      << ". The steps after that are taken again.";
+  return absl::OkStatus();
+}
+
+void NoteSavedStep(const Path& folder, int64_t step) {
+  WriteFileAtomically(folder / kSavedName, absl::StrCat(step, "\n")).IgnoreError();
 }
 
 absl::Status KeepNullGpuApart(const Path& folder, bool holds_results, bool on_null_gpu) {
@@ -50,13 +129,9 @@ absl::Status KeepNullGpuApart(const Path& folder, bool holds_results, bool on_nu
 }
 
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
-  const CheckpointHistory history(folder);
-  ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());
-  for (const int64_t step : steps) {
-    const absl::StatusOr<Manifest> manifest = ReadManifest(history.Folder(step));
-    if (manifest.ok()) return manifest->config();
-    if (!absl::IsDataLoss(manifest.status())) return manifest.status();
-  }
+  ASSIGN_OR_RETURN(const std::optional<Manifest> manifest, NewestManifest(folder));
+  if (manifest) return manifest->config();
+  ASSIGN_OR_RETURN(const std::vector<int64_t> steps, CheckpointHistory(folder).Steps());
   if (steps.empty() && !HasContents(folder / "metrics.jsonl") && !HasContents(folder / "samples")) return std::nullopt;
   if (!Exists(folder / kConfigName)) {
     return BadInput(folder.string(), " holds results, and no ", kConfigName,
@@ -77,6 +152,8 @@ absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier
                           earlier->train().batch_size_per_rank() == train.batch_size_per_rank();
     train.set_global_batch_size(same_run ? earlier->train().global_batch_size() : train.batch_size_per_rank() * ranks);
   }
+  if (!config.data().has_order_version())
+    config.mutable_data()->set_order_version(earlier.value_or(config).data().order_version());
   if (earlier) {
     // An imported run has not been started on any ranks yet.
     if (!earlier->train().has_global_batch_size())

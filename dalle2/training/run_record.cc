@@ -98,4 +98,8 @@ void RunRecord::Close(int64_t step, const End& end) {
   if (tracker_) tracker_->Close(!end.hurried);
 }
 
+void RunRecord::Abandon() {
+  if (tracker_) tracker_->Abandon();
+}
+
 }  // namespace dalle2

@@ -42,6 +42,8 @@ class RunRecord {
   };
   // It needs no other rank.
   void Close(int64_t step, const End& end);
+  // In place of Close, if the folder is no longer the run's.
+  void Abandon();
 
   const std::string& run_id() const { return run_id_; }
 

@@ -37,9 +37,11 @@ struct Task {
   Network network;
   std::shared_ptr<const Objective> objective;
 
-  // Rank 0 calls the first, which may write into the run's folder. Then all ranks call the second.
+  // Rank 0 calls the first, which may write into the run's folder. Then all ranks call the second, with the
+  // data section as the run has resolved it.
   std::function<absl::Status(const Path& run_folder)> prepare_data;
-  std::function<absl::StatusOr<TrainingData>(const Path& run_folder)> open_data;
+  std::function<absl::StatusOr<TrainingData>(const DataConfig& data, const Path& run_folder, Communicator& group)>
+      open_data;
 
   // The same task, made anew for another device. Its parameters are its own.
   std::function<Task(at::Device)> remake;

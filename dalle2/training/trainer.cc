@@ -5,21 +5,19 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/checkpoint/frozen.h"
-#include "dalle2/checkpoint/mirror.h"
-#include "dalle2/config/fields.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/decision.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/profile.h"
-#include "dalle2/training/run_folder.h"
 #include "dalle2/training/run_record.h"
+#include "dalle2/training/skip_budget.h"
 #include "dalle2/training/snapshots.h"
+#include "dalle2/training/startup.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
@@ -49,24 +47,30 @@ bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && c
 
 class Trainer {
  public:
-  Trainer(const Task& task, const Job& job, const RunOptions& options, const TrainingData& training_data, Plan plan,
-          PlateauMonitor monitor, Stepper& stepper, Mirror* mirror)
+  Trainer(const Task& task, const Job& job, const RunOptions& options, const TrainingData& training_data,
+          AgreedData agreed, Plan plan, PlateauMonitor monitor, Stepper& stepper, Claim& claim)
       : task_(task),
         job_(job),
         group_(*job.group),
         options_(options),
         data_(*training_data.data),
         frozen_(training_data.frozen),
-
+        agreed_(std::move(agreed)),
+        claim_(claim),
         plan_(std::move(plan)),
         monitor_(std::move(monitor)),
         record_(task.config, job, options.folder),
-        checkpoints_(group_, options.folder, mirror),
+        checkpoints_(group_, options.folder, claim),
         stepper_(stepper),
+        skips_(stepper.data_group(), task.config.data().max_skipped_share()),
         evaluator_(task, job, training_data, stepper_, [this] { return stopping_ || options_.stop_requested(); }) {}
 
   absl::StatusOr<Ending> Run() {
     const absl::StatusOr<Ending> ending = TakeSteps();
+    if (!CheckFolder().ok()) {
+      record_.Abandon();
+      return ending;
+    }
     const bool done = ending.ok() && *ending == Ending::kDone;
     std::string text = done ? "Done." : "Stopped at --max_steps.";
     if (stopping_) text = "Stopped by a signal.";
@@ -96,6 +100,8 @@ class Trainer {
     return Finish();
   }
 
+  absl::Status CheckFolder() const { return claim_.lock ? claim_.lock->Check() : absl::OkStatus(); }
+
   bool EndsEarly() const { return stopping_ || monitor_.out_of_patience(); }
 
   // One turn of the loop: read a batch, vote, decide, and do what was decided.
@@ -106,10 +112,17 @@ class Trainer {
     const Vote vote = ReadBatchAndVote(state);
     const Decision decision = Decide(plan_, state, vote);
 
-    if (decision.action == Decision::Action::kSaveAndFail) return SaveAndFail();
+    if (decision.action == Decision::Action::kAbandon) return AllReduceStatus(group_, CheckFolder());
+    if (decision.action == Decision::Action::kSaveAndFail)
+      return SaveAndFail(AllReduceStatus(group_, next_batch_ ? next_batch_->status() : absl::OkStatus()));
     if (decision.commit_checkpoint) RETURN_IF_ERROR(checkpoints_.Commit());
     if (vote.stop_signal) stopping_ = true;
     if (decision.action == Decision::Action::kSaveAndStop) return SaveAfterSignal();
+
+    if (vote.many_skipped) {
+      const absl::Status fault = AllReduceStatus(group_, data_.CheckSkipped(skips_.Total((*next_batch_)->skips)));
+      if (!fault.ok()) return SaveAndFail(fault);
+    }
 
     TakeStep(next_batch_->value());
     next_batch_.reset();
@@ -121,7 +134,7 @@ class Trainer {
     RETURN_IF_ERROR(ReadLossAndLog(decision.log));
     const Stopwatch pause;
     // An evaluation may make a save due, by finding the best model so far or by ending the run.
-    RETURN_IF_ERROR(EvaluateIfDue(decision.validate));
+    if (const absl::Status fault = EvaluateIfDue(decision.validate); !fault.ok()) return SaveAndFail(fault);
     // A save that falls on a step whose loss is not finite stays due.
     if ((save_due_ || stopping_) && *loss_is_finite_)
       RETURN_IF_ERROR(Save(/*is_last=*/step_ == stop_at_ || EndsEarly()));
@@ -149,6 +162,8 @@ class Trainer {
     const bool stops = own.stop_signal && state.CanStopBeforeStep();
     if (!next_batch_ && !stops) next_batch_ = Timed("data", [&] { return source_->Next(); });
     own.data_fault = next_batch_ && !next_batch_->ok();
+    own.many_skipped = next_batch_ && next_batch_->ok() && skips_.MayBeSpent((*next_batch_)->skips);
+    own.folder_lost = !CheckFolder().ok();
     own.still_writing = checkpoints_.IsWriting();
     own.time_to_save = HasPassed(checkpoints_.since_save(), task_.config.checkpoint().every_seconds());
     own.time_to_validate = validation.samples() > 0 && HasPassed(since_validation_, validation.every_seconds());
@@ -162,6 +177,8 @@ class Trainer {
     if (step_ == 1 && group_.rank() == 0 && task_.warn_about_first_batch) task_.warn_about_first_batch(batch.tensors);
     outcome_ = stepper_.Step(step_, batch.tensors, monitor_.state().lr_scale());
     cursor_ = batch.cursor;
+    skips_.Add(batch.skips);
+    evaluation_interrupted_ = false;
     val_loss_.reset();
     loss_is_finite_.reset();
     gradient_wait_s_ += outcome_.gradient_wait_s;
@@ -183,12 +200,21 @@ class Trainer {
   bool HasScores() const { return !ConfiguredScores(task_.config.evaluate()).empty(); }
   bool ScoresAreDue() const { return HasScores() && plan_.Scores(step_); }
 
-  // Saves the steps that were taken, and returns the error of a rank that could not read its batch.
-  absl::Status SaveAndFail() {
-    absl::Status fault = AllReduceStatus(group_, next_batch_ ? next_batch_->status() : absl::OkStatus());
+  // Saves the steps that were taken, and returns `fault`, which all ranks have. If a signal caused it, the loop ends
+  // as after any signal.
+  absl::Status SaveAndFail(const absl::Status& fault) {
     if (step_ > saved_step_) RETURN_IF_ERROR(Save(/*is_last=*/true));
+    if (absl::IsCancelled(fault)) {
+      stopping_ = true;
+      return absl::OkStatus();
+    }
     RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
     return fault;
+  }
+
+  // A job that has just started gives the loader a little time, so that a run advances however soon it is signalled.
+  bool GivesUpOnData(double seconds_waited) const {
+    return options_.stop_requested() && seconds_waited > (CurrentState().CanStopBeforeStep() ? 0 : 5);
   }
 
   absl::Status Start() {
@@ -200,6 +226,9 @@ class Trainer {
     if (saved) {
       saved_step_ = step_ = saved->step();
       cursor_ = saved->cursor();
+      // Older checkpoints do not have these counts.
+      skips_.Resume(
+          {cursor_.has_read() ? cursor_.read() : step_ * task_.config.train().global_batch_size(), cursor_.skipped()});
       monitor_.Resume(saved->monitor());
       RETURN_IF_ERROR(AllReduceStatus(
           group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
@@ -221,12 +250,15 @@ class Trainer {
                     .rank = stepper_.data_group().rank(),
                     .ranks = stepper_.data_group().size(),
                     .threads = job_.data_threads,
+                    .give_up = [this](double seconds) { return GivesUpOnData(seconds); },
+                    .amended = options_.amend,
                     .batches_done = step_,
                     .cursor = cursor_});
     RETURN_IF_ERROR(AllReduceStatus(group_, source.status()));
     source_ = *std::move(source);
     RETURN_IF_ERROR(record_.Open(step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
-    // A signal may have cut short the evaluation of the step that was saved.
+    if (!agreed_.amendment.empty()) record_.AddRemark(step_, agreed_.amendment + " The run goes on with it.");
+    // A signal or a fault may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))
       RETURN_IF_ERROR(EvaluateIfDue(plan_.Validates(step_)));
     record_.StartTracker();
@@ -327,11 +359,14 @@ class Trainer {
     const Stopwatch time;
     Metrics metrics;
     const absl::Status status = RunEvaluations(validates, metrics);
-    evaluation_interrupted_ = absl::IsCancelled(status);
-    stopping_ = stopping_ || evaluation_interrupted_;
-    if (evaluation_interrupted_) return absl::OkStatus();
+    evaluation_interrupted_ = !status.ok();
+    if (absl::IsCancelled(status)) {
+      stopping_ = true;
+      return absl::OkStatus();
+    }
     RETURN_IF_ERROR(status);
     if (validates) since_validation_ = Stopwatch();
+    live_val_loss_ = ValueOf(metrics, "val_loss");
     val_loss_ = ValueOf(metrics, stepper_.has_ema() ? "val_loss_ema" : "val_loss");
     metrics.emplace_back(kEvaluationTime, time.Seconds());
     record_.AddEvaluation(step_, metrics);
@@ -339,17 +374,23 @@ class Trainer {
   }
 
   absl::Status Save(bool is_last) {
+    RETURN_IF_ERROR(AllReduceStatus(group_, CheckFolder()));
     record_.Sync(step_, data_.SkippedSummary());
     Manifest manifest;
     manifest.mutable_frozen()->Assign(frozen_.begin(), frozen_.end());
     manifest.set_build(options_.build);
     manifest.set_step(step_);
     if (val_loss_ && std::isfinite(*val_loss_)) manifest.set_val_loss(*val_loss_);
+    if (val_loss_ && live_val_loss_ && stepper_.has_ema()) manifest.set_live_val_loss(*live_val_loss_);
     manifest.set_run_id(record_.run_id());
     if (evaluation_interrupted_) manifest.set_unevaluated(true);
     *manifest.mutable_monitor() = monitor_.state();
     *manifest.mutable_config() = task_.config;
     *manifest.mutable_cursor() = cursor_;
+    const SkipCount skips = skips_.Total();
+    manifest.mutable_cursor()->set_read(skips.read);
+    manifest.mutable_cursor()->set_skipped(skips.skipped);
+    *manifest.mutable_data() = agreed_.identity;
     saved_step_ = step_;
     save_due_ = false;
     // A background save first copies the state. The last save blocks instead, since no step follows it. So does the
@@ -376,12 +417,14 @@ class Trainer {
   const RunOptions& options_;
   const Dataset& data_;
   std::vector<FrozenModel> frozen_;
-
+  const AgreedData agreed_;
+  const Claim& claim_;
   const Plan plan_;
   PlateauMonitor monitor_;
   RunRecord record_;
   Checkpointer checkpoints_;
   Stepper& stepper_;
+  SkipBudget skips_;
   Evaluator evaluator_;
   std::unique_ptr<Source> source_;
   std::optional<absl::StatusOr<Batch>> next_batch_;  // If it has been read, and its step not yet taken.
@@ -395,6 +438,7 @@ class Trainer {
   std::optional<bool> loss_is_finite_;  // Once the host has read it.
   int64_t saved_step_ = 0;              // The latest step that is saved, or being saved.
   std::optional<double> val_loss_;      // Of this step.
+  std::optional<double> live_val_loss_;
   double gradient_wait_s_ = 0;
   DataCursor cursor_;
   bool save_due_ = false;
@@ -403,52 +447,6 @@ class Trainer {
 
   Stopwatch since_validation_;
 };
-
-// Rank 0 locks the folder, restores it from checkpoint.mirror_url, and checks the config against the earlier run's.
-// All ranks then take its config, with the global batch size filled in.
-absl::Status ClaimFolder(const Job& job, const Path& folder, Config& config, std::optional<File>& lock,
-                         std::optional<Mirror>& mirror) {
-  Communicator& group = *job.group;
-  const auto claim = [&]() -> absl::StatusOr<std::string> {
-    ASSIGN_OR_RETURN(lock, LockRunFolder(folder));
-    ASSIGN_OR_RETURN(std::optional<Config> earlier, ConfigOfRun(folder));
-    if (job.on_null_gpu && config.checkpoint().has_mirror_url()) {
-      return BadInput(
-          "the null GPU's checkpoints are meaningless, and must not reach a mirror. Leave out checkpoint.mirror_url.");
-    }
-    RETURN_IF_ERROR(KeepNullGpuApart(folder, earlier.has_value(), job.on_null_gpu));
-    if (config.checkpoint().has_mirror_url()) {
-      if (earlier) RETURN_IF_ERROR(ResolveAndCheckConfig(config, earlier, group.size(), folder));
-      ASSIGN_OR_RETURN(mirror, Mirror::Open(config, folder));
-      RETURN_IF_ERROR(At("checkpoint.mirror_url", mirror->Restore([&](const Manifest& manifest) {
-        return ResolveAndCheckConfig(config, manifest.config(), group.size(), /*folder=*/"it");
-      })));
-    }
-    RETURN_IF_ERROR(ResolveAndCheckConfig(config, earlier, group.size(), folder));
-    return config.SerializeAsString();
-  };
-  ASSIGN_OR_RETURN(const std::string bytes, FromRankZero(group, claim));
-  Config rank0_config;
-  CHECK(rank0_config.ParseFromString(bytes));
-  absl::Status status = ResolveAndCheckConfig(config, rank0_config, group.size(), folder);
-  if (!status.ok()) {
-    status =
-        BadInput("its config differs from rank 0's (", absl::StrJoin(LastingDifferences(rank0_config, config), "; "),
-                 "). Start all ranks with one command.");
-  }
-  // All ranks must save and evaluate at the same steps, so all use rank 0's config. Only `data` stays their own, since
-  // its paths may differ between nodes.
-  *rank0_config.mutable_data() = config.data();
-  config = rank0_config;
-  return AllReduceStatus(group, status);
-}
-
-absl::StatusOr<Plan> MakePlan(Communicator& group, const Config& config, const Dataset& data) {
-  if (!NeedsSampleCount(config.train())) return Plan(config, 0);
-  ASSIGN_OR_RETURN(const Dataset::Count count, CountTogether(group, data, Split::kTrain, INT64_MAX));
-  LOG(INFO) << "An epoch has " << (count.estimated ? "about " : "") << WithCommas(count.samples) << " samples.";
-  return Plan(config, count.samples);
-}
 
 }  // namespace
 
@@ -462,22 +460,27 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   }
   // The rank's name is put before each such message.
   RETURN_IF_ERROR(AllReduceStatus(group, same_build));
-  std::optional<File> lock;
-  std::optional<Mirror> mirror;
-  RETURN_IF_ERROR(ClaimFolder(job, options.folder, task.config, lock, mirror));
+  Claim claim;
+  RETURN_IF_ERROR(ClaimFolder(job, options.folder, task.config, claim));
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
-  const absl::StatusOr<TrainingData> training_data = task.open_data(options.folder);
+  const absl::StatusOr<TrainingData> training_data = task.open_data(task.config.data(), options.folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
-  RETURN_IF_ERROR(OnRankZero(group, [&] { return training_data->data->Check(); }));
+  ASSIGN_OR_RETURN(AgreedData agreed, AgreeOnData(group, options.folder, options.amend, *training_data->data));
   ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *training_data->data));
   LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
             << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
             << " samples, in " << options.folder.string() << ".";
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,
                    Stepper::Create(task, job, training_data->encode, options.folder));
+  if (group.rank() == 0) {
+    WarnIfItCannotLearn(task.config, plan.last_step());
+    const int64_t batch = task.config.train().global_batch_size();
+    for (const std::string& note : training_data->data->DescribeOrder(batch, stepper->data_group().size()))
+      LOG(INFO) << note;
+  }
   ASSIGN_OR_RETURN(PlateauMonitor monitor, PlateauMonitor::Create(task));
-  return Trainer(task, job, options, *training_data, std::move(plan), std::move(monitor), *stepper,
-                 mirror ? &*mirror : nullptr)
+  return Trainer(task, job, options, *training_data, std::move(agreed), std::move(plan), std::move(monitor), *stepper,
+                 claim)
       .Run();
 }
 

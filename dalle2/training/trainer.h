@@ -14,6 +14,7 @@ namespace dalle2 {
 struct RunOptions {
   Path folder;
   int64_t max_steps = 0;  // Stop and save at this step. 0: at the run's end.
+  bool amend = false;     // Resume although the contents of the data have changed.
   std::string build;      // For the manifests.
   // Stop after kProfiledSteps, and print where they went. It also writes `trace`, if that is set.
   bool profile = false;

@@ -1,5 +1,9 @@
 #include "dalle2/distributed/comm/communicator.h"
 
+#include <future>
+
+#include "absl/synchronization/notification.h"
+#include "dalle2/base/exceptions.h"
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
@@ -52,6 +56,29 @@ absl::StatusOr<std::string> FromRankZero(Communicator& group,
 
 absl::Status OnRankZero(Communicator& group, const std::function<absl::Status()>& work) {
   return AllReduceStatus(group, group.rank() == 0 ? work() : absl::OkStatus());
+}
+
+absl::Status LongWorkOnRankZero(Communicator& group, const std::function<absl::Status()>& work) {
+  if (group.size() == 1) return work();
+  absl::Status status;
+  if (group.rank() == 0) {
+    absl::Notification done;
+    std::future<void> voting = std::async(std::launch::async, [&] {
+      while (AnyRank(group, !done.WaitForNotificationWithTimeout(absl::Seconds(1)))) {
+      }
+    });
+    try {
+      status = work();
+    } catch (const std::exception& error) {
+      status = FromException(error);
+    }
+    done.Notify();
+    voting.get();
+  } else {
+    while (AnyRank(group, false)) {
+    }
+  }
+  return AllReduceStatus(group, status);
 }
 
 bool IsReportedElsewhere(const absl::Status& status) { return status.GetPayload(kReportedElsewhere).has_value(); }

@@ -60,6 +60,8 @@ absl::Status AllReduceStatus(Communicator& group, const absl::Status& status);
 // Runs `work` on rank 0 and gives its result to all.
 absl::StatusOr<std::string> FromRankZero(Communicator& group, const std::function<absl::StatusOr<std::string>()>& work);
 absl::Status OnRankZero(Communicator& group, const std::function<absl::Status()>& work);
+// For work that may outlast parallel.timeout_s. The ranks keep voting meanwhile, so `work` must not use the group.
+absl::Status LongWorkOnRankZero(Communicator& group, const std::function<absl::Status()>& work);
 
 // Whether `status` came from one of the above, on a rank other than 0. That rank leaves it to rank 0 to report.
 bool IsReportedElsewhere(const absl::Status& status);

@@ -46,7 +46,7 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
   };
   while (!running.empty()) {
     const int signal = sigwaitinfo(&signals, nullptr);
-    if (signal == SIGTERM || signal == SIGUSR1) send(signal);
+    if (signal == SIGTERM || signal == SIGUSR1 || signal == SIGHUP) send(signal);
     if (signal == SIGINT) send(std::exchange(interrupted, true) ? SIGKILL : SIGTERM);
     if (signal == SIGALRM) send(SIGKILL);
     int status = 0;
@@ -98,7 +98,7 @@ absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool
 
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGTERM, SIGUSR1, SIGINT, SIGCHLD, SIGALRM}) sigaddset(&signals, signal);
+  for (const int signal : {SIGTERM, SIGUSR1, SIGHUP, SIGINT, SIGCHLD, SIGALRM}) sigaddset(&signals, signal);
   std::signal(SIGCHLD, SIG_DFL);  // If it was ignored, no child could be waited for.
   sigprocmask(SIG_BLOCK, &signals, nullptr);
   if (stop_requested) raise(SIGTERM);
