@@ -184,6 +184,10 @@ def system_layer(runtime: Path) -> Tree:
         "usr/bin/sh": Link("bash"),
         "usr/bin/dalle2": Link(f"/{INSTALLATION}/bin/dalle2"),
         "etc/ssl/certs/ca-certificates.crt": Link(f"/{INSTALLATION}/share/ca-certificates.pem"),
+        # From there, curl finds the program's own libcurl, and that finds these certificates.
+        "usr/bin/curl": Link(f"/{INSTALLATION}/libexec/curl"),
+        f"{INSTALLATION}/libexec/curl": File(runtime / "bin/curl", runtime),
+        f"{INSTALLATION}/ssl/cacert.pem": Link("../share/ca-certificates.pem"),
         "etc/passwd": b"root:x:0:0::/root:/bin/sh\nnobody:x:65534:65534::/:/bin/sh\n",
         "etc/group": b"root:x:0:\nnobody:x:65534:\n",
         "etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files dns\n",
