@@ -130,14 +130,6 @@ absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout&
     out.notes.push_back(
         absl::StrCat("it names no version, and is read as ", names.project, " ", names.version, " would read it."));
 
-  if (!layout.alpha_bar.empty()) {
-    const at::Tensor schedule = at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat);
-    const std::string schedule_key = names.schedule + "alphas_cumprod";
-    ASSIGN_OR_RETURN(const at::Tensor theirs, Read(file, model[schedule_key], schedule_key, schedule.sizes()));
-    if (!at::allclose(theirs, schedule, 0, 2e-3))
-      return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
-  }
-
   const Pickled& ema = root["ema"];
   const bool averages = layout.config.ema().enabled();
   if (ema.entries.empty() == averages) {
@@ -152,6 +144,15 @@ absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout&
     const auto& ema_entry = ema.entries.empty() ? model[key] : ema[averaged];
     ASSIGN_OR_RETURN(out.state["ema/" + name], Read(file, ema_entry, averaged, shape));
   }
+
+  if (!layout.alpha_bar.empty()) {
+    const at::Tensor schedule = at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat);
+    const std::string schedule_key = names.schedule + "alphas_cumprod";
+    ASSIGN_OR_RETURN(const at::Tensor theirs, Read(file, model[schedule_key], schedule_key, schedule.sizes()));
+    if (!at::allclose(theirs, schedule, 0, 2e-3))
+      return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
+  }
+
   RETURN_IF_ERROR(ImportAdam(file, root[names.optimizer], keys, layout.shapes, out));
   if (const absl::StatusOr<at::Tensor> steps = file.Tensor(root[names.steps]);
       steps.ok() && steps->numel() > names.stage) {

@@ -24,8 +24,8 @@ std::optional<at::ScalarType> TypeOf(const Pickled& storage) {
   return found == types.end() ? std::nullopt : std::optional(found->second);
 }
 
-const Pickled& RebuildCall(const Pickled& value) {
-  return value.text.starts_with("torch._utils._rebuild_parameter") ? value.Item(0) : value;
+const Pickled* RebuildCall(const Pickled* value) {
+  return value->text.starts_with("torch._utils._rebuild_parameter") ? &value->Item(0) : value;
 }
 
 // Five pickles: a magic number, a version, the machine, the value and its storages' keys.
@@ -133,28 +133,29 @@ absl::StatusOr<TorchFile> TorchFile::Open(const Path& path) {
 }
 
 bool TorchFile::IsTensor(const Pickled& value) {
-  const Pickled& call = RebuildCall(value);
+  const Pickled& call = *RebuildCall(&value);
   return call.kind == Pickled::Kind::kCall && absl::StripSuffix(call.text, "_v2") == "torch._utils._rebuild_tensor" &&
          TypeOf(call.Item(0));
 }
 
 absl::StatusOr<at::Tensor> TorchFile::Tensor(const Pickled& value) const {
   if (!IsTensor(value)) return BadInput("it is not a plain tensor, or is of a type that is not supported.");
-  const Pickled& call = RebuildCall(value);
+  const Pickled& call = *RebuildCall(&value);
   // The arguments are the storage, the offset, the sizes and the strides. A storage is ("storage", type, key, ...).
   const Pickled& storage = call.Item(0);
   const at::ScalarType type = *TypeOf(storage);
-  if (const std::string& key = storage.Item(2).text; last_storage_ == nullptr || key != last_key_) {
-    last_storage_ = nullptr;
-    ASSIGN_OR_RETURN(std::string bytes, read_storage_(key));
-    last_storage_ = std::make_shared<std::string>(std::move(bytes));
-    last_key_ = key;
+  const std::string& key = storage.Item(2).text;
+  std::shared_ptr<std::string> bytes = flat_buffers_.contains(key) ? flat_buffers_.at(key) : nullptr;
+  if (bytes == nullptr) {
+    ASSIGN_OR_RETURN(std::string read, read_storage_(key));
+    bytes = std::make_shared<std::string>(std::move(read));
   }
-  const auto elements = static_cast<int64_t>(last_storage_->size() / c10::elementSize(type));
+  const auto elements = static_cast<int64_t>(bytes->size() / c10::elementSize(type));
   try {
-    return at::from_blob(
-               last_storage_->data(), {elements}, [owner = last_storage_](void*) {}, type)
-        .as_strided(Integers(call.Item(2)), Integers(call.Item(3)), call.Item(1).integer);
+    const at::Tensor whole = at::from_blob(bytes->data(), {elements}, [bytes](void*) {}, type);
+    at::Tensor tensor = whole.as_strided(Integers(call.Item(2)), Integers(call.Item(3)), call.Item(1).integer);
+    if (tensor.numel() < elements) flat_buffers_[key] = bytes;
+    return tensor;
   } catch (const c10::Error&) {
     return BadInput("its shape does not fit its storage.");
   }

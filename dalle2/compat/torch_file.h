@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 
@@ -36,9 +37,8 @@ class TorchFile {
 
   Pickle pickle_;
   ReadStorage read_storage_;
-  // Many tensors in a row may be views of one flat buffer.
-  mutable std::string last_key_;
-  mutable std::shared_ptr<std::string> last_storage_;
+  // The storages of which a tensor was only a part, by key. They are kept, since other tensors will need them.
+  mutable std::map<std::string, std::shared_ptr<std::string>> flat_buffers_;
 };
 
 }  // namespace dalle2
