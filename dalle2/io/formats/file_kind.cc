@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include "absl/strings/ascii.h"
+
 namespace dalle2 {
 namespace {
 
@@ -44,5 +46,7 @@ std::string_view KindOfFile(std::string_view start) {
   }
   return "";
 }
+
+bool IsWebPage(std::string_view start) { return KindOfFile(absl::StripLeadingAsciiWhitespace(start)) == kWebPage; }
 
 }  // namespace dalle2

@@ -115,6 +115,8 @@ std::unique_ptr<Stream> OpenCachedCopy(const Url& url, const FileInfo& info, con
   return *std::move(copy);
 }
 
+bool IsCopying(const Stream& stream) { return dynamic_cast<const CopyingStream*>(&stream) != nullptr; }
+
 void RemoveCachedCopy(const Url& url, const FileInfo& info, const Path& folder) {
   unlink(PathOfCopy(url, info, folder, kWhole).c_str());
 }

@@ -21,6 +21,9 @@ std::unique_ptr<Stream> OpenCachedCopy(const Url& url, const FileInfo& info, con
 absl::StatusOr<std::unique_ptr<Stream>> CopyIntoCache(std::unique_ptr<Stream> remote, const Url& url,
                                                       const FileInfo& info, const FileCache& cache);
 
+// Whether CopyIntoCache has got to make a copy with this stream.
+bool IsCopying(const Stream& stream);
+
 void RemoveCachedCopy(const Url& url, const FileInfo& info, const Path& folder);
 
 }  // namespace dalle2

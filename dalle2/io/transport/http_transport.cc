@@ -15,6 +15,7 @@
 #include "dalle2/base/environment.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/transport/storage.h"
 #include "dalle2/io/transport/waiting.h"
 
@@ -25,7 +26,7 @@ namespace {
 class HttpStream : public Stream {
  public:
   HttpStream(Url url, const Request& request, int64_t offset, int64_t length)
-      : url_(std::move(url)), request_(request), unwanted_(offset) {
+      : url_(std::move(url)), request_(request), unwanted_(offset), asks_for_range_(offset > 0 || length > 0) {
     // libcurl drops this header when it is redirected to another host.
     const Hub hub = request.hub ? *request.hub : Hub::FromEnvironment(CurrentEnvironment());
     is_on_hub_ = url_.text().starts_with(hub.endpoint + "/");
@@ -44,7 +45,7 @@ class HttpStream : public Stream {
     curl_easy_setopt(easy_, CURLOPT_WRITEDATA, this);
     if (const std::string bundle = CertificateBundle("REQUESTS_CA_BUNDLE"); !bundle.empty())
       curl_easy_setopt(easy_, CURLOPT_CAINFO, bundle.c_str());
-    if (offset > 0 || length > 0) {
+    if (asks_for_range_) {
       const std::string range = absl::StrCat(offset, "-", length > 0 ? absl::StrCat(offset + length - 1) : "");
       curl_easy_setopt(easy_, CURLOPT_RANGE, range.c_str());
     }
@@ -73,6 +74,7 @@ class HttpStream : public Stream {
           KeepWaiting(request_, (std::chrono::steady_clock::now() - heard_) / std::chrono::duration<double>(1)));
       curl_multi_poll(multi_, nullptr, 0, 200, nullptr);
     }
+    if (got_page_) return absl::UnavailableError(kProxyPage);
     const size_t count = buffer_.copy(out.data(), out.size(), used_);
     used_ += count;
     if (count == 0 && result_) RETURN_IF_ERROR(Outcome(*result_));
@@ -109,8 +111,12 @@ class HttpStream : public Stream {
     }
     return std::nullopt;
   }
+
   static size_t Receive(char* data, size_t /*one*/, size_t size, HttpStream* self) {
     self->heard_ = std::chrono::steady_clock::now();
+    // With a size, and no range asked for, the caller can tell whether the page is the file.
+    if (std::exchange(self->is_at_start_, false) && self->status() == 200 && IsWebPage({data, size}))
+      self->got_page_ = self->asks_for_range_ || self->file_bytes() == 0;
     // A server that knows no ranges sends the file from its start.
     const size_t dropped = self->status() == 206 ? 0 : std::min<size_t>(self->unwanted_, size);
     self->unwanted_ -= static_cast<int64_t>(dropped);
@@ -143,6 +149,9 @@ class HttpStream : public Stream {
   Request request_;
   bool is_on_hub_;
   int64_t unwanted_;
+  bool asks_for_range_;
+  bool is_at_start_ = true;
+  bool got_page_ = false;
   CURLM* multi_ = curl_multi_init();
   CURL* easy_ = curl_easy_init();
   curl_slist* headers_ = nullptr;

@@ -117,15 +117,20 @@ std::vector<std::string> Unaccounted(const Path& root, const std::string& commit
   return chosen;
 }
 
+std::set<std::string> FilesIn(const Path& snapshot) {
+  std::set<std::string> names;
+  for (const std::string& name : ListFolder(snapshot).value_or(std::vector<std::string>())) {
+    if (Exists(snapshot / name)) names.insert(name);
+  }
+  return names;
+}
+
 // Empty unless it has all that is needed.
 Path CachedSnapshot(const Path& root, const FileChoice& choose) {
   const std::string commit = CachedCommit(root);
   if (commit.empty()) return {};
   const Path snapshot = root / "snapshots" / commit;
-  std::set<std::string> names;
-  for (const std::string& name : ListFolder(snapshot).value_or(std::vector<std::string>())) {
-    if (Exists(snapshot / name)) names.insert(name);
-  }
+  const std::set<std::string> names = FilesIn(snapshot);
   return choose(names).empty() || !Unaccounted(root, commit, names, choose).empty() ? Path() : snapshot;
 }
 
@@ -133,7 +138,9 @@ absl::Status Fill(const Hub& hub, const std::string& model, const FileChoice& ch
   const Storage storage({.request = {.hub = hub}, .retries = 4});
   ASSIGN_OR_RETURN(const Url endpoint, Url::Parse(hub.endpoint));
   if (endpoint.scheme() != Url::Scheme::kHttp) return BadInput("HF_ENDPOINT must start with https:// or http://.");
-  const std::string commit = CachedCommit(root);
+  // A snapshot that has the weights is completed at its own commit.
+  std::string commit = CachedCommit(root);
+  if (choose(FilesIn(root / "snapshots" / commit)).empty()) commit.clear();
   ASSIGN_OR_RETURN(const Listing listing, ListModel(storage, endpoint / "api/models" / model, commit));
   std::set<std::string> names;
   for (const auto& [name, file] : listing.files) names.insert(name);

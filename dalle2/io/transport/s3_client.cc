@@ -26,7 +26,12 @@ std::string Endpoint() {
   return Aws::Config::GetCachedConfigValue("endpoint_url");
 }
 
-std::unique_ptr<S3Client> Connect(const std::string& bucket, double timeout_s) {
+struct Connection {
+  const S3Client* client = nullptr;  // It is never deleted, since other threads may be using it.
+  bool knows_region = false;
+};
+
+Connection Connect(const std::string& bucket, double timeout_s) {
   // The region is never asked of the instance's metadata service, which most clusters lack. Credentials still may be.
   Aws::S3::S3ClientConfiguration config(Aws::Client::ClientConfigurationInitValues{.shouldDisableIMDS = true});
   if (const std::string region = Lookup(CurrentEnvironment(), "AWS_REGION"); !region.empty()) config.region = region;
@@ -42,26 +47,28 @@ std::unique_ptr<S3Client> Connect(const std::string& bucket, double timeout_s) {
   config.endpointOverride = Endpoint();
   config.useVirtualAddressing = config.endpointOverride.empty();
   const auto credentials = std::make_shared<Aws::Auth::DefaultAWSCredentialsProviderChain>();
+  bool knows_region = true;
   if (config.endpointOverride.empty()) {
     // The bucket need not be in the region that the user works in. Even a refusal names the right one.
     const auto outcome =
         S3Client(credentials, nullptr, config).HeadBucket(Aws::S3::Model::HeadBucketRequest().WithBucket(bucket));
     Aws::Http::HeaderValueCollection headers = outcome.GetError().GetResponseHeaders();
     if (!headers["x-amz-bucket-region"].empty()) config.region = headers["x-amz-bucket-region"];
+    knows_region = !absl::IsUnavailable(StatusOfS3(Url(), outcome));
   }
-  return std::make_unique<S3Client>(credentials, nullptr, config);
+  return {new S3Client(credentials, nullptr, config), knows_region};
 }
 
 }  // namespace
 
 const S3Client& S3ClientFor(const Url& url, const Request& request) {
   static absl::Mutex mutex;
-  static auto& clients = *new std::map<std::string, std::unique_ptr<S3Client>>();
+  static auto& connections = *new std::map<std::string, Connection>();
   const absl::MutexLock lock(mutex);
-  if (clients.empty()) Aws::InitAPI(Aws::SDKOptions());
-  std::unique_ptr<S3Client>& client = clients[BucketOf(url)];
-  if (client == nullptr) client = Connect(BucketOf(url), request.timeout_s);
-  return *client;
+  if (connections.empty()) Aws::InitAPI(Aws::SDKOptions());
+  Connection& connection = connections[BucketOf(url)];
+  if (!connection.knows_region) connection = Connect(BucketOf(url), request.timeout_s);
+  return *connection.client;
 }
 
 std::string BucketOf(const Url& url) { return url.text().substr(0, url.text().find('/')); }

@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "dalle2/io/transport/http_transport.h"
 #include "dalle2/io/transport/s3_writer.h"
+#include "dalle2/io/transport/waiting.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/testing/web_server.h"
@@ -98,6 +99,31 @@ TEST_F(S3Test, ABucketThatRefusesListingIsStillRead) {
   ASSERT_OK_AND_ASSIGN(const auto infos, storage.StatAll(urls));
   for (const std::optional<FileInfo>& info : infos) EXPECT_EQ(info.value().bytes, 3);
   EXPECT_EQ(storage.Read(urls[0], 1, 9).value(), "bc");
+}
+
+TEST_F(S3Test, NeitherAProxysPageNorAnotherVersionPassesForTheFile) {
+  const Storage remembering({.retries = 0, .catalog = std::make_shared<Catalog>()});
+  server.Intercept([](const std::string&) { return WebServer::Response("200 OK", "<html>"); });
+  EXPECT_TRUE(absl::IsUnavailable(remembering.Size(At("b/a.npy")).status()));
+  server.Intercept([](const std::string&) { return WebServer::Response("200 OK\r\nETag: \"1\"", "cat"); });
+  EXPECT_EQ(remembering.Size(At("b/a.npy")).value(), 3);
+  server.Intercept([](const std::string&) { return WebServer::Response("200 OK\r\nETag: \"2\"", "dog"); });
+  EXPECT_THAT(remembering.Read(At("b/a.npy"), 1, 2).status().message(), HasSubstr("was replaced"));
+}
+
+TEST_F(S3Test, AnInterruptEndsARequestThatHasStalled) {
+  server.Put("/slow/a.tar", std::string(1000, 'a'));
+  server.Expect({WebServer::Fault::kStall});
+  InterruptWaits();
+  const Storage interruptible({.request = {.interruptible = true}, .retries = 0});
+  EXPECT_TRUE(absl::IsCancelled(interruptible.Read(At("slow/a.tar"), 0, 1000).status()));
+}
+
+TEST(S3PartTest, AFileOfAnySizeHasAtMostTenThousandParts) {
+  for (const int64_t gib : {1, 98, 200, 5000}) {
+    EXPECT_GE(10'000 * S3PartBytes(gib << 30), gib << 30);
+    EXPECT_GE(S3PartBytes(gib << 30), 5 << 20);
+  }
 }
 
 TEST_F(S3Test, RequestsGoThroughTheEnvironmentsProxy) {

@@ -1,14 +1,18 @@
 // Reads from S3.
 
 #include <algorithm>
+#include <future>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
+#include "absl/time/clock.h"
 #include "aws/s3/model/GetObjectRequest.h"
 #include "aws/s3/model/ListObjectsV2Request.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/transport/s3_client.h"
+#include "dalle2/io/transport/waiting.h"
 
 namespace dalle2 {
 namespace {
@@ -24,11 +28,21 @@ struct Block {
   FileInfo file;
 };
 
+// Some servers quote an ETag in a listing, and some do not.
+uint64_t StampOf(std::string_view etag) { return Hash(0, absl::StripSuffix(absl::StripPrefix(etag, "\""), "\"")); }
+
 // Nothing if there is no such object. Unlike HEAD, a GET that fails says why.
 absl::StatusOr<std::optional<Block>> GetRange(const Url& url, const Request& request, int64_t offset, int64_t size) {
   auto get = RequestFor<model::GetObjectRequest>(url);
   get.SetRange(absl::StrCat("bytes=", offset, "-", offset + size - 1));
-  const model::GetObjectOutcome outcome = S3ClientFor(url, request).GetObject(get);
+  // The SDK cannot give up on a request that has stalled, so that runs on a thread which can be left behind.
+  model::GetObjectOutcomeCallable answer = S3ClientFor(url, request).GetObjectCallable(get);
+  for (const absl::Time start = absl::Now();
+       answer.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready;) {
+    const absl::Status waiting = KeepWaiting(request, absl::ToDoubleSeconds(absl::Now() - start));
+    if (absl::IsCancelled(waiting)) return waiting;  // The SDK has its own timeout.
+  }
+  const model::GetObjectOutcome outcome = answer.get();
   if (!outcome.IsSuccess()) {
     const HttpResponseCode code = outcome.GetError().GetResponseCode();
     if (code == HttpResponseCode::REQUESTED_RANGE_NOT_SATISFIABLE) return Block();
@@ -37,12 +51,16 @@ absl::StatusOr<std::optional<Block>> GetRange(const Url& url, const Request& req
     return FromS3Error(url, outcome.GetError());
   }
   const model::GetObjectResult& result = outcome.GetResult();
-  Block block = {std::string(size, 0), {.stamp = Hash(0, result.GetETag())}};
+  Block block = {std::string(size, 0), {.stamp = StampOf(result.GetETag())}};
   const std::string& range = result.GetContentRange();
   if (!absl::SimpleAtoi(range.substr(range.rfind('/') + 1), &block.file.bytes)) {
     // The server has sent the whole object.
+    std::string start(64, 0);
+    start.resize(result.GetBody().read(start.data(), std::ssize(start)).gcount());
+    if (IsWebPage(start)) return absl::UnavailableError(kProxyPage);
     block.file.bytes = result.GetContentLength();
-    result.GetBody().ignore(offset);
+    result.GetBody().clear();
+    result.GetBody().seekg(offset);
   }
   block.bytes.resize(result.GetBody().read(block.bytes.data(), size).gcount());
   return block;
@@ -77,6 +95,7 @@ class S3Stream : public Stream {
   }
 
   int64_t file_bytes() const override { return block_.file.bytes; }
+  uint64_t file_stamp() const override { return block_.file.stamp; }
 
  private:
   Url url_;
@@ -116,7 +135,7 @@ class S3Transport : public Transport {
       const model::ListObjectsV2Result& page = outcome.GetResult();
       for (const model::CommonPrefix& child : page.GetCommonPrefixes()) add(child.GetPrefix(), true, {});
       for (const model::Object& object : page.GetContents())
-        add(object.GetKey(), object.GetKey().ends_with('/'), {object.GetSize(), Hash(0, object.GetETag())});
+        add(object.GetKey(), object.GetKey().ends_with('/'), {object.GetSize(), StampOf(object.GetETag())});
       if (!page.GetIsTruncated()) return entries;
       list.SetContinuationToken(page.GetNextContinuationToken());
     }

@@ -63,7 +63,7 @@ class Upload {
   }
 
   absl::Status SendParts(const std::string& id) const {
-    const int64_t part_bytes = std::max(kLeastPartBytes, size_ / kMostParts + 1);
+    const int64_t part_bytes = S3PartBytes(size_);
     Aws::Vector<model::CompletedPart> parts((size_ + part_bytes - 1) / part_bytes);
     RETURN_IF_ERROR(ForEachInParallel(std::ssize(parts), /*threads=*/4, [&](int64_t i) {
       const int number = static_cast<int>(i) + 1;
@@ -89,6 +89,8 @@ class Upload {
 };
 
 }  // namespace
+
+int64_t S3PartBytes(int64_t file_bytes) { return std::max(kLeastPartBytes, file_bytes / kMostParts + 1); }
 
 absl::Status UploadToS3(const Path& from, const Url& to, const Storage& storage) {
   ASSIGN_OR_RETURN(const File file, File::OpenToRead(from));

@@ -10,6 +10,9 @@ namespace dalle2 {
 // it.
 absl::Status UploadToS3(const Path& from, const Url& to, const Storage& storage);
 
+// The size of the parts, of which S3 allows 10,000.
+int64_t S3PartBytes(int64_t file_bytes);
+
 absl::Status DeleteFromS3(const Url& file, const Storage& storage);
 absl::Status DeleteFolderFromS3(const Url& folder, const Storage& storage);
 

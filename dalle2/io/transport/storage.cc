@@ -28,13 +28,14 @@ std::string Question(std::string_view verb, const Url& url) {
 
 class ResumingStream : public Stream {
  public:
-  // `file_bytes` is the size of the whole file, or 0 if no server has given it yet.
-  ResumingStream(Storage storage, Url url, int64_t offset, int64_t length, int64_t file_bytes)
+  // `known` is what a server has said of the whole file so far.
+  ResumingStream(Storage storage, Url url, int64_t offset, int64_t length, FileInfo known)
       : storage_(std::move(storage)),
         url_(std::move(url)),
         offset_(offset),
         end_(length < 0 ? length : offset + length),
-        file_bytes_(file_bytes) {}
+        file_bytes_(known.bytes),
+        file_stamp_(known.stamp) {}
 
   absl::StatusOr<int64_t> Read(std::span<char> out) override {
     int64_t count = 0;
@@ -46,6 +47,7 @@ class ResumingStream : public Stream {
       }
       ASSIGN_OR_RETURN(count, stream->Read(out));
       RETURN_IF_ERROR(CheckSize(stream->file_bytes(), count));
+      RETURN_IF_ERROR(CheckStamp(stream->file_stamp()));
       stream_ = std::move(stream);
       return absl::OkStatus();
     }));
@@ -72,11 +74,18 @@ class ResumingStream : public Stream {
     return absl::UnavailableError(absl::StrCat("the answer ended at byte ", offset_, " of ", file_bytes_));
   }
 
+  absl::Status CheckStamp(uint64_t told) {
+    if (file_stamp_ == 0) file_stamp_ = told;
+    if (told == 0 || told == file_stamp_) return absl::OkStatus();
+    return Failure(url_, " was replaced while this job was using it. Run the command again.");
+  }
+
   Storage storage_;
   Url url_;
   int64_t offset_;
   int64_t end_;
   int64_t file_bytes_;
+  uint64_t file_stamp_;
   std::unique_ptr<Stream> stream_;
 };
 
@@ -131,11 +140,11 @@ std::unique_ptr<Stream> Storage::OpenCopy(const Url& url, int64_t offset) const 
 absl::StatusOr<std::unique_ptr<Stream>> Storage::Open(const Url& url, int64_t offset) const {
   if (url.is_local()) return MakeFileTransport()->Open(url, offset, Transport::kToTheEnd);
   if (options_.cache_folder.empty())
-    return std::make_unique<ResumingStream>(*this, url, offset, Transport::kToTheEnd, KnownInfo(url).bytes);
+    return std::make_unique<ResumingStream>(*this, url, offset, Transport::kToTheEnd, KnownInfo(url));
   ASSIGN_OR_RETURN(const std::optional<FileInfo> found, Stat(url));
   const FileInfo info = found.value_or(FileInfo());
   if (std::unique_ptr<Stream> copy = OpenCachedCopy(url, info, options_.cache_folder, offset)) return copy;
-  auto remote = std::make_unique<ResumingStream>(*this, url, offset, Transport::kToTheEnd, info.bytes);
+  auto remote = std::make_unique<ResumingStream>(*this, url, offset, Transport::kToTheEnd, info);
   if (!found || offset > 0) return remote;
   return CopyIntoCache(std::move(remote), url, info, {options_.cache_folder, options_.cache_bytes});
 }
@@ -143,7 +152,7 @@ absl::StatusOr<std::unique_ptr<Stream>> Storage::Open(const Url& url, int64_t of
 absl::StatusOr<std::string> Storage::Read(const Url& url, int64_t offset, int64_t most) const {
   if (const std::unique_ptr<Stream> copy = OpenCopy(url, offset)) return ReadUpTo(*copy, most);
   const auto read = [&]() -> absl::StatusOr<Catalog::Answer> {
-    ResumingStream stream(*this, url, offset, most, KnownInfo(url).bytes);
+    ResumingStream stream(*this, url, offset, most, KnownInfo(url));
     ASSIGN_OR_RETURN(std::string bytes, ReadUpTo(stream, most));
     return Catalog::Answer{.contents = std::move(bytes)};
   };
@@ -152,7 +161,7 @@ absl::StatusOr<std::string> Storage::Read(const Url& url, int64_t offset, int64_
 }
 
 absl::Status Storage::Download(const Url& from, const Path& to) const {
-  ResumingStream stream(*this, from, 0, Transport::kToTheEnd, KnownInfo(from).bytes);
+  ResumingStream stream(*this, from, 0, Transport::kToTheEnd, KnownInfo(from));
   ASSIGN_OR_RETURN(File file, File::Create(to));
   for (;;) {
     ASSIGN_OR_RETURN(const std::string block, ReadUpTo(stream, 4 << 20));
@@ -163,7 +172,11 @@ absl::Status Storage::Download(const Url& from, const Path& to) const {
 
 absl::Status Storage::AddToCache(const Url& url) const {
   if (options_.cache_folder.empty() || url.is_local() || OpenCopy(url, 0) != nullptr) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::optional<FileInfo> info, Stat(url));
+  if (!info || info->bytes > options_.cache_bytes / 2) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, Open(url));
+  // Another reader may be making the copy.
+  if (!IsCopying(*stream)) return absl::OkStatus();
   for (;;) {
     ASSIGN_OR_RETURN(const std::string block, ReadUpTo(*stream, 256 << 10));
     if (block.empty()) return absl::OkStatus();

@@ -56,7 +56,8 @@ TEST(HttpTest, AnErrorNamesTheFileAndNotItsSignature) {
 TEST(HttpTest, NeitherAShortAnswerNorAProxysPagePassesForTheFileOrReachesTheCache) {
   const std::string bytes = Noise(9000);
   for (const std::string& wrong :
-       {"HTTP/1.1 200 OK\r\n\r\n" + bytes.substr(0, 5000), WebServer::Response("200 OK", "<html>")}) {
+       {"HTTP/1.1 200 OK\r\n\r\n" + bytes.substr(0, 5000), WebServer::Response("200 OK", "Log in"),
+        std::string("HTTP/1.1 200 OK\r\n\r\n<html>")}) {
     WebServer server;
     server.Put("/a.tar", bytes);
     // The first request asks for the size.
@@ -65,6 +66,15 @@ TEST(HttpTest, NeitherAShortAnswerNorAProxysPagePassesForTheFileOrReachesTheCach
     const StorageOptions options = {.cache_folder = NewFolder(), .cache_bytes = 1 << 20};
     for (int time = 0; time < 2; ++time) EXPECT_TRUE(ReadWhole(server.url() + "/a.tar", options).value() == bytes);
   }
+}
+
+TEST(HttpTest, AProxysPageDoesNotGiveAFileItsSize) {
+  WebServer server;
+  server.Put("/a.tar", Noise(9000));
+  server.Intercept([count = 0](const std::string&) mutable {
+    return ++count == 1 ? std::optional(WebServer::Response("200 OK", "\n<html>")) : std::nullopt;
+  });
+  EXPECT_EQ(Storage({.retries = 1}).Size(Url::Parse(server.url() + "/a.tar").value()).value(), 9000);
 }
 
 TEST(HttpTest, ItWaitsAsLongAsTheServerAsksAndCountsNoFailure) {
@@ -105,6 +115,14 @@ TEST(CacheTest, AFileWithAnotherETagIsFetchedAgain) {
     server.Intercept([=](const std::string&) { return WebServer::Response("200 OK\r\nETag: " + version, version); });
     EXPECT_EQ(ReadWhole(server.url() + "/a", options).value(), version);
   }
+}
+
+TEST(CacheTest, AFileThatCannotBeKeptIsNotFetchedForIt) {
+  WebServer server;
+  server.Put("/a", Noise(9000));
+  EXPECT_OK(
+      Storage({.cache_folder = NewFolder(), .cache_bytes = 2500}).AddToCache(Url::Parse(server.url() + "/a").value()));
+  EXPECT_THAT(server.requests(), testing::Each(HasSubstr("bytes=0-0")));
 }
 
 TEST(CacheTest, KeepsWhatWasUsedLastWithinItsLimit) {
@@ -239,6 +257,12 @@ TEST_F(HubTest, ASnapshotThatAnotherProgramLeftIsCompleted) {
       {"type": "file", "path": "preprocessor_config.json", "size": 6, "oid": "ce013625030ba8dba906f756967f9e9ca394464a"}])");
   ASSERT_OK(fetch(/*offline=*/false));
   EXPECT_EQ(Contents(fetch(/*offline=*/true).value() / "preprocessor_config.json"), "hello\n");
+}
+
+TEST_F(HubTest, ASnapshotWithNoWeightsDoesNotKeepUsAtItsCommit) {
+  Put(cache / "models--a--b/refs/main", "01dc0de");
+  Put(cache / "models--a--b/snapshots/01dc0de/small", "hello\n");
+  EXPECT_EQ(Fetch().value(), cache / "models--a--b/snapshots/c0ffee");
 }
 
 TEST_F(HubTest, AFileWithAnotherChecksumIsNotKept) {

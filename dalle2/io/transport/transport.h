@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -14,6 +15,9 @@
 #include "dalle2/io/transport/url.h"
 
 namespace dalle2 {
+
+// What a transport answers if it gets a web page that it cannot tell to be the file.
+inline constexpr std::string_view kProxyPage = "the answer is a web page, as from a proxy or a login, and not the file";
 
 class Stream {
  public:
@@ -24,6 +28,8 @@ class Stream {
   virtual int64_t Skip(int64_t /*bytes*/) { return 0; }
   // After a read: the size that the server gave for the whole file, or 0.
   virtual int64_t file_bytes() const { return 0; }
+  // After a read: the file's stamp, if its listings give the same one. Otherwise 0.
+  virtual uint64_t file_stamp() const { return 0; }
 };
 
 // Each field is 0 if it cannot be known.
