@@ -51,6 +51,7 @@ def write_pictures() -> None:
     picture.paste((0, 0, 0, 0), (16, 0, 32, 16))
     picture.save(FOLDER / "transparent.png")
     picture.save(FOLDER / "transparent.tiff", compression="tiff_deflate")
+    Image.new("LA", picture.size, (100, 128)).save(FOLDER / "grey_and_alpha.tiff")
     picture.save(FOLDER / "transparent.gif")
     picture.quantize(2).save(FOLDER / "transparent_palette.png")
     picture.save(FOLDER / "transparent.webp", lossless=True)

@@ -96,6 +96,8 @@ TEST(ImageTest, DecodesEachKindToRgb) {
   for (const char* name :
        {"transparent.png", "transparent_palette.png", "transparent.webp", "transparent.tiff", "transparent.gif"})
     ExpectHalves(name, {240, 120, 20}, {255, 255, 255});
+  // Half opaque, over white.
+  ExpectHalves("grey_and_alpha.tiff", {177, 177, 177}, {177, 177, 177});
   EXPECT_EQ(ToGrey(DecodeImage(Contents(Sample("palette.png"))).value()).pixels[0], 144);
 }
 

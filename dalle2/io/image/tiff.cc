@@ -64,7 +64,7 @@ class Tiff {
   TIFF* tiff_ = nullptr;
 };
 
-// libtiff multiplies the colours by the opacity.
+// libtiff multiplies the colours by the opacity, except in a grey image with interleaved channels.
 void Unpremultiply(uint8_t* rgba, size_t pixels) {
   for (; pixels > 0; --pixels, rgba += 4) {
     for (int c = 0; c < 3 && rgba[3] != 0 && rgba[3] != 255; ++c)
@@ -98,7 +98,8 @@ absl::StatusOr<Image> DecodeTiff(std::string_view bytes, const Crop& crop) {
   std::vector<uint32_t> pixels(size_t{image.width} * image.height);
   if (TIFFRGBAImageGet(&image, pixels.data(), image.width, image.height) == 0) return tiff.Error();
   auto* rgba = reinterpret_cast<uint8_t*>(pixels.data());
-  Unpremultiply(rgba, pixels.size());
+  const bool is_grey = image.photometric == PHOTOMETRIC_MINISBLACK || image.photometric == PHOTOMETRIC_MINISWHITE;
+  if (!is_grey || image.isContig == 0 || image.alpha == EXTRASAMPLE_ASSOCALPHA) Unpremultiply(rgba, pixels.size());
   RowCollector collector(crop);
   for (size_t y = 0; y < image.height; ++y) collector.Add(static_cast<int>(y), rgba + 4 * y * image.width);
   return std::move(collector).Finish();
