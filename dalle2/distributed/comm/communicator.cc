@@ -47,11 +47,19 @@ absl::Status AllReduceStatus(Communicator& group, const absl::Status& status) {
   return agreed;
 }
 
+// AllGather would take memory for as many copies as there are ranks.
+std::string Broadcast(Communicator& group, const std::string& bytes) {
+  std::string shared(std::stoull(group.AllGather(absl::StrCat(bytes.size()))[0]), 0);
+  if (group.rank() == 0) shared = bytes;
+  if (!shared.empty()) group.AllReduce(at::from_blob(shared.data(), {std::ssize(shared)}, at::kByte))();
+  return shared;
+}
+
 absl::StatusOr<std::string> FromRankZero(Communicator& group,
                                          const std::function<absl::StatusOr<std::string>()>& work) {
   const absl::StatusOr<std::string> result = group.rank() == 0 ? work() : "";
   RETURN_IF_ERROR(AllReduceStatus(group, result.status()));
-  return group.AllGather(*result)[0];
+  return Broadcast(group, *result);
 }
 
 absl::Status OnRankZero(Communicator& group, const std::function<absl::Status()>& work) {

@@ -57,6 +57,9 @@ bool AnyRank(Communicator& group, bool condition);
 // The error of the first rank that has one, on all ranks, so that they fail together.
 absl::Status AllReduceStatus(Communicator& group, const absl::Status& status);
 
+// Rank 0's bytes, on all ranks. The other ranks' are ignored.
+std::string Broadcast(Communicator& group, const std::string& bytes);
+
 // Runs `work` on rank 0 and gives its result to all.
 absl::StatusOr<std::string> FromRankZero(Communicator& group, const std::function<absl::StatusOr<std::string>()>& work);
 absl::Status OnRankZero(Communicator& group, const std::function<absl::Status()>& work);
