@@ -171,6 +171,11 @@ def check_wandb(run: Path) -> None:
             sent[key] == value for key, value in line.items() if key not in ("step", "time") and key[-2:] != "_s"
         )
         assert any(key.startswith("grid") for key in sent) == (run / f"samples/step_{line['step']}.png").exists()
+    assert len(list(run.glob("wandb/offline-run-*"))) == 1, "`wandb sync` would replace one folder with the next"
+    checkpoint = min(path.stat().st_size for path in run.glob("checkpoints/step_*/*.safetensors"))
+    for name in "WANDB_DATA_DIR", "WANDB_CACHE_DIR":
+        copies = [path for path in Path(os.environ[name]).rglob("*") if path.stat().st_size >= checkpoint]
+        assert not copies, copies
     assert list(run.glob("wandb/offline-run-*/files/media/images/grid_*.png"))
     assert any(f"step_{lines[-1]['step']}" in record.artifact.aliases for record in records)
 
