@@ -31,6 +31,7 @@ DEFINE_int32(resize, 0, "shards: shrink each image's shorter side to this many p
 #include "dalle2/data/identity.h"
 #include "dalle2/data/shard_files.h"
 #include "dalle2/encoders/encoders.h"
+#include "dalle2/training/run_folder.h"
 
 namespace dalle2 {
 namespace {
@@ -108,9 +109,10 @@ absl::Status Shards(const Strings& overrides) {
       return BadInput("--out holds the data that is to be packed. Give another folder.");
   }
   RETURN_IF_ERROR(collection.Check());
-  RETURN_IF_ERROR(At("--out", MakeFolders(FLAGS_out)));
+  ASSIGN_OR_RETURN(const RunFolderLock lock, RunFolderLock::Take(FLAGS_out, "--out"));
   ASSIGN_OR_RETURN(const int64_t samples,
                    PackShards(collection, {FLAGS_out, FLAGS_shard_size, FLAGS_resize, job.data_threads}));
+  RETURN_IF_ERROR(RemoveTree(Path(FLAGS_out) / ".lock"));
   if (const std::string skipped = collection.context->skipped.Summary(); !skipped.empty())
     LOG(WARNING) << "Skipped " << skipped << ".";
   if (samples == 0) return BadInput("data.url has no usable sample.");

@@ -24,7 +24,7 @@ absl::Status CheckUnused(const Path& folder) {
 
 // As a run with one checkpoint.
 absl::Status WriteRun(ImportedStage stage, const std::string& build) {
-  ASSIGN_OR_RETURN(const RunFolderLock lock, RunFolderLock::Take(stage.folder));
+  ASSIGN_OR_RETURN(const RunFolderLock lock, RunFolderLock::Take(stage.folder, "--out"));
   Manifest manifest;
   manifest.set_build(build);
   manifest.set_step(stage.imported.step);

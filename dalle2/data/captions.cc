@@ -53,7 +53,9 @@ std::optional<std::string> CaptionIn(const nlohmann::json& object, const DataCon
 
 std::optional<std::string> CaptionInJsonFile(std::string_view text, std::string_view place,
                                              const DataContext& context) {
-  const absl::StatusOr<nlohmann::json> object = ParseShallowJson(text);
+  absl::StatusOr<nlohmann::json> object = ParseShallowJson(text);
+  if (context.config.order_version() == 1 && HasLoneSurrogates(text))
+    object = BadInput("it has half of a surrogate pair, and data.order_version is 1");
   if (object.ok()) return CaptionIn(*object, context.config.captions());
   context.skipped.Remark("unreadable .json files",
                          absl::StrCat("the .json of ", place, " gives no caption: ", object.status().message()));
@@ -76,7 +78,7 @@ absl::StatusOr<std::optional<ParquetFile::Column>> FindCaptionColumn(const Parqu
                                                                      const DataContext& context) {
   const std::vector<std::string> names = CaptionColumns(context.config.captions());
   for (const std::string& name : names) {
-    if (const std::optional<ParquetFile::Column> text = file.FindText({name})) return text;
+    if (std::optional<ParquetFile::Column> text = file.FindText({name})) return text;
     const auto has_name = [&](const ParquetFile::Column& column) { return absl::EqualsIgnoreCase(column.name, name); };
     if (std::ranges::any_of(file.columns(), has_name)) {
       context.skipped.Remark("caption columns that are not understood",
@@ -85,9 +87,14 @@ absl::StatusOr<std::optional<ParquetFile::Column>> FindCaptionColumn(const Parqu
     }
   }
   if (!needed) return std::nullopt;
-  const auto add_name = [](std::string* out, const ParquetFile::Column& column) { *out += column.name; };
-  return BadInput(file.url(), " has no column of text named ", absl::StrJoin(names, " or "),
-                  ". Set data.captions.column to one of ", absl::StrJoin(file.columns(), ", ", add_name), ".");
+  std::vector<std::string> others;
+  for (const ParquetFile::Column& column : file.columns()) {
+    if (file.FindText({column.name})) others.push_back(column.name);
+  }
+  return BadInput(file.url(), " has no column of text named ", absl::StrJoin(names, " or "), ". ",
+                  others.empty()
+                      ? "Add one."
+                      : absl::StrCat("Set data.captions.column to one of ", absl::StrJoin(others, ", "), "."));
 }
 
 std::string CaptionInCell(const std::vector<std::string>& items, const ParquetFile::Column& column,

@@ -22,6 +22,7 @@ struct Contents {
   bool arrays = false;
   bool pictures = false;  // Or folders that may hold some.
   bool data_folder = false;
+  int64_t images_and_folders = 0;
   std::string parquet;  // One that is no metadata table.
 };
 
@@ -33,11 +34,13 @@ absl::StatusOr<Contents> LookInto(const Url& folder, const Storage& storage) {
       found.arrays = found.arrays || name == "img_emb";
       found.pictures = found.pictures || (!is_of_rows && !name.starts_with('.'));
       found.data_folder = found.data_folder || name == "data";
+      if (!name.starts_with('.')) ++found.images_and_folders;
       return true;
     }
     found.tars = IsTarName(name);
     found.arrays = found.arrays || name.ends_with(".npy") || name == kEmbedRecordName;
     found.pictures = found.pictures || IsImageName(name);
+    if (IsImageName(name)) ++found.images_and_folders;
     if (IsParquetName(name) && !IsMetadataName(name) && (found.parquet.empty() || name < found.parquet))
       found.parquet = name;
     return !found.tars;
@@ -67,7 +70,8 @@ absl::StatusOr<Kind> Recognize(const Url& url, const DataContext& context) {
   ASSIGN_OR_RETURN(const Contents contents, looks_below ? LookInto(folder, context.storage) : top);
   if (contents.parquet.empty() || context.config.order_version() == 1) return Kind::kPictures;
   // With no images beside them, the Parquet files are meant, and their reader says what is wrong with them.
-  ASSIGN_OR_RETURN(const bool is_meant, contents.pictures ? HoldsImages(folder / contents.parquet, context) : true);
+  const bool may_have_images = contents.pictures || (looks_below && top.images_and_folders > 1);
+  ASSIGN_OR_RETURN(const bool is_meant, may_have_images ? HoldsImages(folder / contents.parquet, context) : true);
   return is_meant ? Kind::kParquet : Kind::kPictures;
 }
 

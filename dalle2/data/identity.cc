@@ -29,10 +29,12 @@ Likeness Compare(const DataPart& before, const DataPart& now) {
 
 std::string DescribeChange(const DataPart& before, const DataPart& now) {
   if (IsOfFolder(now)) {
-    const std::string example = now.newest().empty() ? "" : absl::StrCat(" (the newest is ", now.newest(), ")");
-    return absl::StrCat(
-        before.names() == now.names() ? "images or captions were edited" : "images were added, removed or renamed",
-        example);
+    const std::string example = now.newest().empty() ? ""
+                                                     : absl::StrCat(" (of the files that may be affected, ",
+                                                                    now.newest(), " was written last)");
+    return absl::StrCat(before.names() == now.names() ? "images or captions were edited or deleted"
+                                                      : "images were added, removed or renamed",
+                        example);
   }
   if (!Differ(before.bytes(), now.bytes())) return absl::StrCat(now.name(), " has other contents");
   return absl::StrCat(now.name(), " has ", WithCommas(now.bytes()), " bytes, and had ", WithCommas(before.bytes()));

@@ -99,6 +99,13 @@ TEST_F(InputsTest, ShardsNamedNOfMHaveTheirOwnNumbersAndNoGaps) {
   }
 }
 
+TEST_F(InputsTest, AShardThatIsLeftFromAnotherSeriesIsReported) {
+  for (const char* name : {"train-0-of-1.tar", "train-0-of-2.tar", "train-1-of-2.tar"})
+    Put(root / name, Contents(set.tar(0)));
+  EXPECT_THAT(Read(root).value(), SizeIs(12));
+  EXPECT_THAT(remarks, HasSubstr("several series, of 1 and of 2"));
+}
+
 TEST_F(InputsTest, EachFolderOfAPatternHasNoGaps) {
   for (const char* name : {"a/0.tar", "a/1.tar", "a/2.tar", "b/0.tar", "b/2.tar"})
     Put(root / name, Contents(set.tar(0)));
@@ -202,6 +209,44 @@ TEST_F(InputsTest, ClipRetrievalsPathsMayStartAnywhereAndItsFilesMayBeMany) {
   const auto samples = Read(root / "images", {"image_embeddings_url=" + (root / "emb").string()});
   setrlimit(RLIMIT_NOFILE, &usual);
   EXPECT_THAT(samples.value(), SizeIs(4));
+}
+
+TEST_F(InputsTest, PathsIntoAnotherFolderAreNotTakenForThisOnes) {
+  PutImages(root / "val");
+  const std::vector<float> values = set.EmbeddingsOf(0);
+  Put(root / "emb/img_emb/img_emb_0.npy", EncodeNpy(std::vector<int64_t>{4, ShardSet::kEmbedDim}, values));
+  Put(root / "emb/metadata/metadata_0.parquet",
+      EncodeParquet({{"image_path", {"train/1.jpg", "train/0.jpg", "val/0.jpg", "val/1.jpg"}}}));
+  EXPECT_THAT(Read(root / "val", {"image_embeddings_url=" + (root / "emb").string()}), IsBadInput("several folders"));
+}
+
+TEST_F(InputsTest, AFileWithZerosAtTheGapsMayLackItsLastRow) {
+  Members members = set.MembersOf(0);
+  members.erase(members.begin() + 2, members.begin() + 4);
+  Put(set.tar(0), EncodeTar(members));
+  std::vector<float> values = set.EmbeddingsOf(0);
+  std::fill_n(values.begin() + ShardSet::kEmbedDim, ShardSet::kEmbedDim, 0);
+  values.resize(3 * ShardSet::kEmbedDim);
+  Put(set.npy(0), EncodeNpy(std::vector<int64_t>{3, ShardSet::kEmbedDim}, values));
+  EXPECT_THAT(Read(set.tar(0), {embeddings}).value(), ElementsAre(Pair(0, "picture 0"), Pair(2, "picture 2")));
+}
+
+TEST_F(InputsTest, OrderVersion1SkipsWhatItAlwaysHas) {
+  const std::string gif = Contents("dalle2/io/testdata/animated.gif");
+  const std::string jpeg = set.MembersOf(0)[0].second;
+  Put(root / "0.tar", EncodeTar({{"0.jpg", gif}, {"1.jpg", jpeg}, {"1.json", R"({"caption": "a\ud83d"})"}}));
+  EXPECT_THAT(Read(root / "0.tar").value(), AllOf(SizeIs(2), testing::Contains(Pair(0, "a\uFFFD"))));
+  EXPECT_THAT(Read(root / "0.tar", {"order_version=1"}).value(), ElementsAre(Pair(0, "")));
+  PutImages(root / "folder");
+  Put(root / "folder/4.jpg", gif);
+  EXPECT_THAT(Read(root / "folder").value(), SizeIs(5));
+  EXPECT_THAT(Read(root / "folder", {"order_version=1"}).value(), SizeIs(4));
+}
+
+TEST_F(InputsTest, ATableBesideAFolderOfImagesIsNotTakenForTheData) {
+  PutImages(root / "images");
+  Put(root / "data/labels.parquet", EncodeParquet({{"label", {"a"}}}));
+  EXPECT_THAT(Read(root).value(), SizeIs(4));
 }
 
 // tools/peer/record_parquet.py wrote these with Hugging Face's `datasets`.

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/image/image.h"
 
 namespace dalle2 {
 namespace {
@@ -49,6 +50,12 @@ DataContext::DataContext(DataConfig data, std::shared_ptr<Catalog> catalog)
 
 std::optional<NumberedName> DataContext::NumberIn(std::string_view name) const {
   return config.order_version() == 1 ? SplitLastNumber(name) : SplitNumber(name);
+}
+
+absl::Status DataContext::CheckIsImage(std::string_view bytes) const {
+  const std::string_view format = ImageFormatOf(bytes);
+  if (format.empty()) return DecodeImage(bytes).status();
+  return ReadsAsImage(format) ? absl::OkStatus() : BadInput("it is a .", format, " file, and data.order_version is 1");
 }
 
 bool DataContext::ReadsAsImage(std::string_view extension) const {

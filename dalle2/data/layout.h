@@ -91,6 +91,8 @@ struct DataContext {
   std::optional<NumberedName> NumberIn(std::string_view name) const;
   // Whether this data.order_version takes a file with that extension for an image.
   bool ReadsAsImage(std::string_view extension) const;
+  // An error unless it takes a file that starts with these bytes for one.
+  absl::Status CheckIsImage(std::string_view bytes) const;
 
   // Notes something beside the data that is not read. Collection::Check reports it, so that only one rank does.
   void NoteUnread(std::string text) const { unread.push_back(std::move(text)); }
@@ -157,6 +159,8 @@ class Layout {
   virtual absl::StatusOr<DataPart> Stamp(const Shard& part, bool only_names) const = 0;
   // It may have to read the part. 0 if that would take too many requests.
   virtual absl::StatusOr<uint64_t> Digest(const Shard& part) const = 0;
+  // The files of embeddings that are stored beside its images.
+  virtual std::vector<Url> EmbeddingFiles() const { return {}; }
   // For a part whose stamp has no size. It reads up to `most` bytes, and gives `most` if it cannot tell.
   virtual absl::StatusOr<int64_t> MeasureBytes(const Shard& /*part*/, int64_t most) const { return most; }
 };

@@ -80,6 +80,8 @@ absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const R
   }
   SampleFacts facts = {.key = record.key, .caption = ChooseCaption(record, context.config.captions(), seed)};
   if (plan.reads_pictures()) {
+    if (const absl::Status is_image = context.CheckIsImage(record.picture); !is_image.ok())
+      return SkipPicture(record, is_image, context);
     if (const absl::Status filled = FillPictures(record, plan, context.config, seed, batch, row, facts); !filled.ok())
       return SkipPicture(record, filled, context);
   }

@@ -3,6 +3,7 @@
 #include <set>
 
 #include "absl/strings/match.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
@@ -65,6 +66,13 @@ class Lister {
       name->before.insert(0, url.text().substr(0, url.text().size() - url.name().size()));
       all_series[{name->before, name->after}].emplace(name->number, *name);
       joined.emplace(name->number, *name);
+    }
+    std::set<int64_t> totals;
+    for (const Url& url : found) totals.insert(SplitNumber(url.name()).value_or(NumberedName()).total);
+    if (totals.size() > 1 && !totals.contains(0)) {
+      context_.NoteUnread(absl::StrCat(found[0].parent(), " has files of several series, of ",
+                                       absl::StrJoin(totals, " and of "),
+                                       ". All are read, so remove any that are left from an earlier version"));
     }
     const bool numbers_are_unique = joined.size() == found.size();
     if (all_series.size() == 1 && numbers_are_unique) {
@@ -181,9 +189,13 @@ absl::StatusOr<std::vector<ShardFile>> ListShardFiles(std::string_view typed, Sh
                                                       const DataContext& context) {
   ASSIGN_OR_RETURN(const Urls urls, Lister(format, context).Expand(typed));
   ASSIGN_OR_RETURN(const auto infos, context.storage.StatAll(urls));
-  if (!urls.empty() && urls[0].is_local() && Exists((urls[0].parent() / kUnfinishedName).text()))
-    RETURN_IF_ERROR(ReportMissing(absl::StrCat("`dalle2 convert shards` has not finished ", urls[0].parent()),
+  std::set<std::string> folders;
+  for (const Url& url : urls) {
+    if (!url.is_local() || !folders.insert(url.parent().text()).second) continue;
+    if (!Exists((url.parent() / kUnfinishedName).text())) continue;
+    RETURN_IF_ERROR(ReportMissing(absl::StrCat("`dalle2 convert shards` has not finished ", url.parent()),
                                   "Run it again", context));
+  }
   std::vector<ShardFile> files;
   std::map<uint64_t, int> times_seen;
   std::map<std::string, uint64_t> first_ids;

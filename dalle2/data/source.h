@@ -63,6 +63,8 @@ class Dataset {
   virtual ~Dataset() = default;
 
   // Looks for every fault that can be found without reading all of the data. One rank's call is enough.
+  virtual absl::Status CheckFiles() const = 0;
+  // The same, and that each source has a sample to train on.
   virtual absl::Status Check() const = 0;
 
   // Compares the data with what it was when a checkpoint was saved, and describes each change. It then leaves the

@@ -1,5 +1,6 @@
 #include "dalle2/encoders/embed_folder.h"
 
+#include <ranges>
 #include <set>
 
 #include "absl/strings/str_format.h"
@@ -8,6 +9,8 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
+#include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/parquet.h"
 #include "dalle2/training/run_folder.h"
 
 namespace dalle2 {
@@ -28,14 +31,11 @@ uint64_t FingerprintOfSettings(const OpenedData& data, const EmbedRequest& reque
   return hash;
 }
 
-// Format 1 also hashed the shards' ids, as data.order_version 1 has them, unless the layout was `ordered`.
-absl::StatusOr<uint64_t> FingerprintInFormat1(const OpenedData& data, const EmbedRequest& request) {
+// Format 1 also hashed the shards' ids, unless the layout was `ordered`.
+uint64_t FingerprintInFormat1(const OpenedData& data, const EmbedRequest& request) {
   uint64_t hash = FingerprintOfSettings(data, request);
   if (request.ordered) return hash;
-  DataConfig config = data.collection.context->config;
-  config.set_order_version(1);
-  ASSIGN_OR_RETURN(const Collection collection, Collection::Open(config, data.encoders.spec));
-  for (const std::unique_ptr<Layout>& layout : collection.layouts) {
+  for (const std::unique_ptr<Layout>& layout : data.collection.layouts) {
     for (const Shard& shard : layout->Shards(Split::kAll)) hash = Hash(hash, shard.id);
   }
   return hash;
@@ -47,7 +47,8 @@ absl::StatusOr<EmbedRecord> Claim(const OpenedData& data, const EmbedRequest& re
   ASSIGN_OR_RETURN(EmbedRecord earlier, ReadEmbedRecord(Url(folder), Storage()));
   RETURN_IF_ERROR(KeepNullGpuApart(folder, earlier.has_fingerprint(), on_null_gpu));
   if (earlier.has_fingerprint()) {
-    ASSIGN_OR_RETURN(const uint64_t fingerprint, earlier.format() == 1 ? FingerprintInFormat1(data, request) : FingerprintOfSettings(data, request));
+    const uint64_t fingerprint =
+        earlier.format() == 1 ? FingerprintInFormat1(data, request) : FingerprintOfSettings(data, request);
     if (earlier.fingerprint() == fingerprint) return earlier;
     return BadInput(folder.string(), " holds embeddings of other ", earlier.format() == 1 ? "data, " : "",
                     "settings or another encoder. Give another --out.");
@@ -95,6 +96,13 @@ absl::StatusOr<std::vector<EmbedPart>> ListParts(const Collection& collection, c
   return parts;
 }
 
+bool IsWhole(const Path& file) {
+  const Storage storage;
+  if (file.extension() == ".parquet") return ParquetFile::Open(Url(file), storage).ok();
+  const absl::StatusOr<NpyRows> rows = NpyRows::Open(Url(file), storage);
+  return rows.ok() && rows->whole_rows() == rows->shape()[0];
+}
+
 class Updater {
  public:
   Updater(const EmbedFolder& folder, const EmbedRecord& earlier) : folder_(folder), earlier_(earlier) {
@@ -106,6 +114,10 @@ class Updater {
     ASSIGN_OR_RETURN(const std::vector<DataPart> stamps, StampParts(*part.layout, {part.shard}, /*thorough=*/true));
     const DataPart& now = *part.record.mutable_data() = stamps[0];
     if (!folder_.IsDone(part.record)) return "";
+    for (const std::string& kind : folder_.kinds) {
+      const Path file = folder_.PathOf(part.record, kind);
+      if (!IsWhole(file)) return absl::StrCat(file.string(), " is missing or cut short");
+    }
     const auto found = by_number_.find(part.record.number());
     if (found == by_number_.end()) return ExamineUnrecorded(part.record);
     const DataPart& before = found->second->data();
@@ -128,7 +140,7 @@ class Updater {
         *record.add_parts() = *part;
         record.mutable_parts()->rbegin()->set_source(std::min(part->source(), record.locations_size() - 1));
       } else if (folder_.IsDone(*part)) {
-        return BadInput(folder_.PathOf(*part, folder_.last_kind).string(), " holds embeddings of other data: ",
+        return BadInput(folder_.LastFileOf(*part).string(), " holds embeddings of other data: ",
                         part->data().name().empty() ? "images" : part->data().name(),
                         ", which data.url no longer has. Add that to data.url, delete the files of that number, or "
                         "give another --out.");
@@ -143,8 +155,7 @@ class Updater {
   // Format 1 did not record the data. Its files are taken to be up to date unless the data is newer.
   absl::StatusOr<std::string> ExamineUnrecorded(const Part& part) const {
     if (!part.data().has_newest()) return "";
-    ASSIGN_OR_RETURN(const auto times,
-                     Storage().StatAll({Url(part.data().newest()), Url(folder_.PathOf(part, folder_.last_kind))}));
+    ASSIGN_OR_RETURN(const auto times, Storage().StatAll({Url(part.data().newest()), Url(folder_.LastFileOf(part))}));
     const bool is_newer = times[0].value_or(FileInfo()).stamp > times[1].value_or(FileInfo()).stamp;
     return is_newer ? absl::StrCat(part.data().newest(), " is newer than its embeddings") : "";
   }
@@ -199,6 +210,7 @@ absl::StatusOr<std::vector<EmbedPart>> BringUpToDate(const EmbedFolder& folder, 
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     EmbedRecord record;
     record.set_format(kEmbedFormat);
+    record.set_order_version(data.collection.context->config.order_version());
     record.set_fingerprint(FingerprintOfSettings(data, request));
     record.mutable_frozen()->Assign(data.frozen.begin(), data.frozen.end());
     for (const DataConfig::Source& source : SourcesOf(data.collection.context->config))
@@ -210,12 +222,11 @@ absl::StatusOr<std::vector<EmbedPart>> BringUpToDate(const EmbedFolder& folder, 
     for (size_t i = 0; i < parts->size(); ++i) {
       if (changes[i].empty()) continue;
       reasons.push_back(changes[i]);
-      for (const std::string_view kind :
-           std::initializer_list<std::string_view>{folder.last_kind, "text_emb", "metadata"})
+      for (const std::string& kind : std::views::reverse(folder.kinds))
         RETURN_IF_ERROR(RemoveTree(folder.PathOf((*parts)[i].record, kind)));
     }
-    LOG_IF(INFO, !reasons.empty()) << "The data has changed, so " << reasons.size() << " of its " << parts->size()
-                                   << " parts are embedded again: " << JoinChanges(reasons) << ".";
+    LOG_IF(INFO, !reasons.empty()) << "The data or the folder has changed, so " << reasons.size() << " of its "
+                                   << parts->size() << " parts are embedded again: " << JoinChanges(reasons) << ".";
     return WriteFileAtomically(folder.path / kEmbedRecordName, PrintText(record));
   }));
   return parts;

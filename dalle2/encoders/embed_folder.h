@@ -24,11 +24,12 @@ struct EmbedPart {
 struct EmbedFolder {
   // Such as img_emb/img_emb_000003.npy. `kind` is "img_emb", "text_emb" or "metadata".
   Path PathOf(const EmbedRecord::Part& part, std::string_view kind) const;
-  bool IsDone(const EmbedRecord::Part& part) const { return Exists(PathOf(part, last_kind)); }
+  Path LastFileOf(const EmbedRecord::Part& part) const { return PathOf(part, kinds.back()); }
+  bool IsDone(const EmbedRecord::Part& part) const { return Exists(LastFileOf(part)); }
 
   Path path;
   bool ordered;
-  std::string last_kind;  // Of the file that is written last.
+  std::vector<std::string> kinds;  // Of a part's files, in the order in which they are written.
 };
 
 // All ranks call it, while rank 0 holds the folder's lock. It returns all parts of the data, done or not.

@@ -7,6 +7,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/data/tar/tar_samples.h"
@@ -95,6 +96,7 @@ class PartEmbedder {
     RETURN_IF_ERROR(check_folder());
     ASSIGN_OR_RETURN(const std::vector<int64_t> rows, request_.ordered ? RowsByKey() : WriteMetadata());
     ASSIGN_OR_RETURN(const uint64_t digest, part_.layout->Digest(part_.shard));
+    RETURN_IF_ERROR(CheckPartIsUnchanged());
     RETURN_IF_ERROR(WriteDigest(folder_.path, part_.record, digest));
     for (const Column& column : columns_)
       RETURN_IF_ERROR(WriteColumn(folder_.PathOf(part_.record, column.kind), column, rows));
@@ -102,6 +104,14 @@ class PartEmbedder {
   }
 
  private:
+  absl::Status CheckPartIsUnchanged() const {
+    const DataPart& before = part_.record.data();
+    ASSIGN_OR_RETURN(const std::vector<DataPart> now, StampParts(*part_.layout, {part_.shard}, /*thorough=*/true));
+    if (Compare(before, now[0]) != Likeness::kChanged && before.stamp() == now[0].stamp()) return absl::OkStatus();
+    return Failure("the data changed while it was being embedded: ", DescribeChange(before, now[0]),
+                   ". Run the command again.");
+  }
+
   absl::Status Encode(const absl::StatusOr<Scanned>& scanned) {
     if (!scanned.ok() || scanned->facts.empty()) return scanned.status();
     TensorMap encoded = data_.encoders.Encode(*MakeFamily({}), ToModelInput(scanned->batch, job_.device),
@@ -166,17 +176,25 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
   }
   Config data_only;
   *data_only.mutable_data() = config.data();
+  if (!config.data().has_order_version()) {
+    // Stored runs depend on the folder's rows, so it keeps the listing that it began with.
+    const absl::StatusOr<EmbedRecord> earlier = ReadEmbedRecord(Url(request.folder), Storage());
+    const bool is_version_1 = earlier.ok() && earlier->has_format() && earlier->order_version() == 1;
+    if (AnyRank(group, is_version_1)) data_only.mutable_data()->set_order_version(1);
+  }
   const absl::StatusOr<OpenedData> data =
       OpenData(*MakeFamily(data_only), request.encoder, spec, request.folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, data.status()));
   std::optional<RunFolderLock> lock;
   RETURN_IF_ERROR(LongWorkOnRankZero(group, [&]() -> absl::Status {
     RETURN_IF_ERROR(data->collection.Check());
-    RETURN_IF_ERROR(At("--out", MakeFolders(request.folder)));
-    ASSIGN_OR_RETURN(lock, RunFolderLock::Take(request.folder));
+    ASSIGN_OR_RETURN(lock, RunFolderLock::Take(request.folder, "--out"));
     return absl::OkStatus();
   }));
-  const EmbedFolder folder = {request.folder, request.ordered, data->encoders.t5 != nullptr ? "text_emb" : "img_emb"};
+  EmbedFolder folder = {.path = request.folder, .ordered = request.ordered};
+  if (!request.ordered) folder.kinds.emplace_back("metadata");
+  for (const Column& column : ColumnsOf(data->encoders, data->encoders.spec, request, config.data().image_size()))
+    folder.kinds.push_back(column.kind);
   ASSIGN_OR_RETURN(const std::vector<EmbedPart> parts, BringUpToDate(folder, *data, request, job));
   const Path record_path = folder.path / kEmbedRecordName;
   const absl::StatusOr<std::optional<FileInfo>> record = Storage().Stat(Url(record_path));
@@ -193,8 +211,8 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
     const absl::StatusOr<int64_t> samples = PartEmbedder(parts[i], folder, *data, request, job).Run(check_folder);
     if (absl::IsCancelled(samples.status())) return false;
     RETURN_IF_ERROR(samples.status());
-    LOG(INFO) << "Wrote " << folder.PathOf(parts[i].record, folder.last_kind).string() << " (" << i + 1 << " of "
-              << parts.size() << "): " << WithCommas(*samples) << " samples.";
+    LOG(INFO) << "Wrote " << folder.LastFileOf(parts[i].record).string() << " (" << i + 1 << " of " << parts.size()
+              << "): " << WithCommas(*samples) << " samples.";
   }
   if (const std::string skipped = data->collection.context->skipped.Summary(); !skipped.empty())
     LOG(WARNING) << "Skipped " << skipped << ".";

@@ -17,7 +17,7 @@ absl::StatusOr<Collection> OpenTogether(const DataConfig& data, const SampleSpec
     collection = Collection::Open(data, spec, catalog);
     return collection.status();
   }));
-  const std::string answers = group.AllGather(catalog->StopAndSerialize())[0];
+  const std::string answers = Broadcast(group, catalog->StopAndSerialize());
   if (group.rank() == 0) return collection;
   catalog->Merge(answers);
   return Collection::Open(data, spec, catalog);

@@ -6,6 +6,7 @@
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/data/batch.h"
 #include "dalle2/data/file_names.h"
+#include "dalle2/data/identity.h"
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/encoders/open_data.h"
@@ -143,6 +144,17 @@ class ImageEvaluator {
   std::map<std::string, std::pair<at::Tensor, std::string>> real_;
 };
 
+// Scoring on other data may be meant, so that is only a warning.
+absl::Status CheckData(const Dataset& data, DataIdentity trained_on) {
+  RETURN_IF_ERROR(data.CheckFiles());
+  if (trained_on.sources().empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<std::string> changes, data.Identify(trained_on));
+  LOG_IF(WARNING, !changes.empty())
+      << "data.url is not the data that the checkpoint was trained on, so the results will differ from its run's: "
+      << JoinChanges(changes) << ".";
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config, bool averaged, const Job& job) {
@@ -157,6 +169,7 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
   absl::StatusOr<TrainingData> training_data = task.open_data(task.config.data(), folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(checkpoint));
+  RETURN_IF_ERROR(LongWorkOnRankZero(group, [&] { return CheckData(*training_data->data, reader.manifest().data()); }));
   RETURN_IF_ERROR(MergeFrozen(FrozenOf(reader.manifest()), "the checkpoint was trained with", "the config now has",
                               training_data->frozen));
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper, Stepper::Create(task, job, training_data->encode, folder));
@@ -183,6 +196,7 @@ absl::StatusOr<Metrics> EvaluateCascade(Cascade& cascade, Config config, bool av
   RETURN_IF_ERROR(PrepareData(config, folder));
   ASSIGN_OR_RETURN(OpenedData opened, OpenData(*MakeFamily(config), {}, {.captions = true}, folder, *job.group));
   ASSIGN_OR_RETURN(const std::unique_ptr<Dataset> data, MakeDataset(std::move(opened.collection), 0));
+  RETURN_IF_ERROR(data->CheckFiles());
   ASSIGN_OR_RETURN(const Dataset::Count count, data->CountSamples(Split::kVal, config.evaluate().samples()));
   if (count.samples == 0)
     return BadInput("the data has no validation split, whose captions would be the prompts. Set data.splits.val.");

@@ -4,6 +4,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/data/collection.h"
@@ -136,12 +137,27 @@ TEST_F(IdentityTest, ParquetFromAFolderAndFromTheHubGiveOneRun) {
 }
 
 TEST_F(IdentityTest, FourRanksStartOn2176ShardsWithinTheHubsLimit) {
-  WebServer hub;
   const std::string tar = Contents(data.tar(0));
-  for (int shard = 0; shard < 2176; ++shard) hub.Put(absl::StrFormat("/%04d.tar", shard), tar);
-  ASSERT_OK(TrainOn(hub.url() + "/{0000..2175}.tar",
-                    {"--nproc=4", "--max_steps=2", "train.global_batch_size=4", "validation.samples=4"}));
-  EXPECT_LT(hub.requests().size(), 2176 + 200);
+  // A hub that lists its files, and a server that cannot. Each refuses all requests after the 3,000th.
+  for (const bool lists : {true, false}) {
+    WebServer hub;
+    std::vector<std::string> entries;
+    for (int shard = 0; shard < 2176; ++shard) {
+      hub.Put(absl::StrFormat("/datasets/a/b/resolve/main/%04d.tar", shard), tar);
+      entries.push_back(
+          absl::StrFormat(R"({"type": "file", "path": "%04d.tar", "size": %d, "oid": "00"})", shard, tar.size()));
+    }
+    hub.Put("/api/datasets/a/b/tree/main", absl::StrCat("[", absl::StrJoin(entries, ","), "]"));
+    hub.Intercept([count = std::make_shared<std::atomic<int>>(0)](const std::string&) {
+      return ++*count > 3000 ? std::optional(WebServer::Response("429 Too Many Requests", "")) : std::nullopt;
+    });
+    setenv("HF_ENDPOINT", lists ? hub.url().c_str() : "http://127.0.0.1:1", 1);
+    ASSERT_OK(TrainOn(
+        hub.url() + "/datasets/a/b/resolve/main/{0000..2175}.tar",
+        {"--nproc=4", "--max_steps=2", "train.global_batch_size=4", "validation.samples=4", "data.remote.retries=0"},
+        lists ? "listed" : "asked"));
+    EXPECT_LT(hub.requests().size(), (lists ? 0 : 2176) + 200);
+  }
 }
 
 TEST_F(IdentityTest, EmbedRedoesWhatHasChangedAndAddsWhatIsNew) {
@@ -151,11 +167,11 @@ TEST_F(IdentityTest, EmbedRedoesWhatHasChangedAndAddsWhatIsNew) {
   ASSERT_THAT(Embed(data.data(), out), Ends(0, ""));
   const Path copy = CopyOf(data.data());
   Edit(copy / "00001.tar", "picture 9", "spaniel 9");
-  Put(copy / "00002.tar", last_tar);
   const std::string keyed = "image_embeddings_url=" + out.string();
   EXPECT_THAT(CaptionsIn(copy, Split::kAll, {keyed}), IsBadInput("00001.tar has other contents"));
   EXPECT_OK(CaptionsIn(copy, Split::kAll, {keyed, "trust_embeddings=true"}));
 
+  Put(copy / "00002.tar", last_tar);
   EXPECT_THAT(Embed(copy, out),
               AllOf(Ends(0, "img_emb_000001.npy"), Ends(0, "img_emb_000002.npy"), Not(Ends(0, "img_emb_000000.npy"))));
   EXPECT_THAT(CaptionsIn(out, Split::kAll).value(), AllOf(testing::SizeIs(21), Contains("spaniel 9")));
@@ -164,6 +180,53 @@ TEST_F(IdentityTest, EmbedRedoesWhatHasChangedAndAddsWhatIsNew) {
 
   fs::remove(out / "img_emb/img_emb_000002.npy");
   EXPECT_THAT(CaptionsIn(out, Split::kAll), IsBadInput("`dalle2 embed` has not finished"));
+}
+
+TEST_F(IdentityTest, ANewShardDoesNotGetAnotherShardsRowsForItsKeys) {
+  const std::string keyed = "image_embeddings_url=" + (root / "rows").string();
+  ASSERT_THAT(Embed(data.data(), root / "rows"), Ends(0, ""));
+  Put(data.tar(3), absl::StrReplaceAll(Contents(data.tar(0)), {{"picture", "spaniel"}}));
+  EXPECT_THAT(CaptionsIn(data.data(), Split::kAll, {keyed}), IsBadInput("has no embeddings of 00003.tar"));
+  EXPECT_THAT(CaptionsIn(data.data(), Split::kAll, {keyed, "skip_missing_shards=true"}).value(), testing::SizeIs(21));
+}
+
+TEST_F(IdentityTest, AResumeNoticesAnotherEncodersEmbeddings) {
+  const Arguments stored = {
+      "encoder.clip=", "decoder.unet.cond_on_text_encodings=false",
+      "decoder.unet.text_embed_dim=", absl::StrCat("decoder.unet.image_embed_dim=", ShardSet::kEmbedDim),
+      "data.image_embeddings_url=" + data.embeddings().string()};
+  ASSERT_OK(TrainOn(data.data(), stored + Arguments{"--max_steps=1"}));
+  Put(data.npy(0), Contents(data.npy(1)));
+  EXPECT_THAT(TrainOn(data.data(), stored), IsBadInput("img_emb_00000.npy has other embeddings"));
+}
+
+TEST_F(IdentityTest, EvaluateChecksTheData) {
+  ASSERT_OK(TrainOn(data.data(), {"--max_steps=1"}));
+  fs::remove(data.tar(1));
+  EXPECT_THAT(Execute("evaluate", {"--checkpoint", root / "run", "--metrics=none", "data.skip_missing_shards=true",
+                                   "validation.samples=2"}),
+              AllOf(Ends(0, "00001.tar is missing"), Ends(0, "is not the data that the checkpoint was trained on")));
+}
+
+TEST_F(IdentityTest, EmbedReplacesItsFilesThatAreMissingOrCutShort) {
+  ASSERT_THAT(Embed(data.data(), root / "rows"), Ends(0, ""));
+  const Path copy = CopyOf(root / "rows");
+  fs::remove(copy / "text_emb/text_emb_000000.npy");
+  fs::resize_file(copy / "img_emb/img_emb_000001.npy", 200);
+  fs::resize_file(copy / "metadata/metadata_000002.parquet", 200);
+  ASSERT_THAT(Embed(data.data(), copy), Ends(0, "3 of its 3 parts"));
+  EXPECT_THAT(Process({"diff", "-r", root / "rows", copy}).Wait(), Ends(0, ""));
+}
+
+TEST_F(IdentityTest, APriorOnStoredTextEmbeddingsWarnsOfMissingCaptions) {
+  const Path folder = FolderOfImages(12);
+  fs::remove(folder / "3.txt");
+  ASSERT_THAT(Embed(folder, root / "rows"), Ends(0, ""));
+  Put(root / "prior.textproto", R"(prior { net { dim: 8 depth: 1 max_text_len: 0 } condition_on_text_encodings: false }
+      train { global_batch_size: 2 steps: 1 } validation { samples: 0 })");
+  EXPECT_THAT(Execute("train", {"--config", root / "prior.textproto", "--output_dir", root / "prior",
+                                "data.url=" + (root / "rows").string()}),
+              Ends(0, "1 of the first 12 rows"));
 }
 
 TEST_F(IdentityTest, EmbedRedoesOnlyAFoldersChangedParts) {
@@ -193,7 +256,11 @@ TEST_F(IdentityTest, StoredFormatsAreReadAndBroughtUpToDate) {
     const Path out = CopyOf(Path("dalle2/tests/testdata/embed") / format);
     EXPECT_EQ(CaptionsIn(out, Split::kAll).value(), CaptionsIn(shards, Split::kAll).value());
     EXPECT_OK(CaptionsIn(shards, Split::kAll, {"image_embeddings_url=" + out.string()}));
+    const std::set<std::string> trained_on = CaptionsIn(out, Split::kTrain).value();
     EXPECT_THAT(Embed(shards, out), AllOf(Ends(0, "done"), Not(Ends(0, "Wrote")))) << format;
+    // A stored run's splits must not change by that.
+    EXPECT_EQ(CaptionsIn(out, Split::kTrain).value(), trained_on) << format;
+    EXPECT_THAT(Embed(shards, out, {"data.order_version=2"}), AllOf(Ends(0, "done"), Not(Ends(0, "Wrote")))) << format;
     EXPECT_EQ(CaptionsIn(out, Split::kTrain).value(), CaptionsIn(shards, Split::kTrain).value());
   }
 }

@@ -49,21 +49,21 @@ int64_t LastSavedStep(const Path& folder) {
   return step;
 }
 
-absl::StatusOr<File> LockFileIn(const Path& folder) {
-  RETURN_IF_ERROR(At("--output_dir", MakeFolders(folder)));
+absl::StatusOr<File> LockFileIn(const Path& folder, std::string_view flag) {
+  RETURN_IF_ERROR(At(flag, MakeFolders(folder)));
   absl::StatusOr<File> lock = File::OpenToAppend(folder / ".lock");
-  RETURN_IF_ERROR(At("--output_dir", lock.status()));
+  RETURN_IF_ERROR(At(flag, lock.status()));
   if (flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0) return lock;
   if (errno == EWOULDBLOCK)
-    return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another --output_dir.");
+    return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another ", flag, ".");
   LOG(WARNING) << "the file system of " << folder.string() << " has no locks, so nothing keeps a second job out of it.";
   return lock;
 }
 
 }  // namespace
 
-absl::StatusOr<RunFolderLock> RunFolderLock::Take(const Path& folder) {
-  ASSIGN_OR_RETURN(File lock, LockFileIn(folder));
+absl::StatusOr<RunFolderLock> RunFolderLock::Take(const Path& folder, std::string_view flag) {
+  ASSIGN_OR_RETURN(File lock, LockFileIn(folder, flag));
   ASSIGN_OR_RETURN(File opened, File::OpenToRead(folder));
   return RunFolderLock(std::move(opened), std::move(lock));
 }

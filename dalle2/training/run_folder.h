@@ -12,8 +12,8 @@ namespace dalle2 {
 // Only one job writes to a folder. The lock lasts until it is destroyed, or the process ends in any way.
 class RunFolderLock {
  public:
-  // It creates the folder.
-  static absl::StatusOr<RunFolderLock> Take(const Path& folder);
+  // It creates the folder, which the user has named with `flag`.
+  static absl::StatusOr<RunFolderLock> Take(const Path& folder, std::string_view flag = "--output_dir");
 
   // An error if the folder has been deleted, moved or taken over since. Nothing may be written to its path then.
   absl::Status Check() const;

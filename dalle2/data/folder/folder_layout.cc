@@ -41,6 +41,10 @@ class FolderLayout : public Layout {
     return embeddings_ == nullptr ? Layout::Frozen() : MakersOf({embeddings_->stored()});
   }
 
+  std::vector<Url> EmbeddingFiles() const override {
+    return embeddings_ == nullptr ? std::vector<Url>() : embeddings_->files();
+  }
+
   absl::Status Check() const override {
     for (const uint64_t row : index_.unmatched())
       context_.skipped.Note("rows with no picture", absl::StrCat(index_.Text(row), ": there is no such picture"));
@@ -88,6 +92,7 @@ class FolderLayout : public Layout {
       return std::ranges::lower_bound(pictures, place, {}, &Picture::place) - pictures.begin();
     };
     std::vector<Shard> parts;
+    parts.reserve(places.size());
     for (size_t i = 0; i < places.size(); ++i) {
       parts.push_back({.name = root_.Shown(),
                        .id = Hash(i, "folder"),

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "dalle2/base/hash.h"
 #include "dalle2/base/parallel.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
@@ -40,6 +41,19 @@ absl::StatusOr<std::vector<int64_t>> CountTrainingSamples(const Layout& layout) 
   return counts;
 }
 
+// Another encoder, or rows in another order, show in the first rows of a few files. This gives their digests by name.
+absl::StatusOr<std::map<std::string, uint64_t>> ProbeEmbeddings(const Layout& layout, const Storage& storage) {
+  constexpr size_t kMostFiles = 32;
+  constexpr int64_t kBytes = 64 << 10;
+  const std::vector<Url> files = layout.EmbeddingFiles();
+  std::map<std::string, uint64_t> digests;
+  for (size_t i = 0; i < std::min(files.size(), kMostFiles); ++i) {
+    ASSIGN_OR_RETURN(const std::string start, storage.Read(files[i], 0, kBytes));
+    digests[files[i].name()] = Hash(digests[files[i].name()], start);
+  }
+  return digests;
+}
+
 template <typename Parts>
 int64_t ImagesIn(const Parts& parts) {
   int64_t images = 0;
@@ -50,7 +64,8 @@ int64_t ImagesIn(const Parts& parts) {
 }  // namespace
 
 absl::StatusOr<DataIdentity::Source> TakeCensus(const Layout& layout, const std::string& location,
-                                                const DataConfig& config) {
+                                                const DataContext& context) {
+  const DataConfig& config = context.config;
   const std::vector<Shard> shards = layout.Parts({});
   ASSIGN_OR_RETURN(std::vector<DataPart> parts, StampParts(layout, shards, /*thorough=*/false));
   ASSIGN_OR_RETURN(const bool is_small, FitsBudget(layout, shards, config, parts));
@@ -64,6 +79,12 @@ absl::StatusOr<DataIdentity::Source> TakeCensus(const Layout& layout, const std:
     parts[i].set_digest(digest);
     return absl::OkStatus();
   }));
+  ASSIGN_OR_RETURN(const auto embeddings, ProbeEmbeddings(layout, context.storage));
+  for (const auto& [name, digest] : embeddings) {
+    DataPart& file = *census.add_embeddings();
+    file.set_name(name);
+    file.set_digest(digest);
+  }
   census.set_location(location);
   for (DataPart& part : parts) part.clear_newest();
   census.mutable_parts()->Assign(parts.begin(), parts.end());
@@ -71,7 +92,7 @@ absl::StatusOr<DataIdentity::Source> TakeCensus(const Layout& layout, const std:
 }
 
 absl::StatusOr<std::vector<std::string>> ChangesSinceCensus(const Layout& layout, const std::string& location,
-                                                            const DataConfig& config, DataIdentity::Source& saved) {
+                                                            const DataContext& context, DataIdentity::Source& saved) {
   const std::vector<Shard> shards = layout.Parts({});
   ASSIGN_OR_RETURN(const std::vector<DataPart> parts, StampParts(layout, shards, /*thorough=*/false));
   if (const int64_t images = ImagesIn(parts); images != ImagesIn(saved.parts()))
@@ -92,7 +113,14 @@ absl::StatusOr<std::vector<std::string>> ChangesSinceCensus(const Layout& layout
   }
   for (const auto& [id, part] : gone) changes.push_back(absl::StrCat(part->name(), " is gone"));
   if (!changes.empty()) return changes;
-  ASSIGN_OR_RETURN(changes, FindChanges(layout, pairs, /*moved=*/saved.location() != location, config));
+  ASSIGN_OR_RETURN(changes, FindChanges(layout, pairs, /*moved=*/saved.location() != location, context.config));
+  if (!changes.empty()) return changes;
+  ASSIGN_OR_RETURN(const auto embeddings, ProbeEmbeddings(layout, context.storage));
+  for (const DataPart& before : saved.embeddings()) {
+    const auto now = embeddings.find(before.name());
+    if (now != embeddings.end() && now->second != before.digest())
+      changes.push_back(absl::StrCat(before.name(), " has other embeddings"));
+  }
   if (!changes.empty()) return changes;
   saved.set_location(location);
   for (const DataPart& part : parts) by_id.at(part.id())->set_stamp(part.stamp());

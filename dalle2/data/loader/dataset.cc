@@ -21,8 +21,10 @@ class LaneDataset : public Dataset {
   LaneDataset(Collection collection, uint64_t seed)
       : collection_(std::move(collection)), config_(collection_.context->config), seed_(seed) {}
 
+  absl::Status CheckFiles() const override { return collection_.Check(); }
+
   absl::Status Check() const override {
-    RETURN_IF_ERROR(collection_.Check());
+    RETURN_IF_ERROR(CheckFiles());
     for (size_t i = 0; i < collection_.layouts.size(); ++i) {
       ASSIGN_OR_RETURN(const Count count, CountIn(static_cast<int>(i), Split::kTrain, 1));
       if (count.samples > 0) continue;
@@ -40,15 +42,16 @@ class LaneDataset : public Dataset {
       const Layout& layout = *collection_.layouts[i];
       const std::string location = LocationOf(SourcesOf(config_)[i]);
       if (i == identity.sources_size()) {
-        ASSIGN_OR_RETURN(*identity.add_sources(), TakeCensus(layout, location, config_));
+        ASSIGN_OR_RETURN(*identity.add_sources(), TakeCensus(layout, location, *collection_.context));
         continue;
       }
       DataIdentity::Source& source = *identity.mutable_sources(i);
-      ASSIGN_OR_RETURN(const std::vector<std::string> found, ChangesSinceCensus(layout, location, config_, source));
+      ASSIGN_OR_RETURN(const std::vector<std::string> found,
+                       ChangesSinceCensus(layout, location, *collection_.context, source));
       if (found.empty()) continue;
       for (const std::string& change : found)
         changes.push_back(config_.sources().empty() ? change : absl::StrCat("data.sources[", i, "]: ", change));
-      ASSIGN_OR_RETURN(source, TakeCensus(layout, location, config_));
+      ASSIGN_OR_RETURN(source, TakeCensus(layout, location, *collection_.context));
     }
     return changes;
   }
@@ -93,10 +96,14 @@ class LaneDataset : public Dataset {
     }
     if (plans.empty()) return BadInput("no source has a sample in that split.");
     if (reading.cursor.has_fingerprint() && reading.cursor.fingerprint() != fingerprint) {
-      return BadInput("data.url has other training shards (", shards, ") than when the checkpoint was saved (",
-                      reading.cursor.shards(),
-                      "), or other images. Point it at the same data, or start a new run in another --output_dir "
-                      "with train.init_from.");
+      const std::string what =
+          shards == reading.cursor.shards()
+              ? "other training shards or images than when the checkpoint was saved"
+              : absl::StrCat("other training shards (", shards, ") than when the checkpoint was saved (",
+                             reading.cursor.shards(), ")");
+      return BadInput("data.url has ", what,
+                      ". --amend cannot add or remove any. Point it at the same data, or "
+                      "start a new run in another --output_dir with train.init_from.");
     }
     Reading start = reading;
     start.cursor.set_fingerprint(fingerprint);
@@ -120,6 +127,7 @@ class LaneDataset : public Dataset {
 
   std::string DescribeUncounted(const LanePlan& plan) const {
     std::vector<int64_t> sizes;
+    sizes.reserve(plan.shards.size());
     for (const Shard& shard : plan.shards)
       sizes.push_back(plan.layout->Stamp(shard, false).value_or(DataPart()).bytes());
     const bool has_sizes = std::ranges::count(sizes, 0) < std::ssize(sizes);

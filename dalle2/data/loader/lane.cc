@@ -113,7 +113,10 @@ absl::StatusOr<std::optional<Record>> Lane::NextOfSegment() {
 absl::Status Lane::CheckEmptySegments(int64_t segments, SkipCount skips) const {
   skips.Add(skips_);
   const SkipLog& log = plan_.context->skipped;
-  if (segments > 1) RETURN_IF_ERROR(log.CheckShare(skips, plan_.context->config.max_skipped_share()));
+  const double share = plan_.context->config.max_skipped_share();
+  // One damaged file may span several shards, and a lane may meet them all in a row.
+  const double tolerated = std::clamp(share * static_cast<double>(plan_.shards.size()), 1.0, 64.0);
+  if (static_cast<double>(segments) > tolerated) RETURN_IF_ERROR(log.CheckShare(skips, share));
   // After this many, each shard has been tried, but for odds of e^-30.
   if (segments > 30 * std::ssize(plan_.shards))
     return BadInput("data.url has no usable sample. Skipped: ", log.Summary());

@@ -91,7 +91,11 @@ std::vector<Segment> LaneSchedule::RangeOf(int64_t epoch) const {
   std::vector<Segment> segments;
   int64_t index = epoch * std::ssize(plan_.shards);
   int64_t offset = 0;
-  for (const size_t number : ShuffledShards(plan_, epoch)) {
+  std::vector<size_t> order = ShuffledShards(plan_, epoch);
+  // Unshuffled epochs turn by a lane's share, so that no lane is left with a damaged range for good.
+  const int64_t turn = plan_.shuffle ? 0 : epoch * (std::ssize(order) / plan_.lanes) % std::ssize(order);
+  std::ranges::rotate(order, order.begin() + turn);
+  for (const size_t number : order) {
     const Shard& shard = plan_.shards[number];
     // A shard with nothing usable goes with the sample after it. Some lane reads it, so that its faults are counted.
     const int64_t first = std::min(offset, total - 1);

@@ -139,6 +139,10 @@ class ParquetLayout : public Layout {
     return embeddings_ == nullptr ? Layout::Frozen() : MakersOf({embeddings_->stored()});
   }
 
+  std::vector<Url> EmbeddingFiles() const override {
+    return embeddings_ == nullptr ? std::vector<Url>() : embeddings_->files();
+  }
+
   absl::Status Check() const override {
     return embeddings_ == nullptr ? absl::OkStatus() : embeddings_->stored().CheckMadeOf(*this, location_, context_);
   }

@@ -1,5 +1,7 @@
 #include "dalle2/data/rows/embed_record.h"
 
+#include <set>
+
 #include "absl/strings/numbers.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
@@ -30,6 +32,17 @@ absl::StatusOr<std::optional<std::vector<std::string>>> ChangesSince(const Store
   }
   if (pairs.empty()) return std::nullopt;
   return FindChanges(layout, pairs, /*moved=*/stored.record.locations(source) != location, context.config);
+}
+
+absl::Status CheckNoShardIsNew(const StoredEmbeddings& stored, const Layout& layout, const DataContext& context) {
+  std::set<uint64_t> embedded;
+  for (const EmbedRecord::Part& part : stored.record.parts()) embedded.insert(part.split_id());
+  for (const Shard& shard : layout.Parts({})) {
+    if (shard.first_place || embedded.contains(shard.split_id)) continue;
+    return ReportMissing(absl::StrCat(stored.folder, " has no embeddings of ", shard.name), "Run `dalle2 embed` again",
+                         context);
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -80,9 +93,15 @@ absl::StatusOr<StoredEmbeddings> StoredEmbeddings::Open(const Url& folder, const
   return StoredEmbeddings{folder, std::move(record)};
 }
 
+bool StoredEmbeddings::IdentifiesShards(const DataContext& context) const {
+  const bool has_shards = std::ranges::any_of(record.parts(), &EmbedRecord::Part::has_split_id);
+  return has_shards && record.order_version() > 1 && context.config.order_version() > 1;
+}
+
 absl::Status StoredEmbeddings::CheckMadeOf(const Layout& layout, const std::string& location,
                                            const DataContext& context) const {
   if (context.config.trust_embeddings()) return absl::OkStatus();
+  if (is_keyed && IdentifiesShards(context)) RETURN_IF_ERROR(CheckNoShardIsNew(*this, layout, context));
   // The embeddings of a mix serve each of its sources.
   std::vector<std::string> changes;
   for (int source = 0; source < record.locations_size(); ++source) {
@@ -91,6 +110,14 @@ absl::Status StoredEmbeddings::CheckMadeOf(const Layout& layout, const std::stri
     if (found && (changes.empty() || record.locations(source) == location)) changes = *found;
   }
   if (changes.empty()) return absl::OkStatus();
+  // Another data.order_version may list other images of the very same data.
+  if (record.order_version() != context.config.order_version()) {
+    context.skipped.Remark(
+        "embeddings of another listing",
+        absl::StrCat("the embeddings in ", folder, " were made with data.order_version=", record.order_version(),
+                     ", and do not fit the data as it is listed now: ", JoinChanges(changes)));
+    return absl::OkStatus();
+  }
   return BadInput(
       "the embeddings in ", folder, " were made of other data than data.url now has: ", JoinChanges(changes),
       ". Run `dalle2 embed` again, which redoes only what has changed. If each key still has the same image, "

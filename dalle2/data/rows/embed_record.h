@@ -29,6 +29,8 @@ std::vector<double> CutsOf(const EmbedRecord& record, int source);
 struct StoredEmbeddings {
   static absl::StatusOr<StoredEmbeddings> Open(const Url& folder, const Storage& storage);
 
+  // Whether the record's split_ids are those that this context gives the shards.
+  bool IdentifiesShards(const DataContext& context) const;
   // An error if `embed` made them of other data than `layout` now has at `location`.
   absl::Status CheckMadeOf(const Layout& layout, const std::string& location, const DataContext& context) const;
   // Reports each part for which `embed` has yet to write a file. `numbers` are those of the files that are there.
@@ -36,6 +38,7 @@ struct StoredEmbeddings {
 
   Url folder;
   EmbedRecord record;
+  bool is_keyed = false;  // Samples find their rows by key, and not in a file for each shard.
 };
 
 std::vector<FrozenModel> MakersOf(const std::vector<StoredEmbeddings>& stored);

@@ -55,18 +55,37 @@ absl::StatusOr<std::shared_ptr<const KeyedRows>> KeyedRows::Open(const std::stri
   if (metadata.empty() || embeddings.empty()) return nullptr;
   std::shared_ptr<KeyedRows> rows(new KeyedRows(context));
   ASSIGN_OR_RETURN(rows->stored_, StoredEmbeddings::Open(root, context.storage));
+  rows->stored_.is_keyed = true;
   RETURN_IF_ERROR(rows->stored_.CheckFinished(embeddings, context));
   std::map<int64_t, std::optional<uint64_t>> split_ids;
-  for (const EmbedRecord::Part& part : rows->stored_.record.parts())
-    split_ids[std::stoll(part.number())] = part.split_id();
+  if (rows->stored_.IdentifiesShards(context)) {
+    for (const EmbedRecord::Part& part : rows->stored_.record.parts())
+      split_ids[std::stoll(part.number())] = part.split_id();
+  }
+  // `embed` writes paths within the folder.
+  if (rows->stored_.record.has_format()) rows->path_prefix_ = "";
   for (const auto& [number, file] : embeddings) {
     if (!metadata.contains(number))
       return BadInput(root / "metadata", " has no file with the number of ", file, ". Add it, or remove that one.");
     RETURN_IF_ERROR(rows->Add(file, metadata.at(number), images, length));
     rows->split_ids_.push_back(split_ids[number]);
   }
+  RETURN_IF_ERROR(rows->CheckPrefix(images));
   std::ranges::sort(rows->places_, {}, &Place::key);
   return rows;
+}
+
+// Images under two prefixes, such as train/ and val/, may have the same names.
+absl::Status KeyedRows::CheckPrefix(const Url& images) const {
+  const std::string prefix = path_prefix_.value_or("");
+  if (prefix.empty() || Path(prefix).parent_path().filename() == images.name()) return absl::OkStatus();
+  if (other_path_.empty()) {
+    context_.NoteUnread(
+        absl::StrCat("the paths in ", stored_.folder, " start with ", prefix, ", which is taken to be ", images));
+    return absl::OkStatus();
+  }
+  return BadInput("the paths in ", stored_.folder, " lead into several folders, such as ", prefix, " and that of ",
+                  other_path_, ". Set data.url to the folder that the embeddings were made of.");
 }
 
 absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Url& images, int64_t& length) {
@@ -83,9 +102,11 @@ absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Ur
     if (!images.empty() && !path_prefix_ && row < kPathsToTry) {
       ASSIGN_OR_RETURN(path_prefix_, PrefixOf(keys[row], images, context_.storage));
     }
-    const std::string_view key = absl::StripPrefix(keys[row], path_prefix_.value_or(""));
+    std::string_view key = keys[row];
+    if (!absl::ConsumePrefix(&key, path_prefix_.value_or(""))) other_path_ = key;
     places_.push_back({Hash(0, key), static_cast<uint32_t>(files_.size()), row});
   }
+  urls_.push_back(embeddings);
   files_.push_back(std::move(rows));
   return absl::OkStatus();
 }
@@ -93,7 +114,9 @@ absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Ur
 absl::StatusOr<bool> KeyedRows::Join(Record& record, std::optional<uint64_t> split_id) const {
   const auto with_key = std::ranges::equal_range(places_, Hash(0, ToUtf8(ToCodePoints(record.key))), {}, &Place::key);
   std::vector<Place> found(with_key.begin(), with_key.end());
-  if (found.size() > 1 && split_id && context_.config.order_version() > 1)
+  // Shards that were packed anew may have the same samples under other numbers.
+  const bool trusts_key = found.size() == 1 && context_.config.trust_embeddings();
+  if (split_id && !trusts_key)
     std::erase_if(found, [&](const Place& place) { return split_ids_[place.file].value_or(*split_id) != *split_id; });
   if (found.size() != 1) {
     context_.Skip(record, "missing embeddings",

@@ -21,11 +21,12 @@ class KeyedRows {
   static absl::StatusOr<std::shared_ptr<const KeyedRows>> Open(const std::string& typed, int64_t& length,
                                                                const DataContext& context, const Url& images = {});
 
-  // Gives `record` its image embedding. Returns false, and notes why, if its key has none of its own. Where several
-  // shards have that key, the `split_id` of the record's shard may tell them apart.
+  // Gives `record` its image embedding. Returns false, and notes why, if its key has none of its own. Shards may share
+  // keys, so the row must also be of the shard with this `split_id`, if `embed` has recorded that.
   absl::StatusOr<bool> Join(Record& record, std::optional<uint64_t> split_id = std::nullopt) const;
 
   const StoredEmbeddings& stored() const { return stored_; }
+  const std::vector<Url>& files() const { return urls_; }
 
  private:
   struct Place {
@@ -36,12 +37,15 @@ class KeyedRows {
 
   explicit KeyedRows(const DataContext& context) : context_(context) {}
   absl::Status Add(const Url& embeddings, const Url& metadata, const Url& images, int64_t& length);
+  absl::Status CheckPrefix(const Url& images) const;
 
   const DataContext& context_;
   StoredEmbeddings stored_;
+  std::vector<Url> urls_;
   std::vector<NpyRows> files_;
   std::vector<std::optional<uint64_t>> split_ids_;  // Of each file's shard, if `embed` has recorded it.
   std::optional<std::string> path_prefix_;          // What the paths have before the folder's own.
+  std::string other_path_;                          // One that does not start with that.
   std::vector<Place> places_;                       // By key.
 };
 

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/parallel.h"
 #include "dalle2/base/status.h"
@@ -13,6 +15,7 @@
 #include "dalle2/data/rows/row_reader.h"
 #include "dalle2/data/shard_files.h"
 #include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/parquet.h"
 
 namespace dalle2 {
 namespace {
@@ -36,6 +39,7 @@ class RowLayout : public Layout {
   std::vector<FrozenModel> Frozen() const override { return frozen_; }
 
   absl::Status Check() const override {
+    if (!plan_.reads_captions()) WarnOfEmptyCaptions();
     return ForEachInParallel(std::ssize(files_), kWaitingThreads,
                              [this](int64_t i) { return ReadRows(files_[i], {}, 0, plan_, context_).status(); });
   }
@@ -77,7 +81,7 @@ class RowLayout : public Layout {
   std::vector<Shard> Parts(std::span<const double> /*cuts*/) const override {
     std::vector<Shard> parts;
     for (int64_t i = 0, before = 0; i < std::ssize(files_) && before < rows_; before += files_[i++].rows) {
-      parts.push_back({.name = files_[i].image.name(),
+      parts.push_back({.name = files_[i].image.name() + " with its text and metadata",
                        .id = Hash(0, files_[i].number),
                        .file = i,
                        .end = std::min(files_[i].rows, rows_ - before)});
@@ -93,6 +97,29 @@ class RowLayout : public Layout {
   }
 
  private:
+  // A prior on stored text embeddings never reads the captions, so it looks at the first of them once.
+  void WarnOfEmptyCaptions() const {
+    const Url& image = files_[0].image;
+    const Url url = image.parent().parent() /
+                    absl::StrCat("metadata/metadata_",
+                                 absl::StripPrefix(Path(image.name()).stem().string(), "img_emb_"), ".parquet");
+    if (files_[0].text.empty() || !context_.storage.Has(url).value_or(false)) return;
+    const absl::StatusOr<ParquetFile> file = ParquetFile::Open(url, context_.storage);
+    const std::optional<ParquetFile::Column> column = file.ok() ? file->FindText({"caption"}) : std::nullopt;
+    if (!column) return;
+    ParquetColumn captions(*file, *column);
+    const int64_t rows = std::min<int64_t>(file->rows(), 1000);
+    int64_t empty = 0;
+    for (int64_t row = 0; row < rows; ++row) {
+      const absl::StatusOr<std::vector<std::string>> cell = captions.Read(row);
+      if (cell.ok() && absl::StrJoin(*cell, "").empty()) ++empty;
+    }
+    if (empty == 0) return;
+    context_.skipped.Remark("empty captions",
+                            absl::StrCat(empty, " of the first ", rows, " rows of ", url,
+                                         " have no caption, and are used with the embedding of no text"));
+  }
+
   // Those that the model learns from.
   std::vector<Url> FilesOf(const Shard& part) const {
     const RowFiles& files = files_[part.file];
@@ -202,6 +229,7 @@ absl::StatusOr<std::vector<RowFiles>> ListImageFiles(const Url& url, const DataC
   if (found.empty()) return BadInput(url, " holds no .npy file whose name ends in a number.");
   if (stored.record.parts().empty()) WarnOfGaps(found, context);
   std::vector<RowFiles> files;
+  files.reserve(found.size());
   for (const auto& [number, file] : found) files.push_back({.number = number, .image = file});
   RETURN_IF_ERROR(ForEachInParallel(std::ssize(files), kWaitingThreads, [&](int64_t i) -> absl::Status {
     ASSIGN_OR_RETURN(const NpyRows rows, NpyRows::Open(files[i].image, storage));
@@ -240,12 +268,13 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenRowLayout(const DataConfig::Source& 
                       " holds no Parquet files. Set data.metadata_url.");
   }
   const bool has_keys = files[0].image.parent().name() == "img_emb" && !stored.record.parts().empty();
-  const bool split_by_range = !has_keys || context.config.order_version() == 1;
+  const bool split_by_range = !has_keys || stored.record.order_version() == 1 || context.config.order_version() == 1;
   if (!split_by_range) RETURN_IF_ERROR(AssignSplits(stored, context, files));
-  if (stored.record.format() == 1 && context.config.order_version() > 1) {
-    context.NoteUnread(absl::StrCat(stored.folder,
-                                    " does not record the splits of its samples, so the prior may train on images that "
-                                    "other stages hold out. Repeat its `dalle2 embed` command, which adds them"));
+  if (stored.record.has_format() && stored.record.order_version() < context.config.order_version()) {
+    context.NoteUnread(absl::StrCat(
+        stored.folder,
+        " does not record the splits of its samples, so the prior may train on images that "
+        "other stages hold out. Before a new run, repeat its `dalle2 embed` command with data.order_version=2"));
   }
   return std::make_unique<RowLayout>(std::move(files), split_by_range, plan, MakersOf({stored}), context);
 }

@@ -76,6 +76,13 @@ class TarLayout : public Layout {
     return DigestOfFiles({tars_[part.file].tar.url}, context_.storage);
   }
 
+  std::vector<Url> EmbeddingFiles() const override {
+    std::vector<Url> files = tars_[0].keyed == nullptr ? std::vector<Url>() : tars_[0].keyed->files();
+    for (const TarFiles& tar : tars_) files.insert(files.end(), {tar.image_embeddings, tar.text_embeddings});
+    std::erase_if(files, [](const Url& file) { return file.empty(); });
+    return files;
+  }
+
   absl::StatusOr<int64_t> MeasureBytes(const Shard& part, int64_t most) const override {
     ASSIGN_OR_RETURN(const std::unique_ptr<Stream> stream, context_.storage.Open(tars_[part.file].tar.url));
     std::vector<char> block(1 << 20);

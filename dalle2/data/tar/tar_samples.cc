@@ -18,7 +18,6 @@
 #include "dalle2/data/identity.h"
 #include "dalle2/io/formats/inflate.h"
 #include "dalle2/io/formats/tar.h"
-#include "dalle2/io/image/image.h"
 #include "dalle2/io/transport/waiting.h"
 
 namespace dalle2 {
@@ -247,6 +246,19 @@ class TarSamples : public ShardReader {
     return group;
   }
 
+  // A file that has a row for each key has zeros where a key is missing.
+  absl::Status CheckRowsFollowKeys(NpyRows& rows, const Url& file, const Record& record, int64_t row) const {
+    if (files_.rows_are_ours || config_.trust_embeddings()) return absl::OkStatus();
+    for (int64_t i = 0; i < rows.whole_rows(); ++i) {
+      ASSIGN_OR_RETURN(const std::vector<float> values, rows.ReadBuffered(i));
+      if (std::ranges::count(values, 0.0F) == std::ssize(values)) return absl::OkStatus();
+    }
+    return BadInput(file, " has ", rows.shape()[0], " rows, and ", record.name, " needs row ", row,
+                    ". It seems to have a row for each image and not for each key, so images would get other images' "
+                    "embeddings. Write it with `dalle2 embed --layout=ordered`, or set data.trust_embeddings=true if "
+                    "each row is at its key's place.");
+  }
+
   // Returns whether the sample has a row.
   absl::StatusOr<bool> ReadRow(const Group& group, const Record& record, std::optional<NpyRows>& rows, const Url& file,
                                std::vector<float>& out) const {
@@ -258,12 +270,10 @@ class TarSamples : public ShardReader {
       context_.Skip(record, "keys with no row",
                     absl::StrCat("the shard's keys differ before their last ", config_.index_width(),
                                  " digits, so those are not the row. Set data.index_width"));
-    } else if (rows && *row >= rows->shape()[0] && *row >= position_ && !files_.rows_are_ours) {
-      // The keys have gaps, as after failed downloads, and the file is too short to have them too.
-      return BadInput(file, " has ", rows->shape()[0], " rows, and ", record.name, " needs row ", *row,
-                      ". It seems to have a row for each image and not for each key, so images would get other images' "
-                      "embeddings. Write it with `dalle2 embed --layout=ordered`.");
     } else if (!rows || *row >= rows->whole_rows()) {
+      // The keys have gaps, as after failed downloads, and the file is too short to have them too.
+      if (rows && *row >= rows->shape()[0] && *row >= position_)
+        RETURN_IF_ERROR(CheckRowsFollowKeys(*rows, file, record, *row));
       context_.Skip(record, "missing embeddings", absl::StrCat(file, " ends before row ", *row));
     } else {
       ASSIGN_OR_RETURN(out, rows->ReadBuffered(*row));
@@ -298,8 +308,8 @@ class TarSamples : public ShardReader {
             absl::StrCat("it has only .", absl::StrJoin(group.extensions, " and ."),
                          " at this place in the tar. data.picture_extension can name the image's member"));
       }
-      if (!LooksLikeImage(*group.picture))
-        return context_.Skip(record, "unreadable pictures", DecodeImage(*group.picture).status().message());
+      if (const absl::Status is_image = context_.CheckIsImage(*group.picture); !is_image.ok())
+        return context_.Skip(record, "unreadable pictures", is_image.message());
       record.picture = *std::move(group.picture);
     }
     if (group.caption) {

@@ -53,6 +53,12 @@ bool NestsTooDeeply(std::string_view json) {
   return deepest > kDeepestNesting;
 }
 
+bool HasLoneSurrogates(std::string_view text) {
+  std::string replaced(text);
+  ReplaceLoneSurrogates(replaced);
+  return replaced != text;
+}
+
 std::string AsStrictJson(std::string_view text, bool quote_non_finite) {
   std::string strict;
   size_t copied = 0;

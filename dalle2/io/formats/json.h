@@ -19,4 +19,7 @@ std::string AsStrictJson(std::string_view text, bool quote_non_finite);
 // An error says where the text is not JSON. It reads all that Python writes.
 absl::StatusOr<nlohmann::json> ParseShallowJson(std::string_view text);
 
+// Whether a \uXXXX escape is half of a pair, as in a caption that was cut inside an emoji.
+bool HasLoneSurrogates(std::string_view text);
+
 }  // namespace dalle2

@@ -120,8 +120,9 @@ void RowCollector::Add(int y, const uint8_t* rgba) {
   std::ranges::fill(sums_, 0);
 }
 
-bool LooksLikeImage(std::string_view bytes) {
-  return std::ranges::any_of(kCodecs, [&](const Codec& codec) { return codec.matches(bytes); });
+std::string_view ImageFormatOf(std::string_view bytes) {
+  const auto* codec = std::ranges::find_if(kCodecs, [&](const Codec& one) { return one.matches(bytes); });
+  return codec == kCodecs.end() ? "" : codec->format;
 }
 
 absl::StatusOr<EncodedImage> EncodedImage::Open(std::string_view bytes, int64_t most_pixels) {

@@ -29,8 +29,8 @@ struct Crop;
 
 inline constexpr int64_t kUsualMostPixels = 100'000'000;
 
-// Whether the bytes begin like an image that can be decoded.
-bool LooksLikeImage(std::string_view bytes);
+// The usual extension, such as "jpg", of an image that begins like these bytes. "" if none that can be decoded does.
+std::string_view ImageFormatOf(std::string_view bytes);
 
 // An image whose header has been read. Sizes and boxes are those of the upright image, after its EXIF rotation.
 class EncodedImage {
