@@ -6,6 +6,7 @@
 #include <iostream>
 #include <map>
 #include <set>
+#include <span>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
@@ -50,12 +51,27 @@ void PrintHelp(const Command& command) {
   }
 }
 
+std::string KeyOf(const std::string& setting) { return setting.substr(0, setting.find('=')); }
+
+// Whether an override of `key` undoes a more specific one, as `optimizer` does `optimizer.lr`, and `seed` `prior:seed`.
+bool Replaces(const std::string& key, const std::string& specific) {
+  const std::string without_stage = specific.substr(specific.find(':') + 1);
+  const auto is_within = [&](const std::string& other) { return (other + ".").starts_with(key + "."); };
+  return key != specific && (is_within(specific) || is_within(without_stage));
+}
+
 // Scripts rely on the last one winning, so this is no error. Each setting is NAME=VALUE.
 void WarnOfRepeats(const std::vector<std::string>& settings) {
   const Environment environment = CurrentEnvironment();
   if (environment.contains(kNprocIndexVariable) || WorldFromEnvironment(environment).value_or(World()).rank > 0) return;
   std::map<std::string, std::set<std::string>> values;
-  for (const std::string& setting : settings) values[setting.substr(0, setting.find('='))].insert(setting);
+  for (const std::string& setting : settings) values[KeyOf(setting)].insert(setting);
+  for (auto later = settings.begin(); later != settings.end(); ++later) {
+    for (const std::string& earlier : std::span(settings.begin(), later)) {
+      LOG_IF(WARNING, Replaces(KeyOf(*later), KeyOf(earlier)))
+          << KeyOf(*later) << " comes after " << KeyOf(earlier) << ", and replaces it. Put the more specific one last.";
+    }
+  }
   for (const auto& [name, distinct] : values) {
     LOG_IF(WARNING, distinct.size() > 1) << name << " is given " << distinct.size()
                                          << " different values, and only the last one counts."

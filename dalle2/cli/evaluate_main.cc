@@ -127,7 +127,10 @@ absl::StatusOr<int> RunEvaluate(const Strings& overrides, char** argv) {
     if (cascade->decoders.empty())
       return BadInput("none of these stages generates images. Give --checkpoint one of them.");
     config = cascade->decoders.back().config;
-    config.clear_encoder();
+    EncoderConfig downloads;
+    if (config.encoder().has_cache_dir()) downloads.set_cache_dir(config.encoder().cache_dir());
+    if (config.encoder().has_offline()) downloads.set_offline(config.encoder().offline());
+    *config.mutable_encoder() = downloads;
     trained_clip = cascade->NameOfClip();
   }
   RETURN_IF_ERROR(Override(overrides, MakeFamily(config)->Traits().makes_images(), config));

@@ -49,11 +49,12 @@ absl::StatusOr<StoredClip> SizesOfClip(EncoderConfig encoder, const Recipe& reci
   return ReadClipConfig(folder);
 }
 
-absl::StatusOr<MakeBlankRun> BlankClip(const Config& config, const Recipe& recipe) {
+absl::StatusOr<MakeBlankRun> BlankClip(const Config& config, const Recipe& recipe, std::vector<absl::Status>& faults) {
   ASSIGN_OR_RETURN(const StoredClip stored, SizesOfClip(config.encoder(), recipe));
   RETURN_IF_ERROR(CheckBounds(stored.config));
   ASSIGN_OR_RETURN(const ClipConfig clip, ResolveClip(stored.config, stored.image_size));
   const SampleSpec spec = MakeFamily(config)->Inputs().sample;
+  if (const absl::Status fits = FrozenClip::CheckFits(clip, spec); !fits.ok()) faults.push_back(fits);
   const bool sees_images = spec.image_embed_dim > 0 && config.data().image_embeddings_url().empty();
   const bool reads_text = spec.text_embed_dim > 0 || spec.text_encoding_dim > 0;
   return [=, size = stored.image_size]() -> BlankRun {
@@ -103,9 +104,10 @@ BlankEncoders BlankEncoders::Of(const Config& config, const Recipe& recipe) {
   const auto add = [&](const char* key, const absl::StatusOr<MakeBlankRun>& maker) {
     (maker.ok() ? encoders.counted : encoders.unknown).emplace_back(key);
     if (maker.ok()) makers.push_back(*maker);
+    if (!maker.ok()) encoders.faults.push_back(maker.status());
   };
   const EncoderConfig used = EncodersInUse(*MakeFamily(config));
-  if (!used.clip().empty()) add("encoder.clip", BlankClip(config, recipe));
+  if (!used.clip().empty()) add("encoder.clip", BlankClip(config, recipe, encoders.faults));
   if (!used.t5().empty()) add("encoder.t5", BlankT5(config));
   if (!used.vae().empty()) add("encoder.vae", BlankVae(config, recipe));
   encoders.make = [makers]() -> Encoder {

@@ -19,6 +19,7 @@ struct BlankEncoders {
   std::function<Encoder()> make;
   std::vector<std::string> counted;  // Their keys.
   std::vector<std::string> unknown;  // The keys of those whose size cannot be found here.
+  std::vector<absl::Status> faults;  // Why those are unknown, and why any other would not fit the model.
 };
 
 }  // namespace dalle2

@@ -103,20 +103,25 @@ absl::StatusOr<std::shared_ptr<const FrozenClip>> FrozenClip::Load(const Encoder
   return clip;
 }
 
-absl::StatusOr<SampleSpec> FrozenClip::WithOwnInputs(SampleSpec spec) const {
-  spec.clip_image_size = image_size_;
-  spec.context_length = config_.text().context_length();
-  spec.tokenizer = tokenizer_;
+absl::Status FrozenClip::CheckFits(const ClipConfig& clip, const SampleSpec& spec) {
   if (const int64_t wanted = std::max(spec.image_embed_dim, spec.text_embed_dim);
-      wanted > 0 && wanted != config_.embed_dim()) {
-    return BadInput("encoder.clip's embeddings have length ", config_.embed_dim(), ", and the model takes ", wanted,
+      wanted > 0 && wanted != clip.embed_dim()) {
+    return BadInput("encoder.clip's embeddings have length ", clip.embed_dim(), ", and the model takes ", wanted,
                     ". Change one: the model's key is decoder.unet.image_embed_dim or prior.net.dim.");
   }
-  if (spec.text_encoding_dim > 0 && spec.text_encoding_dim != config_.text().width()) {
-    return BadInput("encoder.clip's text encodings have length ", config_.text().width(), ", and the model takes ",
+  if (spec.text_encoding_dim > 0 && spec.text_encoding_dim != clip.text().width()) {
+    return BadInput("encoder.clip's text encodings have length ", clip.text().width(), ", and the model takes ",
                     spec.text_encoding_dim,
                     ". Set decoder.unet.text_embed_dim to that, or prior.condition_on_text_encodings=false.");
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SampleSpec> FrozenClip::WithOwnInputs(SampleSpec spec) const {
+  RETURN_IF_ERROR(CheckFits(config_, spec));
+  spec.clip_image_size = image_size_;
+  spec.context_length = config_.text().context_length();
+  spec.tokenizer = tokenizer_;
   return spec;
 }
 

@@ -31,6 +31,8 @@ class FrozenClip {
 
   // Returns `spec` with this CLIP's tokenizer and image size. It fails if `spec` asks for embeddings of another length.
   absl::StatusOr<SampleSpec> WithOwnInputs(SampleSpec spec) const;
+  // An error if a CLIP of these sizes cannot give what `spec` asks for.
+  static absl::Status CheckFits(const ClipConfig& clip, const SampleSpec& spec);
 
   // Replaces `clip_image` by `image_embed`, and `tokens` by `text_embed` and `text_encodings`. A tower moves to the
   // device and takes its precision when it is first used, so all calls must have the same options.

@@ -7,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/checkpoint/mirror.h"
 #include "dalle2/data/collection.h"
@@ -105,6 +106,21 @@ absl::Status CheckWithoutData(Config unresolved, const Config& config, const Pat
   return absl::OkStatus();
 }
 
+void WarnIfInitialWeightsDoNotFit(const Task& task) {
+  const absl::StatusOr<Path> checkpoint = FindCheckpoint(task.config.train().init_from());
+  if (task.config.train().init_from().empty() || !checkpoint.ok()) return;
+  const absl::StatusOr<Manifest> manifest = ReadManifest(*checkpoint);
+  const absl::StatusOr<Task> theirs = manifest.ok() ? MakeTask(manifest->config(), at::kCPU) : manifest.status();
+  if (!theirs.ok()) return;
+  std::map<std::string, std::vector<int64_t>> shapes;
+  for (const auto& [name, parameter] : theirs->network.Parameters()) shapes[name] = parameter->shape;
+  for (const auto& [name, parameter] : task.network.Parameters()) {
+    if (shapes.contains(name) && shapes.at(name) == parameter->shape) continue;
+    LOG(WARNING) << "train.init_from is another model: it has no " << name << " of this one's shape.";
+    return;
+  }
+}
+
 }  // namespace
 
 absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path& run_folder, int ranks,
@@ -114,6 +130,7 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path
   RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, std::nullopt, ranks, ""));
   const Config& config = task.config;
   RETURN_IF_ERROR(CheckWithoutData(given, config, run_folder, ranks));
+  WarnIfInitialWeightsDoNotFit(task);
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   const int64_t parameters = task.network.ParameterCount();
   if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
@@ -125,6 +142,7 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path
             << std::flush;
 
   const BlankEncoders encoders = BlankEncoders::Of(config, recipe);
+  for (const absl::Status& fault : encoders.faults) LOG(WARNING) << "an encoder is not ready here: " << fault.message();
   const GpuMemoryEstimator estimator(task, ranks, encoders.make);
   double forward_flops = 0;
   for (const BlockCost& cost : estimator.costs()) forward_flops += cost.flops.each;

@@ -36,6 +36,34 @@ absl::Status CheckReferences(const Recipe& recipe, const Recipe::Stage& stage) {
   return absl::OkStatus();
 }
 
+// The first of `stages` that has a checkpoint which was trained with the stage `name` as a frozen encoder, or "".
+template <typename Stages>
+absl::StatusOr<std::string> UserOfStage(const std::string& name, const Stages& stages, const Path& folder) {
+  for (const Recipe::Stage& stage : stages) {
+    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, NewestManifest(folder / stage.name()));
+    if (saved && std::ranges::count(saved->frozen(), "stage:" + name, &FrozenModel::source) > 0) return stage.name();
+  }
+  return "";
+}
+
+// More steps of an encoder would leave the stages that were trained with it unusable. Returns why it may take none.
+absl::StatusOr<std::string> WhyFrozen(const std::string& name, const Recipe& recipe,
+                                      const std::vector<Recipe::Stage>& stages, const Path& folder) {
+  if (name.empty()) return "";
+  ASSIGN_OR_RETURN(const std::string running, UserOfStage(name, stages, folder));
+  if (!running.empty()) {
+    return absl::StrCat(
+        "stage ", running,
+        " was trained with this stage's weights, and more steps would change them. Keep its length with ", name,
+        ":train.steps=N, or move ", (folder / running).string(), " away to train that anew.");
+  }
+  ASSIGN_OR_RETURN(const std::string other, UserOfStage(name, recipe.stage(), folder));
+  LOG_IF(WARNING, !other.empty())
+      << "stage " << other
+      << " was trained with this stage's weights, and cannot be used if this one takes more steps.";
+  return "";
+}
+
 }  // namespace
 
 absl::Status CheckStages(const Recipe& recipe, const std::vector<Recipe::Stage>& stages) {
@@ -73,6 +101,8 @@ absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recip
     RunOptions own = options;
     if (!stage.name().empty()) own.folder /= stage.name();
     LOG_IF(INFO, !stage.name().empty()) << "Stage " << stage.name() << ".";
+    const auto why_frozen = [&] { return WhyFrozen(stage.name(), recipe, stages, options.folder); };
+    ASSIGN_OR_RETURN(own.why_frozen, FromRankZero(*job.group, why_frozen));
     ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), job.device));
     const absl::StatusOr<Ending> ending = Train(std::move(task), job, own);
     RETURN_IF_ERROR(InStage(stage, ending.status()));

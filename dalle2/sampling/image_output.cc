@@ -18,13 +18,26 @@ namespace dalle2 {
 
 namespace {
 
+// A .npy file has no place for a note, so only its header can tell. Ours hold embeddings or images in float32.
+bool MayBeOurArray(const Path& file) {
+  const std::string start = Storage().Read(Url(file), 0, 4096).value_or("");
+  const absl::StatusOr<NpyRows> rows = NpyRows::Open(Url(file), Storage());
+  if (!rows.ok()) return start.empty();
+  return (rows->shape().size() == 2 || rows->shape().size() == 4) &&
+         start.starts_with(EncodeNpyHeader(rows->shape(), sizeof(float)));
+}
+
 absl::Status CheckMayReplace(const Path& file, const GenerationRequest& request) {
   for (const Path& input : {request.variations_of, request.upsample, request.prime, request.inpaint, request.mask,
                             request.image_embeds, request.text_embeds, request.text_encodings, request.init_noise}) {
     if (IsSameFile(file, input)) return BadInput(file.string(), " is also an input. Give another name.");
   }
-  // A .npy file has no place for a note.
-  if (!Exists(file) || absl::EqualsIgnoreCase(file.extension().string(), ".npy")) return absl::OkStatus();
+  if (!Exists(file)) return absl::OkStatus();
+  if (absl::EqualsIgnoreCase(file.extension().string(), ".npy")) {
+    if (MayBeOurArray(file)) return absl::OkStatus();
+    return BadInput(file.string(),
+                    " is not an array that dalle2 generated, and would be written over. Give another name.");
+  }
   ASSIGN_OR_RETURN(const std::string bytes, ReadFile(file));
   if (bytes.empty() || PngNote(bytes, "Software") == "dalle2") return absl::OkStatus();
   return BadInput(file.string(),
@@ -70,6 +83,7 @@ std::map<std::string, std::string> ImageOutput::Notes(int64_t first, int64_t cou
 }
 
 absl::Status ImageOutput::Add(int64_t first, const at::Tensor& pictures) {
+  count_ += pictures.size(0);
   if (!extension_.empty()) kept_.push_back(pictures);
   for (int64_t i = 0; i < pictures.size(0) && extension_.empty(); ++i) {
     RETURN_IF_ERROR(WritePicture(path_ / absl::StrFormat("%05d.png", first + i), pictures[i], Notes(first + i, 1)));
@@ -78,6 +92,9 @@ absl::Status ImageOutput::Add(int64_t first, const at::Tensor& pictures) {
 }
 
 absl::Status ImageOutput::Finish() const {
+  const Path next = path_ / absl::StrFormat("%05d.png", count_);
+  LOG_IF(WARNING, extension_.empty() && Exists(next))
+      << next.string() << " and any images after it are left from an earlier command.";
   if (kept_.empty()) return absl::OkStatus();
   const at::Tensor all = at::cat(kept_).contiguous();
   if (is_array())

@@ -29,6 +29,7 @@ class ImageOutput {
   Path path_;
   std::string extension_;  // Empty for a folder.
   const GenerationRequest* request_;
+  int64_t count_ = 0;
   Tensors kept_;
 };
 

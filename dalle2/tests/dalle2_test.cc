@@ -198,6 +198,10 @@ TEST_F(RecipeTest, StagesRunApartOrInterruptedGiveTheSamePictures) {
             300);
 
   // More training makes it another CLIP.
+  EXPECT_THAT(Train("parts", {"train.steps=7"}), Ends(2, "stage prior was trained with this stage's weights"));
+  EXPECT_FALSE(Exists(root / "parts/clip/checkpoints/step_7"));
+  EXPECT_THAT(Train("parts", {"--stage=clip", "train.steps=7"}),
+              Ends(0, "cannot be used if this one takes more steps"));
   EXPECT_THAT(Train("parts", {"clip:train.steps=7"}), Ends(2, "the checkpoint was trained with another"));
   EXPECT_THAT(Sample({"--checkpoint=parts", "--prompt=a"}), Ends(2, "and sampling has another"));
   EXPECT_THAT(Execute("inspect", {"--checkpoint", root / "parts"}),

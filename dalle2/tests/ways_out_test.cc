@@ -5,6 +5,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_replace.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/io/formats/npy.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/testing/web_server.h"
@@ -144,6 +145,11 @@ TEST_F(WaysOutTest, SampleWritesOnlyOverItsOwnImages) {
   EXPECT_THAT(sample(root / "out/00003.png"), Ends(2, "is not an image that dalle2 generated"));
   EXPECT_EQ(Contents(root / "out/00003.png"), photo);
   EXPECT_THAT(sample(data.npy(0)), Ends(2, "is also an input"));
+  Put(root / "mine.npy", EncodeNpy(std::vector<int64_t>{1}, std::vector<float>{1}));
+  EXPECT_THAT(sample(root / "mine.npy"), Ends(2, "is not an array that dalle2 generated"));
+  Put(root / "out/00003.png", Contents(root / "out/00000.png"));
+  Put(root / "out/00007.png", Contents(root / "out/00000.png"));
+  EXPECT_THAT(sample(root / "out"), Ends(0, "00007.png and any images after it are left from an earlier command"));
 }
 
 TEST_F(WaysOutTest, BuiltInDataIsNotWrittenOverTheUsers) {
@@ -159,6 +165,13 @@ TEST_F(WaysOutTest, ADryRunWarnsOfWhatWouldGoWrong) {
   for (const char* text : {"learning rate is 0 after step 20", "nowhere does not exist",
                            "holds a run with another config", "data.url is given 2 different values"})
     EXPECT_THAT(finished, Ends(0, text));
+  const Finished misfits =
+      Train("other", {"--dry_run", "encoder.clip=" + TinyClip().string(), "train.init_from=" + run.string(),
+                      "decoder.unet.dim=24", "optimizer.lr=1", "optimizer={beta1: 0.5}"});
+  for (const char* text :
+       {"embeddings have length 8", "train.init_from is another model", "optimizer comes after optimizer.lr"})
+    EXPECT_THAT(misfits, Ends(0, text));
+  EXPECT_THAT(Train("other", {"--dry_run", "encoder.clip=/nowhere"}), Ends(0, "there is no /nowhere"));
   EXPECT_THAT(Train("run", {"--dry_run", "data.url=gs://bucket"}), Ends(2, "gs:// cannot be read"));
 }
 

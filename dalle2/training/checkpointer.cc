@@ -34,6 +34,7 @@ absl::Status Checkpointer::Finish(bool may_fail) {
     Resumed(*step);
     return status;
   }
+  RETURN_IF_ERROR(CheckFolder());
   const std::string text =
       absl::StrCat("step ", *step, " is not saved: ", status.message(),
                    saved_step_ > 0 ? absl::StrCat(" The checkpoint of step ", saved_step_, " is intact.") : "");

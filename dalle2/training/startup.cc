@@ -77,7 +77,7 @@ absl::Status ClaimFolder(const Job& job, const Path& folder, Config& config, Cla
 absl::StatusOr<AgreedData> AgreeOnData(Communicator& group, const Path& folder, bool amend, Dataset& data) {
   AgreedData agreed;
   RETURN_IF_ERROR(LongWorkOnRankZero(group, [&] { return IdentifyData(folder, amend, data, agreed); }));
-  CHECK(agreed.identity.ParseFromString(group.AllGather(agreed.identity.SerializeAsString())[0]));
+  CHECK(agreed.identity.ParseFromString(Broadcast(group, agreed.identity.SerializeAsString())));
   data.UseIdentity(agreed.identity);
   return agreed;
 }

@@ -86,7 +86,9 @@ class Trainer {
     stop_at_ = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
     if (options_.profile) stop_at_ = std::min(stop_at_, step_ + kProfiledSteps);
     if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
-    if (step_ >= stop_at_ || monitor_.out_of_patience()) LOG(INFO) << "No step is left to take.";
+    const bool is_over = step_ >= stop_at_ || monitor_.out_of_patience();
+    LOG_IF(INFO, is_over) << "No step is left to take.";
+    if (!is_over && !options_.why_frozen.empty()) return AllReduceStatus(group_, BadInput(options_.why_frozen));
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size());
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
@@ -117,7 +119,7 @@ class Trainer {
       return SaveAndFail(AllReduceStatus(group_, next_batch_ ? next_batch_->status() : absl::OkStatus()));
     if (decision.commit_checkpoint) RETURN_IF_ERROR(checkpoints_.Commit());
     if (vote.stop_signal) stopping_ = true;
-    if (decision.action == Decision::Action::kSaveAndStop) return SaveAfterSignal();
+    if (decision.action == Decision::Action::kSaveAndStop) return SaveIfFinite();
 
     if (vote.many_skipped) {
       const absl::Status fault = AllReduceStatus(group_, data_.CheckSkipped(skips_.Total((*next_batch_)->skips)));
@@ -184,7 +186,7 @@ class Trainer {
     gradient_wait_s_ += outcome_.gradient_wait_s;
   }
 
-  absl::Status SaveAfterSignal() {
+  absl::Status SaveIfFinite() {
     if (!loss_is_finite_) RETURN_IF_ERROR(ReadLossAndLog(/*logs=*/false));
     return *loss_is_finite_ && saved_step_ != step_ ? Save(/*is_last=*/true) : absl::OkStatus();
   }
@@ -203,7 +205,8 @@ class Trainer {
   // Saves the steps that were taken, and returns `fault`, which all ranks have. If a signal caused it, the loop ends
   // as after any signal.
   absl::Status SaveAndFail(const absl::Status& fault) {
-    if (step_ > saved_step_) RETURN_IF_ERROR(Save(/*is_last=*/true));
+    if (step_ > saved_step_) RETURN_IF_ERROR(SaveIfFinite());
+    if (step_ > saved_step_) return Diverged(absl::StrCat(fault.message(), " The last step's loss is not finite"));
     if (absl::IsCancelled(fault)) {
       stopping_ = true;
       return absl::OkStatus();

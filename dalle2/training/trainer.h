@@ -19,6 +19,8 @@ struct RunOptions {
   // Stop after kProfiledSteps, and print where they went. It also writes `trace`, if that is set.
   bool profile = false;
   Path trace;
+  // If not empty, the run may take no further step, and this says why.
+  std::string why_frozen;
   // Whether this process was asked to stop. One rank's word is enough.
   std::function<bool()> stop_requested = [] { return false; };
 };
