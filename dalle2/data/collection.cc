@@ -58,7 +58,8 @@ absl::StatusOr<Contents> LookInto(const Url& folder, const Storage& storage) {
 
 absl::StatusOr<Kind> Recognize(const Url& url, const DataContext& context) {
   const bool pattern = url.text().find_first_of("{*") != std::string::npos || absl::StrContains(url.text(), "::");
-  const bool names_file = IsTarName(url.name()) || IsParquetName(url.name()) || url.name().ends_with(".txt");
+  const bool names_file =
+      IsTarName(url.name()) || IsParquetName(url.name()) || absl::EndsWithIgnoreCase(url.name(), ".txt");
   const bool is_folder = url.is_local() ? IsFolder(url.text()) : url.can_list() && !pattern && !names_file;
   if (!is_folder) return IsParquetName(url.name()) ? Kind::kParquet : Kind::kTars;
   ASSIGN_OR_RETURN(const Contents top, LookInto(url, context.storage));

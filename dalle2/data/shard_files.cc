@@ -156,7 +156,7 @@ class Lister {
 
   // The shards that one name without braces stands for.
   absl::StatusOr<Urls> ShardsAt(const Url& url) const {
-    if (url.scheme() != Url::Scheme::kPipe && url.name().ends_with(".txt")) return ReadList(url);
+    if (url.scheme() != Url::Scheme::kPipe && absl::EndsWithIgnoreCase(url.name(), ".txt")) return ReadList(url);
     if (!url.can_list()) return Urls{url};
     if (absl::StrContains(url.text(), '*')) {
       ASSIGN_OR_RETURN(const Urls found, Glob(url, storage_));

@@ -358,12 +358,14 @@ TEST(ResumeTest, DeepInAnEpochOnlyTheWindowsShardsAreReadAgain) {
 
 TEST(ListTest, AListNamesShardsAndIsNeverRun) {
   const ShardSet set(3, 4);
-  Put(set.data() / "list.txt", absl::StrCat("\xEF\xBB\xBF# two\r\n00000.tar\r\n\r\n", set.tar(2).string()));
-  const std::string list = "url=" + (set.data() / "list.txt").string();
+  Put(set.data() / "list.TXT", absl::StrCat("\xEF\xBB\xBF# two\r\n00000.tar\r\n\r\n", set.tar(2).string()));
+  std::filesystem::copy(set.data() / "list.TXT", set.data() / "list.txt");
+  EXPECT_EQ(Distinct(*Open(set, {"url=" + (set.data() / "list.txt").string()}).value()), AllBut(12, {4, 5, 6, 7}));
+  const std::string list = "url=" + (set.data() / "list.TXT").string();
   EXPECT_EQ(Distinct(*Open(set, {list}).value()), AllBut(12, {4, 5, 6, 7}));
   EXPECT_EQ(Distinct(*Open(set, {absl::StrCat("url=", set.tar(0).string(), "::", set.tar(1).string())}).value()),
             AllBut(8, {}));
-  Put(set.data() / "list.txt", "pipe:touch ran");
+  Put(set.data() / "list.TXT", "pipe:touch ran");
   EXPECT_THAT(Open(set, {list}), IsBadInput("nothing in a file is run"));
   EXPECT_FALSE(Exists("ran"));
 }
