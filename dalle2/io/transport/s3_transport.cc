@@ -39,7 +39,7 @@ absl::StatusOr<std::optional<Block>> GetRange(const Url& url, const Request& req
   model::GetObjectOutcomeCallable answer = S3ClientFor(url, request).GetObjectCallable(get);
   for (const absl::Time start = absl::Now();
        answer.wait_for(std::chrono::milliseconds(200)) != std::future_status::ready;) {
-    const absl::Status waiting = KeepWaiting(request, absl::ToDoubleSeconds(absl::Now() - start));
+    absl::Status waiting = KeepWaiting(request, absl::ToDoubleSeconds(absl::Now() - start));
     if (absl::IsCancelled(waiting)) return waiting;  // The SDK has its own timeout.
   }
   const model::GetObjectOutcome outcome = answer.get();
