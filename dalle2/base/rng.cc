@@ -5,6 +5,8 @@
 
 #include "ATen/core/PhiloxRNGEngine.h"
 #include "dalle2/base/hash.h"
+#include "dalle2/kernels/gpu/random.h"
+#include "dalle2/kernels/gpu/selection.h"
 
 namespace dalle2 {
 namespace {
@@ -13,6 +15,12 @@ std::vector<int64_t> BatchShape(int64_t samples, at::IntArrayRef shape) {
   std::vector<int64_t> full = {samples};
   full.insert(full.end(), shape.begin(), shape.end());
   return full;
+}
+
+at::Tensor GpuNoise(gpu::Distribution distribution, const gpu::RandomStream& stream, int64_t samples,
+                    at::IntArrayRef shape, at::Device device) {
+  const at::Tensor flat = gpu::MakeNoise(distribution, stream, samples, c10::multiply_integers(shape), device);
+  return flat.view(BatchShape(samples, shape));
 }
 
 }  // namespace
@@ -57,11 +65,15 @@ at::Tensor Rng::HostUniform(int64_t per_sample) const {
 }
 
 at::Tensor Rng::Uniform(at::IntArrayRef shape) const {
+  if (gpu::Uses(gpu::kNoise, device_))
+    return GpuNoise(gpu::Distribution::kUniform, {key_, first_}, count_, shape, device_);
   return ToDevice(HostUniform(c10::multiply_integers(shape)), device_).view(BatchShape(count_, shape));
 }
 
 // Box-Muller, on the device.
 at::Tensor Rng::Normal(at::IntArrayRef shape) const {
+  if (gpu::Uses(gpu::kNoise, device_))
+    return GpuNoise(gpu::Distribution::kNormal, {key_, first_}, count_, shape, device_);
   const int64_t elements = c10::multiply_integers(shape);
   const at::Tensor pairs = Uniform({(elements + 1) / 2, 2});
   const at::Tensor radius = (1 - pairs.select(2, 0)).log_().mul_(-2).sqrt_();
@@ -97,12 +109,15 @@ at::Tensor Rng::DeviceBits(int64_t per_sample) const {
 }
 
 at::Tensor Rng::DeviceUniform(at::IntArrayRef shape) const {
+  if (gpu::Uses(gpu::kNoise, device_))
+    return GpuNoise(gpu::Distribution::kHashedUniform, {key_, first_}, count_, shape, device_);
   const at::Tensor bits = DeviceBits(c10::multiply_integers(shape)).bitwise_right_shift_(9);  // In [-2^22, 2^22).
   return bits.to(at::kFloat).add_(0x1p22 + 0.5).mul_(0x1p-23).view(BatchShape(count_, shape));
 }
 
 at::Tensor Rng::Dropout(const at::Tensor& x, double probability) const {
   if (!drops_ || probability == 0) return x;
+  if (gpu::Uses(gpu::kDropout, x)) return gpu::Drop(x, count_, gpu::MaskOf({key_, first_}, probability));
   const at::Tensor keep = DeviceBits(x.numel() / count_) >= static_cast<int64_t>((probability - 0.5) * 0x1p32);
   return x * keep.view(x.sizes()) / (1 - probability);
 }

@@ -38,6 +38,10 @@ class Rng {
   Rng WithDropout() const;
   bool drops() const { return drops_; }
 
+  // For a GPU kernel that makes dropout's mask itself.
+  uint64_t key() const { return key_; }
+  int64_t first_sample() const { return first_; }
+
  private:
   at::Tensor HostUniform(int64_t per_sample) const;
   at::Tensor DeviceBits(int64_t per_sample) const;

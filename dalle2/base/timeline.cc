@@ -1,6 +1,7 @@
 #include "dalle2/base/timeline.h"
 
 #include "ATen/record_function.h"
+#include "c10/core/impl/VirtualGuardImpl.h"
 
 namespace dalle2 {
 namespace {
@@ -38,21 +39,69 @@ Timeline::~Timeline() {
   current = nullptr;
 }
 
-double Timeline::AfterDevice() const {
-  if (!device_.is_cpu()) at::zeros({}, device_).item<float>();
-  return Now();
+const std::vector<Timeline::Entry>& Timeline::entries() const {
+  ReadMarks(/*waits=*/true);
+  return entries_;
+}
+
+size_t Timeline::Begin(const char* kind, std::string_view name) {
+  if (std::string_view(kind) == "step" && ++steps_ <= kCountedSteps) {
+    counter_.emplace(device_.type());
+    traffic_by_span_.clear();
+  }
+  const size_t entry = entries_.size();
+  entries_.push_back({kind, std::string(name), 0, 0});
+  if (counter_) traffic_before_[entry] = counter_->total();
+  MarkTime(entry, /*ends=*/false);
+  return entry;
+}
+
+void Timeline::End(size_t entry) {
+  MarkTime(entry, /*ends=*/true);
+  const std::string kind = entries_[entry].kind;
+  if (const auto before = traffic_before_.extract(entry); before && counter_) {
+    for (const std::string& key : {kind, kind + " " + entries_[entry].name}) {
+      traffic_by_span_[key].operations += counter_->total().operations - before.mapped().operations;
+      traffic_by_span_[key].bytes += counter_->total().bytes - before.mapped().bytes;
+    }
+  }
+  if (kind != "step") return;
+  if (counter_) traffic_by_operator_ = counter_->by_operator();
+  counter_.reset();
+  ReadMarks(/*waits=*/false);
+}
+
+void Timeline::MarkTime(size_t entry, bool ends) {
+  if (!device_.is_cuda()) return SetTime(entry, ends, Now());
+  c10::Event event(device_.type(), c10::EventFlag::BACKEND_DEFAULT);
+  event.record(c10::impl::VirtualGuardImpl(device_.type()).getStream(device_));
+  marks_.push_back({std::move(event), entry, ends});
+}
+
+void Timeline::SetTime(size_t entry, bool ends, double time_s) const {
+  if (ends) {
+    entries_[entry].seconds = time_s - entries_[entry].start_s;
+  } else {
+    entries_[entry].start_s = time_s;
+  }
+}
+
+void Timeline::ReadMarks(bool waits) const {
+  if (waits && !marks_.empty()) marks_.back().event.synchronize();
+  for (; !marks_.empty() && (waits || marks_.front().event.query()); marks_.pop_front()) {
+    Mark& mark = marks_.front();
+    if (last_read_) last_read_s_ += last_read_->elapsedTime(mark.event) / 1e3;
+    SetTime(mark.entry, mark.ends, last_read_s_);
+    last_read_ = std::move(mark.event);
+  }
 }
 
 TimeSpan::TimeSpan(const char* kind, std::string_view name) {
-  if (current == nullptr || !current->on_) return;
-  index_ = current->entries_.size();
-  current->entries_.push_back({kind, std::string(name), current->AfterDevice(), 0});
+  if (current != nullptr && current->on_) index_ = current->Begin(kind, name);
 }
 
 TimeSpan::~TimeSpan() {
-  if (!index_ || std::uncaught_exceptions() > 0) return;
-  Timeline::Entry& entry = current->entries_[*index_];
-  entry.seconds = current->AfterDevice() - entry.start_s;
+  if (index_ && std::uncaught_exceptions() == 0) current->End(*index_);
 }
 
 }  // namespace dalle2

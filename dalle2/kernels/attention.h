@@ -1,6 +1,7 @@
-// Attention whose fastest arrangement differs between a CPU and a GPU. Both arrangements are ATen's operators.
+// Attention whose fastest arrangement differs between a CPU and a GPU.
 #pragma once
 
+#include "dalle2/base/rng.h"
 #include "dalle2/base/torch.h"
 
 namespace dalle2 {
@@ -8,6 +9,11 @@ namespace dalle2 {
 // Scaled dot-product attention on [batch, heads, tokens, head_dim]. `k` and `v` may have one head, which all query
 // heads share.
 at::Tensor Attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, double scale);
+
+// The same with one key and value head, [batch, keys, head_dim], a bias on the logits, [heads, queries, keys], and
+// dropout on the weights.
+at::Tensor AttendWithBias(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& bias,
+                          double scale, const Rng& rng, double dropout);
 
 // Attention from `x`, [batch, tokens, dim], to a few keys and values, [batch, heads * keys, dim], into which each
 // head's query and output projections have been folded. Returns [batch, tokens, dim].

@@ -1,13 +1,17 @@
 #include "dalle2/kernels/dispatch.h"
 
+#include <atomic>
+
 namespace dalle2 {
 namespace {
 
 thread_local simd::Isa limit = simd::Isa::kAvx512;
 
+std::atomic<bool> only_plain_forms = false;
+
 simd::Isa CurrentIsa() {
   static const simd::Isa best = simd::BestIsa();
-  return std::min(best, limit);
+  return only_plain_forms ? simd::Isa::kNone : std::min(best, limit);
 }
 
 }  // namespace
@@ -21,7 +25,9 @@ const simd::Routines* RoutinesFor(const at::Tensor& x) {
 IsaLimit::IsaLimit(simd::Isa isa) : before_(std::exchange(limit, isa)) {}
 IsaLimit::~IsaLimit() { limit = before_; }
 
-bool WantsPlainForms() { return limit == simd::Isa::kNone; }
+void UseOnlyPlainForms() { only_plain_forms = true; }
+
+bool WantsPlainForms() { return only_plain_forms || limit == simd::Isa::kNone; }
 
 const simd::Routines& CurrentRoutines() { return simd::RoutinesOf(CurrentIsa()); }
 

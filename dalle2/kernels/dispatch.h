@@ -1,4 +1,5 @@
-// Whether a kernel of ours runs, or its plain form in ATen. Ours are for fp32 on a CPU with AVX2 or AVX-512.
+// Whether a kernel of ours runs, or its plain form in ATen. These are for fp32 on a CPU with AVX2 or AVX-512.
+// gpu/selection.h answers the same for a GPU.
 #pragma once
 
 #include "dalle2/base/torch.h"
@@ -22,8 +23,16 @@ class IsaLimit {
   simd::Isa before_;
 };
 
-// Whether that limit is kNone.
+// Sets the limit of all threads to kNone for good, as train.kernels=plain asks.
+void UseOnlyPlainForms();
+
+// Whether the limit is kNone. A GPU then runs the plain forms too.
 bool WantsPlainForms();
+
+// For RECORD_FUNCTION: tells traffic.h that a kernel reads and writes `count` times the size of `x`.
+inline std::vector<c10::IValue> PassesOver(const at::Tensor& x, int64_t count) {
+  return {count * static_cast<int64_t>(x.nbytes())};
+}
 
 // For a backward pass, whose forward pass had routines.
 const simd::Routines& CurrentRoutines();

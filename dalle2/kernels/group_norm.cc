@@ -5,6 +5,8 @@
 
 #include "ATen/record_function.h"
 #include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/gpu/norms.h"
+#include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/kernels/simd/threads.h"
 #include "torch/csrc/autograd/custom_function.h"
 
@@ -76,7 +78,7 @@ float* Data(const at::Tensor& x) { return x.data_ptr<float>(); }
 struct NormAndActivate : torch::autograd::Function<NormAndActivate> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& gain,
                             const at::Tensor& bias, int64_t groups, double epsilon) {
-    RECORD_FUNCTION("dalle2::GroupNormSilu", std::vector<c10::IValue>());
+    RECORD_FUNCTION("dalle2::GroupNormSilu", PassesOver(x, 3));
     const simd::Pointwise& routines = CurrentRoutines().pointwise;
     Runs runs(x, groups);
     // Squares of differences from the middle pixel, so that a large mean does not swamp the variance.
@@ -115,6 +117,7 @@ struct NormAndActivate : torch::autograd::Function<NormAndActivate> {
     const Tensors saved = context->get_saved_variables();
     const auto [x, means, inverses, scales, biases] =
         std::array{Data(saved[0]), Data(saved[1]), Data(saved[2]), Data(saved[3]), Data(saved[4])};
+    RECORD_FUNCTION("dalle2::GroupNormSiluBackward", PassesOver(saved[0], 6));
     Runs runs(saved[0], context->saved_data["groups"].toInt());
     const at::Tensor dy = gradients[0].contiguous();
     const at::Tensor dx = at::empty_like(saved[0]);
@@ -146,10 +149,9 @@ struct NormAndActivate : torch::autograd::Function<NormAndActivate> {
 };
 // NOLINTEND(readability-identifier-naming)
 
-}  // namespace
-
-at::Tensor GroupNormSilu(const at::Tensor& x, int64_t groups, double epsilon, const at::Tensor& gain,
-                         const at::Tensor& bias) {
+// `gain` and `bias` are [channels] or [batch, channels].
+at::Tensor NormAndSilu(const at::Tensor& x, int64_t groups, double epsilon, const at::Tensor& gain,
+                       const at::Tensor& bias) {
   if (RoutinesFor(x) == nullptr) {
     if (gain.dim() == 1) return at::silu(at::group_norm(x, groups, gain, bias, epsilon));
     const auto spread = [&](const at::Tensor& values) { return values.view({x.size(0), -1, 1, 1}); };
@@ -159,6 +161,40 @@ at::Tensor GroupNormSilu(const at::Tensor& x, int64_t groups, double epsilon, co
   const at::Tensor y = NormAndActivate::apply(x.permute({0, 2, 3, 1}).contiguous().flatten(1, 2), each(gain),
                                               each(bias), groups, epsilon);
   return y.unflatten(1, {x.size(2), x.size(3)}).permute({0, 3, 1, 2});
+}
+
+bool RunsOnGpu(const at::Tensor& x, int64_t groups) {
+  return gpu::Uses(gpu::kGroupNorm, x) && FusesGroupNorm(x.device(), x.size(1) / groups);
+}
+
+}  // namespace
+
+bool FusesGroupNorm(at::Device device, int64_t group_channels) {
+  return gpu::Uses(gpu::kGroupNorm, device) && gpu::FitsGroupNorm(group_channels);
+}
+
+at::Tensor GroupNormSilu(const at::Tensor& x, int64_t groups, double epsilon, const at::Tensor& gain,
+                         const at::Tensor& bias, const GroupNormExtras& extras) {
+  const auto& [input_bias, scale_shift, residual] = extras;
+  if (RunsOnGpu(x, groups))
+    return gpu::GroupNorm(x, input_bias, groups, epsilon,
+                          {gain, bias, scale_shift, residual, /*factor=*/1, /*silu=*/true});
+  const at::Tensor input = input_bias.defined() ? x + input_bias.view({-1, 1, 1}) : x;
+  at::Tensor y;
+  if (scale_shift.defined()) {
+    const Tensors parts = scale_shift.chunk(2, 1);
+    const at::Tensor scale = parts[0] + 1;
+    y = NormAndSilu(input, groups, epsilon, gain * scale, bias * scale + parts[1]);
+  } else {
+    y = NormAndSilu(input, groups, epsilon, gain, bias);
+  }
+  return residual.defined() ? y + residual : y;
+}
+
+at::Tensor GroupNormalize(const at::Tensor& x, int64_t groups, double epsilon, const at::Tensor& gain,
+                          const at::Tensor& bias) {
+  if (RunsOnGpu(x, groups)) return gpu::GroupNorm(x, {}, groups, epsilon, {.gain = gain, .bias = bias});
+  return at::group_norm(x, groups, gain, bias, epsilon);
 }
 
 }  // namespace dalle2

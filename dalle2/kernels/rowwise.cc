@@ -1,7 +1,12 @@
 #include "dalle2/kernels/rowwise.h"
 
+#include <cmath>
+
 #include "ATen/record_function.h"
 #include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/gpu/norms.h"
+#include "dalle2/kernels/gpu/pointwise.h"
+#include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/kernels/simd/threads.h"
 #include "torch/csrc/autograd/custom_function.h"
 
@@ -22,7 +27,7 @@ float* Row(const at::Tensor& x, int64_t row) { return x.data_ptr<float>() + row 
 template <bool Gelu>
 struct Gate : torch::autograd::Function<Gate<Gelu>> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x) {
-    RECORD_FUNCTION("dalle2::Gated", std::vector<c10::IValue>());
+    RECORD_FUNCTION("dalle2::Gated", PassesOver(x.chunk(2, -1)[0], 3));
     context->save_for_backward({x});
     at::DimVector shape(x.sizes());
     shape.back() /= 2;
@@ -37,6 +42,7 @@ struct Gate : torch::autograd::Function<Gate<Gelu>> {
     const at::Tensor x = context->get_saved_variables()[0];
     const at::Tensor dy = gradients[0].contiguous();
     const at::Tensor dx = at::empty(x.sizes());
+    RECORD_FUNCTION("dalle2::GatedBackward", PassesOver(dy, 5));
     ForRows(dy, [&, back = CurrentRoutines().pointwise.gate_back](simd::Rows rows, int64_t first) {
       back(rows, Gelu, Row(x, first), Row(dy, first), Row(dx, first));
     });
@@ -48,7 +54,7 @@ struct Gate : torch::autograd::Function<Gate<Gelu>> {
 struct Standardize : torch::autograd::Function<Standardize> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& gain,
                             const std::optional<at::Tensor>& bias, double epsilon) {
-    RECORD_FUNCTION("dalle2::LayerNormalize", std::vector<c10::IValue>());
+    RECORD_FUNCTION("dalle2::LayerNormalize", PassesOver(x, 2));
     at::Tensor y = at::empty(x.sizes());
     const at::Tensor means = at::empty({x.numel() / x.size(-1), 1});
     const at::Tensor inverses = at::empty_like(means);
@@ -71,7 +77,7 @@ struct Standardize : torch::autograd::Function<Standardize> {
 
 struct UnitLength : torch::autograd::Function<UnitLength> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x) {
-    RECORD_FUNCTION("dalle2::L2Normalize", std::vector<c10::IValue>());
+    RECORD_FUNCTION("dalle2::L2Normalize", PassesOver(x, 2));
     context->save_for_backward({x});
     at::Tensor y = at::empty(x.sizes());
     ForRows(y, [&, normalize = CurrentRoutines().pointwise.normalize](simd::Rows rows, int64_t first) {
@@ -84,6 +90,7 @@ struct UnitLength : torch::autograd::Function<UnitLength> {
     const at::Tensor x = context->get_saved_variables()[0];
     const at::Tensor dy = gradients[0].contiguous();
     const at::Tensor dx = at::empty(x.sizes());
+    RECORD_FUNCTION("dalle2::L2NormalizeBackward", PassesOver(dy, 3));
     ForRows(dy, [&, back = CurrentRoutines().pointwise.normalize_back](simd::Rows rows, int64_t first) {
       back(rows, Row(x, first), Row(dy, first), Row(dx, first));
     });
@@ -92,16 +99,25 @@ struct UnitLength : torch::autograd::Function<UnitLength> {
 };
 // NOLINTEND(readability-identifier-naming)
 
+bool NormRunsOnGpu(gpu::Kernel kernel, const at::Tensor& x) {
+  return gpu::Uses(kernel, x) && gpu::FitsRowNorm(x.size(-1));
+}
+
 }  // namespace
 
 at::Tensor Gated(const at::Tensor& x, Activation activation) {
   const bool gelu = activation == Activation::kGelu;
+  if (gpu::Uses(gpu::kGated, x)) return gpu::Gated(x, gelu);
   if (RoutinesFor(x) != nullptr) return gelu ? Gate<true>::apply(x.contiguous()) : Gate<false>::apply(x.contiguous());
   const Tensors halves = x.chunk(2, -1);
   return halves[0] * (gelu ? at::gelu(halves[1]) : at::silu(halves[1]));
 }
 
-at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& bias, double epsilon) {
+at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& bias, double epsilon,
+                          const at::Tensor& residual) {
+  if (NormRunsOnGpu(gpu::kLayerNorm, x))
+    return gpu::LayerNorm(x, epsilon, {.gain = gain, .bias = bias, .residual = residual});
+  if (residual.defined()) return residual + LayerNormalize(x, gain, bias, epsilon);
   if (RoutinesFor(x) == nullptr || RoutinesFor(gain) == nullptr || gain.numel() != x.size(-1))
     return at::layer_norm(x, x.size(-1), gain, bias, epsilon);
   return Standardize::apply(x.contiguous(), gain.contiguous(),
@@ -109,10 +125,23 @@ at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at:
 }
 
 at::Tensor L2Normalize(const at::Tensor& x) {
+  if (NormRunsOnGpu(gpu::kUnitNorm, x)) return gpu::UnitNorm(x, x.scalar_type(), {});
   if (RoutinesFor(x) != nullptr) return UnitLength::apply(x.contiguous());
   // In fp32, where the floor is not zero.
   const at::Tensor wide = x.to(at::kFloat);
   return (wide / at::linalg_vector_norm(wide, 2, -1, /*keepdim=*/true).clamp_min(1e-12)).to(x.scalar_type());
+}
+
+at::Tensor UnitNormSilu(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& scale_shift) {
+  const double factor = std::sqrt(static_cast<double>(x.size(-1)));
+  if (NormRunsOnGpu(gpu::kUnitNorm, x))
+    return gpu::UnitNorm(x, gpu::ProductType(x),
+                         {.gain = gain, .scale_shift = scale_shift, .factor = factor, .silu = true});
+  const at::Tensor unit = L2Normalize(x);
+  const at::Tensor slope = gain.flatten() * factor;
+  if (!scale_shift.defined()) return at::silu(unit * slope);
+  const Tensors parts = scale_shift.unsqueeze(1).chunk(2, 2);
+  return at::silu(at::addcmul(parts[1], unit, slope * (parts[0] + 1)));
 }
 
 }  // namespace dalle2

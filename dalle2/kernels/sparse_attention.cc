@@ -4,6 +4,7 @@
 #include <set>
 
 #include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/gpu/selection.h"
 #include "torch/csrc/autograd/custom_function.h"
 
 namespace dalle2 {
@@ -130,6 +131,8 @@ SparseAttention::SparseAttention(int64_t tokens, int64_t prefix, const Groups& g
     for (int64_t i = 0; i < std::ssize(keys[g]); ++i)
       key_places[keys[g][i] - prefix].push_back(g * key_table.size(1) + i);
   }
+  const int64_t blockwise_pairs = prefix * prefix + query_table.numel() * (prefix + key_table.size(1));
+  is_short_ = tokens * tokens / 2 <= 4 * blockwise_pairs;
   tiles_ = PlanAttentionTiles(mask, prefix, groups, keys);
   mask_ = Constant(mask);
   queries_ = Constant(query_table.flatten());
@@ -140,7 +143,23 @@ SparseAttention::SparseAttention(int64_t tokens, int64_t prefix, const Groups& g
   key_sum_ = c10::make_intrusive<IndexSum>(key_places, key_table.numel());
 }
 
+at::Tensor SparseAttention::AttendFused(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
+  const int64_t tokens = q.size(2);
+  if (!fused_bias_.defined() || !fused_bias_.options().type_equal(q.options())) {
+    // The kernel wants aligned rows.
+    const int64_t stride = (tokens + 15) / 16 * 16;
+    fused_bias_ = at::full({tokens, stride}, -INFINITY, q.options()).narrow(1, 0, tokens);
+    fused_bias_.masked_fill_(Mask(q.device()), 0);
+  }
+  const at::Tensor bias = fused_bias_.expand({q.size(0), q.size(1), -1, -1});
+  if (!q.is_cuda()) return at::scaled_dot_product_attention(q, k, v, bias);
+  // The public function takes a mask or is_causal. With both, the kernel skips the tiles above the diagonal.
+  return std::get<0>(at::_scaled_dot_product_efficient_attention(q, k, v, bias, /*compute_log_sumexp=*/true,
+                                                                 /*dropout_p=*/0, /*is_causal=*/true));
+}
+
 at::Tensor SparseAttention::Attend(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const {
+  if (is_short_ && q.size(3) % 8 == 0 && gpu::Uses(gpu::kBiasedAttention, q)) return AttendFused(q, k, v);
   if (RoutinesFor(q) != nullptr) return AttendByTiles(q, k, v, tiles_);
   Tensors tables;
   for (const Constant* table : {&queries_, &keys_, &bias_, &places_, &fillers_})

@@ -1,5 +1,8 @@
 // Causal attention in which all tokens see a prefix, and otherwise only some of those before them. The rest are taken
 // in groups, each with the keys that any of its queries sees, so the work is dense products of gathered blocks.
+//
+// On a GPU, gathering the blocks moves more memory than a short sequence's dense attention is worth. So that runs as
+// LibTorch's fused attention with a mask, as long as it has at most four times the arithmetic.
 #pragma once
 
 #include <functional>
@@ -28,7 +31,11 @@ class SparseAttention {
   const at::Tensor& Mask(at::Device device) const { return mask_.On(device); }
 
  private:
+  at::Tensor AttendFused(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) const;
+
   int64_t prefix_;
+  bool is_short_;
+  mutable at::Tensor fused_bias_;  // The mask as 0 or minus infinity, in the type and on the device of its last use.
   Constant mask_;
   std::shared_ptr<const AttentionTiles> tiles_;
   // For the plain form, whose groups are filled up to one size.

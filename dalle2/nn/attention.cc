@@ -54,7 +54,7 @@ at::Tensor SelfAttention::Forward(const at::Tensor& x, const at::Tensor& context
   at::Tensor joined = to_kv_->Forward(normed);
   if (to_context_ != nullptr) joined = at::cat({joined, to_context_->Forward(context_norm_->Forward(context))}, 1);
   const Tensors kv = WithNull(joined, 1);
-  return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))));
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))), x);
 }
 
 // (x Wq) k = x (Wq k), and likewise for the output. With few keys, it is they that are projected, and not the queries.
@@ -75,16 +75,16 @@ at::Tensor CrossAttention::Forward(const at::Tensor& x, const at::Tensor& contex
   const Tensors kv = WithNull(to_kv_->Forward(context), options_.heads);
   if (!options_.cosine && !WantsPlainForms() &&
       2 * kv[0].size(2) * (x.size(1) + options_.head_dim) < x.size(1) * options_.head_dim)
-    return out_norm_->Forward(AttendToFew(normed, kv[0], kv[1]));
+    return out_norm_->Forward(AttendToFew(normed, kv[0], kv[1]), x);
   const at::Tensor q = SplitHeads(to_q_->Forward(normed), options_.heads);
-  return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))));
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(Attend(q, kv[0], kv[1]))), x);
 }
 
 at::Tensor CrossAttention::ForwardLinear(const at::Tensor& x, const at::Tensor& context) const {
-  const at::Tensor q = SplitHeads(to_q_->Forward(norm_->Forward(x)), options_.heads).softmax(3);
+  const at::Tensor q = Softmax(SplitHeads(to_q_->Forward(norm_->Forward(x)), options_.heads), 3);
   const Tensors kv = WithNull(to_kv_->Forward(context), options_.heads);
-  const at::Tensor summary = at::matmul(kv[0].softmax(2).transpose(2, 3), kv[1]) * options_.scale;
-  return out_norm_->Forward(to_out_->Forward(MergeHeads(at::matmul(q, summary))));
+  const at::Tensor summary = at::matmul(Softmax(kv[0], 2).transpose(2, 3), kv[1]) * options_.scale;
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(at::matmul(q, summary))), x);
 }
 
 LinearAttention::LinearAttention(int64_t dim, int64_t heads, int64_t head_dim)
@@ -96,13 +96,13 @@ LinearAttention::LinearAttention(int64_t dim, int64_t heads, int64_t head_dim)
 
 at::Tensor LinearAttention::Forward(const at::Tensor& x) const {
   const Tensors qkv = to_qkv_->ForwardTokens(norm_->Forward(x)).chunk(3, 2);
-  const at::Tensor q = SplitHeads(qkv[0], heads_).softmax(3);
-  const at::Tensor k = SplitHeads(qkv[1].softmax(1), heads_);
+  const at::Tensor q = Softmax(SplitHeads(qkv[0], heads_), 3);
+  const at::Tensor k = SplitHeads(Softmax(qkv[1], 1), heads_);
   const at::Tensor v = L2Normalize(SplitHeads(qkv[2], heads_));
   // The original divides Q by sqrt(head_dim), and K and V by sqrt(tokens) each. The context is the smallest operand.
   const double scale = 1 / (std::sqrt(static_cast<double>(q.size(3))) * static_cast<double>(x.size(1)));
   const at::Tensor context = at::matmul(k.transpose(2, 3), v) * scale;  // [batch, heads, head_dim, head_dim]
-  return out_norm_->Forward(to_out_->ForwardTokens(at::gelu(MergeHeads(at::matmul(q, context)))));
+  return out_norm_->Forward(to_out_->ForwardTokens(at::gelu(MergeHeads(at::matmul(q, context)))), x);
 }
 
 }  // namespace dalle2

@@ -1,5 +1,5 @@
 // The attention layers of DALLE2-pytorch and imagen-pytorch. Each maps a sequence to a sequence, normalises before and
-// after, and leaves the residual to its caller.
+// after, and adds the result to its input.
 #pragma once
 
 #include "dalle2/base/torch.h"

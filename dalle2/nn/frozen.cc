@@ -28,6 +28,15 @@ uint64_t FingerprintWeights(const std::vector<NamedParameter>& parameters, uint6
   return seed;
 }
 
+void CastForProducts(const std::vector<NamedParameter>& parameters, at::ScalarType type) {
+  for (const auto& [name, parameter] : parameters) {
+    if (!parameter->only_in_products) continue;
+    const bool is_filter = parameter->value.dim() == 4;
+    parameter->value = parameter->value.to(type, /*non_blocking=*/false, /*copy=*/false,
+                                           is_filter ? at::MemoryFormat::ChannelsLast : at::MemoryFormat::Preserve);
+  }
+}
+
 void MoveWeights(const std::vector<NamedParameter>& parameters, at::Device device, at::ScalarType type) {
   for (const auto& [name, parameter] : parameters) {
     at::Tensor& value = parameter->value;

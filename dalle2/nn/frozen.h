@@ -16,6 +16,9 @@ absl::Status BindWeights(const std::vector<NamedParameter>& parameters, const Te
 // Of their names and their values, which must be on the host.
 uint64_t FingerprintWeights(const std::vector<NamedParameter>& parameters, uint64_t seed);
 
+// Casts those that are only_in_products once, as autocast would at each use, and makes them channels-last.
+void CastForProducts(const std::vector<NamedParameter>& parameters, at::ScalarType type);
+
 // Those of two or more dimensions also get that type.
 void MoveWeights(const std::vector<NamedParameter>& parameters, at::Device device, at::ScalarType type = at::kFloat);
 

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "dalle2/kernels/convolution.h"
+#include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/kernels/group_norm.h"
 
 namespace dalle2 {
@@ -18,27 +19,33 @@ std::optional<at::Tensor> IfAny(const at::Tensor* tensor) {
 
 Init ByFanIn(int64_t fan_in) { return Init::Uniform(1 / std::sqrt(static_cast<double>(fan_in))); }
 
-Linear::Linear(int64_t in, int64_t out, Bias bias) : weight_(AddParameter("weight", {out, in}, ByFanIn(in))) {
-  if (bias == Bias::kYes) bias_ = AddParameter("bias", {out}, ByFanIn(in));
+Linear::Linear(int64_t in, int64_t out, Bias bias) : weight_(AddProductParameter("weight", {out, in}, ByFanIn(in))) {
+  if (bias == Bias::kYes) bias_ = AddProductParameter("bias", {out}, ByFanIn(in));
 }
 
 Linear::Linear(int64_t in, int64_t out, Init weight)
-    : weight_(AddParameter("weight", {out, in}, weight)), bias_(AddParameter("bias", {out}, Init::Constant(0))) {}
+    : weight_(AddProductParameter("weight", {out, in}, weight)),
+      bias_(AddProductParameter("bias", {out}, Init::Constant(0))) {}
 
 at::Tensor Linear::Forward(const at::Tensor& x) const { return at::linear(x, *weight_, IfAny(bias_)); }
 
 Conv2d::Conv2d(int64_t in, int64_t out, const ConvOptions& options) : options_(options) {
   in /= options.groups;
   const Init usual = ByFanIn(in * options.kernel * options.kernel);
-  weight_ = AddParameter("weight", {out, in, options.kernel, options.kernel}, options.init.value_or(usual));
-  if (options.bias == Bias::kYes) bias_ = AddParameter("bias", {out}, options.init ? Init::Constant(0) : usual);
+  const std::vector<int64_t> shape = {out, in, options.kernel, options.kernel};
+  const Init weight = options.init.value_or(usual);
+  weight_ = options.standardize ? AddParameter("weight", shape, weight) : AddProductParameter("weight", shape, weight);
+  if (options.bias == Bias::kNo) return;
+  const Init bias = options.init ? Init::Constant(0) : usual;
+  bias_ = options.before_group_norm ? AddParameter("bias", {out}, bias) : AddProductParameter("bias", {out}, bias);
 }
 
-at::Tensor Conv2d::Forward(const at::Tensor& x) const {
+at::Tensor Conv2d::Forward(const at::Tensor& x) const { return Convolve(x, bias()); }
+
+at::Tensor Conv2d::Convolve(const at::Tensor& x, const at::Tensor& bias) const {
   at::Tensor weight = *weight_;
   if (options_.standardize) weight = at::layer_norm(weight, weight.sizes().slice(1), {}, {}, kEpsilon);
-  return Convolve(x, weight, bias_ == nullptr ? at::Tensor() : *bias_, options_.stride,
-                  (options_.kernel - options_.stride) / 2, options_.groups);
+  return dalle2::Convolve(x, weight, bias, options_.stride, (options_.kernel - options_.stride) / 2, options_.groups);
 }
 
 at::Tensor Conv2d::ForwardTokens(const at::Tensor& x) const { return at::linear(x, weight_->flatten(1), IfAny(bias_)); }
@@ -50,14 +57,20 @@ GroupNorm::GroupNorm(int64_t groups, int64_t channels, double epsilon)
       bias_(AddParameter("bias", {channels}, Init::Constant(0))) {}
 
 at::Tensor GroupNorm::Forward(const at::Tensor& x) const {
-  return at::group_norm(x, groups_, *weight_, *bias_, epsilon_);
+  return GroupNormalize(x, groups_, epsilon_, *weight_, *bias_);
 }
 
 at::Tensor GroupNorm::ForwardSilu(const at::Tensor& x, const at::Tensor& scale_shift) const {
-  if (!scale_shift.defined()) return GroupNormSilu(x, groups_, epsilon_, *weight_, *bias_);
-  const Tensors parts = scale_shift.chunk(2, 1);
-  const at::Tensor scale = parts[0] + 1;
-  return GroupNormSilu(x, groups_, epsilon_, *weight_ * scale, *bias_ * scale + parts[1]);
+  return GroupNormSilu(x, groups_, epsilon_, *weight_, *bias_, {.scale_shift = scale_shift});
+}
+
+at::Tensor GroupNorm::ConvolveAndForwardSilu(const Conv2d& conv, const at::Tensor& x, const at::Tensor& scale_shift,
+                                             const at::Tensor& residual) const {
+  if (FusesGroupNorm(x.device(), weight_->numel() / groups_))
+    return GroupNormSilu(conv.ForwardWithoutBias(x), groups_, epsilon_, *weight_, *bias_,
+                         {conv.bias(), scale_shift, residual});
+  return GroupNormSilu(conv.Forward(x), groups_, epsilon_, *weight_, *bias_,
+                       {.scale_shift = scale_shift, .residual = residual});
 }
 
 LayerNorm::LayerNorm(int64_t dim, double epsilon)
@@ -67,9 +80,17 @@ LayerNorm::LayerNorm(int64_t dim, double epsilon)
 
 at::Tensor LayerNorm::Forward(const at::Tensor& x) const { return LayerNormalize(x, *weight_, *bias_, epsilon_); }
 
+at::Tensor LayerNorm::AddScaledTo(const at::Tensor& residual, const at::Tensor& x, const at::Tensor& scale) const {
+  if (!gpu::Uses(gpu::kLayerNorm, x)) return at::addcmul(residual, Forward(x).to(at::kFloat), scale);
+  // The scale goes into the gain and the bias, so that the kernel's one pass does all.
+  return LayerNormalize(x, *weight_ * scale.flatten(), *bias_ * scale.flatten(), epsilon_, residual);
+}
+
 GainNorm::GainNorm(std::vector<int64_t> shape) : gain_(AddParameter("g", std::move(shape), Init::Constant(1))) {}
 
-at::Tensor GainNorm::Forward(const at::Tensor& x) const { return LayerNormalize(x, gain_->flatten(), {}, kEpsilon); }
+at::Tensor GainNorm::Forward(const at::Tensor& x, const at::Tensor& residual) const {
+  return LayerNormalize(x, gain_->flatten(), {}, kEpsilon, residual);
+}
 
 at::Tensor ToTokens(const at::Tensor& map) { return map.permute({0, 2, 3, 1}).flatten(1, 2); }
 
@@ -86,14 +107,6 @@ at::Tensor Sinusoid(const at::Tensor& position, int64_t dim) {
   const at::Tensor frequency = (index * (-std::log(10000.0) / static_cast<double>(half - 1))).exp();
   const at::Tensor angle = position.to(at::kFloat).unsqueeze(1) * frequency;
   return at::cat({angle.sin(), angle.cos()}, 1);
-}
-
-at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  const int64_t turned = 2 * cos.size(-1);
-  const Tensors parts = x.split_with_sizes({turned, x.size(-1) - turned}, -1);
-  const Tensors pair = parts[0].unflatten(-1, {-1, 2}).unbind(-1);
-  const at::Tensor rotated = at::stack({pair[0] * cos - pair[1] * sin, pair[1] * cos + pair[0] * sin}, -1);
-  return at::cat({rotated.flatten(-2).to(x.scalar_type()), parts[1]}, -1);
 }
 
 at::Tensor AsRgb(const at::Tensor& pictures) {

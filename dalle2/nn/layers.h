@@ -6,7 +6,9 @@
 #include <optional>
 
 #include "dalle2/base/torch.h"
+#include "dalle2/kernels/positions.h"
 #include "dalle2/kernels/rowwise.h"
+#include "dalle2/kernels/softmax.h"
 #include "dalle2/nn/module.h"
 
 namespace dalle2 {
@@ -33,6 +35,7 @@ struct ConvOptions {
   bool standardize = false;  // Each filter gets mean 0 and variance 1 before use (Qiao et al., 2019).
   std::optional<Init> init;  // Of the weight. The bias then starts at 0.
   int64_t groups = 1;
+  bool before_group_norm = false;  // It runs through GroupNorm::ConvolveAndForwardSilu, which may add its bias.
 };
 
 // Padded so that the output is the input's size over the stride.
@@ -42,8 +45,12 @@ class Conv2d : public Module {
   at::Tensor Forward(const at::Tensor& x) const;
   // A 1x1 convolution of a feature map that was made a sequence.
   at::Tensor ForwardTokens(const at::Tensor& x) const;
+  at::Tensor ForwardWithoutBias(const at::Tensor& x) const { return Convolve(x, {}); }
+  at::Tensor bias() const { return bias_ == nullptr ? at::Tensor() : *bias_; }
 
  private:
+  at::Tensor Convolve(const at::Tensor& x, const at::Tensor& bias) const;
+
   ConvOptions options_;
   const at::Tensor* weight_;
   const at::Tensor* bias_ = nullptr;
@@ -55,6 +62,9 @@ class GroupNorm : public Module {
   at::Tensor Forward(const at::Tensor& x) const;
   // And then SiLU. Between them is (1 + scale) h + shift, if `scale_shift` is given as [batch, 2 * channels].
   at::Tensor ForwardSilu(const at::Tensor& x, const at::Tensor& scale_shift = {}) const;
+  // The same of `conv`'s output, plus `residual` if that is given. A GPU does all but the convolution in one kernel.
+  at::Tensor ConvolveAndForwardSilu(const Conv2d& conv, const at::Tensor& x, const at::Tensor& scale_shift,
+                                    const at::Tensor& residual) const;
 
  private:
   int64_t groups_;
@@ -67,6 +77,8 @@ class LayerNorm : public Module {
  public:
   explicit LayerNorm(int64_t dim, double epsilon = 1e-5);
   at::Tensor Forward(const at::Tensor& x) const;
+  // residual + scale * Forward(x), where `scale` has an element for each dimension.
+  at::Tensor AddScaledTo(const at::Tensor& residual, const at::Tensor& x, const at::Tensor& scale) const;
 
  private:
   double epsilon_;
@@ -81,7 +93,8 @@ class GainNorm : public Module {
   // The gain is stored as `shape`: {dim}, or {1, dim, 1, 1} where the original normalises a feature map.
   explicit GainNorm(std::vector<int64_t> shape);
   explicit GainNorm(int64_t dim) : GainNorm(std::vector<int64_t>{dim}) {}
-  at::Tensor Forward(const at::Tensor& x) const;
+  // Adds `residual`, if that is given.
+  at::Tensor Forward(const at::Tensor& x, const at::Tensor& residual = {}) const;
 
  private:
   const at::Tensor* gain_;
@@ -100,9 +113,6 @@ at::Tensor MergeHeads(const at::Tensor& x);
 
 // [batch] to [batch, dim]: sines, then cosines, of frequencies from 1 down to 1/10000.
 at::Tensor Sinusoid(const at::Tensor& position, int64_t dim);
-
-// Turns each pair of neighbours among the first dimensions of `x` by an angle. `cos` and `sin` have one for each pair.
-at::Tensor Rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
 // Images in [0, 1] with three channels. Transparency is laid on white.
 at::Tensor AsRgb(const at::Tensor& pictures);

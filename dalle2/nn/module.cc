@@ -30,4 +30,10 @@ const at::Tensor* Module::AddParameter(std::string name, std::vector<int64_t> sh
   return &parameters_.back().second->value;
 }
 
+const at::Tensor* Module::AddProductParameter(std::string name, std::vector<int64_t> shape, Init init) {
+  const at::Tensor* value = AddParameter(std::move(name), std::move(shape), init);
+  parameters_.back().second->only_in_products = true;
+  return value;
+}
+
 }  // namespace dalle2

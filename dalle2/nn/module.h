@@ -28,6 +28,9 @@ struct Parameter {
   std::vector<int64_t> shape;
   Init init;
   at::Tensor value;
+  // Whether it goes only into matrix products and convolutions, where autocast would cast it. In mixed precision its
+  // value may then be in 16 bits, and channels-last.
+  bool only_in_products = false;
 
   int64_t size() const { return c10::multiply_integers(shape); }
 };
@@ -51,8 +54,10 @@ class Module {
   std::vector<NamedParameter> Parameters(const std::string& prefix = "");
 
  protected:
-  // The results of both live as long as this module.
+  // The results of these live as long as this module.
   const at::Tensor* AddParameter(std::string name, std::vector<int64_t> shape, Init init);
+  // One that is only_in_products.
+  const at::Tensor* AddProductParameter(std::string name, std::vector<int64_t> shape, Init init);
 
   template <typename Child, typename... Arguments>
   const Child* Add(std::string name, Arguments&&... arguments) {

@@ -24,8 +24,8 @@ class ResidualBlock : public Module {
  public:
   explicit ResidualBlock(const TowerShape& shape)
       : shape_(shape),
-        qkv_weight_(AddParameter("attn.in_proj_weight", {3 * shape.width, shape.width}, shape.Usual())),
-        qkv_bias_(AddParameter("attn.in_proj_bias", {3 * shape.width}, Init::Constant(0))),
+        qkv_weight_(AddProductParameter("attn.in_proj_weight", {3 * shape.width, shape.width}, shape.Usual())),
+        qkv_bias_(AddProductParameter("attn.in_proj_bias", {3 * shape.width}, Init::Constant(0))),
         attention_norm_(Add<LayerNorm>("ln_1", shape.width)),
         attention_out_(Add<Linear>("attn.out_proj", shape.width, shape.width, shape.Usual(2.0 * shape.layers))),
         mlp_norm_(Add<LayerNorm>("ln_2", shape.width)),

@@ -1,15 +1,14 @@
 #include "dalle2/model/dalle/dalle.h"
 
 #include "dalle2/data/batch.h"
+#include "dalle2/kernels/softmax.h"
 #include "dalle2/model/dalle/transformer.h"
 
 namespace dalle2 {
 namespace {
 
 at::Tensor MeanCrossEntropy(const at::Tensor& logits, const at::Tensor& labels) {
-  return at::cross_entropy_loss(logits.flatten(0, 1).to(at::kFloat), labels.flatten(), {}, at::Reduction::None)
-      .view(labels.sizes())
-      .mean(1);
+  return CrossEntropy(logits, labels).mean(1);
 }
 
 }  // namespace

@@ -103,22 +103,13 @@ at::Tensor Positions::Rotated(const at::Tensor& x, int64_t first) const {
 }
 
 at::Tensor Positions::Shifted(const at::Tensor& x, const at::Tensor& earlier) const {
+  if (x.size(1) == length()) return ShiftTokens(x, text_, side_);
   Tensors parts = earlier.chunk(2, 2);
-  if (x.size(1) == length()) {
-    // Training takes slices, since the gradient of index_select would sort its index on a GPU.
-    const auto delayed = [](const at::Tensor& tokens, int64_t steps) {
-      return at::constant_pad_nd(tokens, {0, 0, steps, 0}).narrow(1, 0, tokens.size(1));
+  for (const int which : {0, 1}) {
+    const auto rows = [&](const Constant& table) {
+      return table.On(x.device())[which].narrow(0, earlier.size(1) - x.size(1), x.size(1));
     };
-    const Tensors text_and_image = parts[0].split_with_sizes({text_, length() - text_}, 1);
-    parts[0] = at::cat({delayed(text_and_image[0], 1), delayed(text_and_image[1], side_)}, 1);
-    parts[1] = delayed(parts[1], 1) * has_neighbour_.On(x.device())[1];
-  } else {
-    for (const int which : {0, 1}) {
-      const auto rows = [&](const Constant& table) {
-        return table.On(x.device())[which].narrow(0, earlier.size(1) - x.size(1), x.size(1));
-      };
-      parts[which] = parts[which].index_select(1, rows(neighbours_)) * rows(has_neighbour_);
-    }
+    parts[which] = parts[which].index_select(1, rows(neighbours_)) * rows(has_neighbour_);
   }
   parts.push_back(x.slice(2, earlier.size(2)));
   return at::cat(parts, 2);

@@ -35,9 +35,15 @@ class Weights : public Module {
     names_.push_back(name);
     values_.push_back(AddParameter(name, std::move(shape), init));
   }
-  void DeclareLinear(const std::string& name, int64_t in, int64_t out) {
-    Declare(name + ".weight", {out, in}, ByFanIn(in));
-    Declare(name + ".bias", {out}, ByFanIn(in));
+  // With `only_in_products`, as Module::AddProductParameter.
+  void DeclareLinear(const std::string& name, int64_t in, int64_t out, Bias bias, bool only_in_products) {
+    const auto declare = [&](const char* suffix, const std::vector<int64_t>& shape) {
+      if (!only_in_products) return Declare(name + suffix, shape, ByFanIn(in));
+      names_.push_back(name + suffix);
+      values_.push_back(AddProductParameter(name + suffix, shape, ByFanIn(in)));
+    };
+    declare(".weight", {out, in});
+    if (bias == Bias::kYes) declare(".bias", {out});
   }
 
   const Names& names() const { return names_; }
@@ -75,12 +81,14 @@ struct Branch {
     const int64_t dim = config.dim();
     const int64_t inner = int64_t{config.heads()} * config.dim_head();
     auto weights = std::make_shared<Weights>();
+    // The gradients of shared weights are added up over the layers, which must be done in fp32.
+    const bool shared = Owner(config).second;
     if (attends) {
-      weights->Declare(stem + ".fn.to_qkv.weight", {3 * inner, dim}, ByFanIn(dim));
-      weights->DeclareLinear(stem + ".fn.to_out.0", inner, dim);
+      weights->DeclareLinear(stem + ".fn.to_qkv", dim, 3 * inner, Bias::kNo, !shared);
+      weights->DeclareLinear(stem + ".fn.to_out.0", inner, dim, Bias::kYes, !shared);
     } else {
-      weights->DeclareLinear(stem + ".net.0", dim, 8 * dim);
-      weights->DeclareLinear(stem + ".net.3", 4 * dim, dim);
+      weights->DeclareLinear(stem + ".net.0", dim, 8 * dim, Bias::kYes, !shared);
+      weights->DeclareLinear(stem + ".net.3", 4 * dim, dim, Bias::kYes, !shared);
     }
     return weights;
   }
@@ -118,7 +126,8 @@ class Residual : public Module {
           h, pass.span.caches ? Remember(pass.earlier, half, pass.span.first, positions_->length()) : half);
     }
     h = branch_.attends ? Attend(h, pass, rng) : FeedForward(h, pass.weights, rng);
-    return at::addcmul(stream, (out_norm_ == nullptr ? h : out_norm_->Forward(h)).to(at::kFloat), *scale_);
+    return out_norm_ == nullptr ? at::addcmul(stream, h.to(at::kFloat), *scale_)
+                                : out_norm_->AddScaledTo(stream, h, *scale_);
   }
 
  private:
@@ -193,7 +202,8 @@ class DalleBuilder {
 
   Network Build() && {
     const auto output = std::make_shared<Weights>();
-    output->DeclareLinear("to_logits.1", config_.dim(), TextVocabulary(config_) + config_.num_image_tokens());
+    output->DeclareLinear("to_logits.1", config_.dim(), TextVocabulary(config_) + config_.num_image_tokens(),
+                          Bias::kYes, !config_.share_input_output_emb());
     AddEmbedding(output);
     // A reversible network has two streams. Each branch reads the newer one and adds to the older.
     std::array<std::string, 2> streams = {"embedding", "embedding"};

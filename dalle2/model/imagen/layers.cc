@@ -16,11 +16,7 @@ NormActConv::NormActConv(int64_t in, int64_t out)
       project_(Add<Conv2d>("project", in, out, ConvOptions{.kernel = 3})) {}
 
 at::Tensor NormActConv::Forward(const at::Tensor& x, const at::Tensor& scale_shift) const {
-  const at::Tensor unit = L2Normalize(ToTokens(x));
-  const at::Tensor gain = gain_->flatten() * std::sqrt(static_cast<double>(x.size(1)));
-  if (!scale_shift.defined()) return project_->Forward(ToMap(at::silu(unit * gain), x));
-  const Tensors parts = scale_shift.unsqueeze(1).chunk(2, 2);
-  return project_->Forward(ToMap(at::silu(at::addcmul(parts[1], unit, gain * (parts[0] + 1))), x));
+  return project_->Forward(ToMap(UnitNormSilu(ToTokens(x), *gain_, scale_shift), x));
 }
 
 ImagenResnet::ImagenResnet(int64_t in, int64_t out, int64_t time_dim, const Options& options)
@@ -43,16 +39,16 @@ ImagenResnet::ImagenResnet(int64_t in, int64_t out, int64_t time_dim, const Opti
 
 at::Tensor ImagenResnet::Gate(const at::Tensor& h) const {
   const at::Tensor tokens = ToTokens(h);
-  const at::Tensor summary = at::matmul(pool_->ForwardTokens(tokens).mT().softmax(2), tokens);
+  const at::Tensor summary = at::matmul(Softmax(pool_->ForwardTokens(tokens).mT(), 2), tokens);
   return excite_->ForwardTokens(at::silu(squeeze_->ForwardTokens(summary))).sigmoid().view({h.size(0), -1, 1, 1});
 }
 
 at::Tensor ImagenResnet::Forward(const at::Tensor& x, const at::Tensor& time, const at::Tensor& context) const {
   at::Tensor h = block1_->Forward(x);
   if (cross_attention_ != nullptr) {
-    h = h + ToMap(linear_ ? cross_attention_->ForwardLinear(ToTokens(h), context)
-                          : cross_attention_->Forward(ToTokens(h), context),
-                  h);
+    h = ToMap(linear_ ? cross_attention_->ForwardLinear(ToTokens(h), context)
+                      : cross_attention_->Forward(ToTokens(h), context),
+              h);
   }
   h = block2_->Forward(h, time_mlp_->Forward(at::silu(time)));
   if (pool_ != nullptr) h = h * Gate(h);
@@ -63,8 +59,9 @@ FeedForward::FeedForward(int64_t dim, double mult, bool as_map) {
   const auto hidden = static_cast<int64_t>(static_cast<double>(dim) * mult);
   for (const auto& [index, in, out] : {std::tuple{0, dim, hidden}, {3, hidden, dim}}) {
     norms_.push_back(Add<GainNorm>(absl::StrCat(index), as_map ? MapGain(in) : std::vector{in}));
-    weights_.push_back(AddParameter(absl::StrCat(index + 1, ".weight"),
-                                    as_map ? std::vector<int64_t>{out, in, 1, 1} : std::vector{out, in}, ByFanIn(in)));
+    weights_.push_back(AddProductParameter(absl::StrCat(index + 1, ".weight"),
+                                           as_map ? std::vector<int64_t>{out, in, 1, 1} : std::vector{out, in},
+                                           ByFanIn(in)));
   }
 }
 
@@ -98,11 +95,11 @@ at::Tensor ConvLinearAttention::Forward(const at::Tensor& map, const at::Tensor&
     qkv.push_back(
         ToTokens(spread->Forward(ToMap(mix->ForwardTokens(rng.Fork(std::ssize(qkv)).Dropout(normed, kDropout)), map))));
   const Tensors more = to_context_->Forward(context_norm_->Forward(context)).chunk(2, 2);
-  const at::Tensor q = SplitHeads(qkv[0], heads_).softmax(3);
-  const at::Tensor k = SplitHeads(at::cat({qkv[1], more[0]}, 1).softmax(1), heads_);
+  const at::Tensor q = Softmax(SplitHeads(qkv[0], heads_), 3);
+  const at::Tensor k = SplitHeads(Softmax(at::cat({qkv[1], more[0]}, 1), 1), heads_);
   const at::Tensor summary =
       at::matmul(k.mT(), SplitHeads(at::cat({qkv[2], more[1]}, 1), heads_)) / std::sqrt(static_cast<double>(q.size(3)));
-  return out_norm_->Forward(to_out_->ForwardTokens(at::silu(MergeHeads(at::matmul(q, summary)))));
+  return out_norm_->Forward(to_out_->ForwardTokens(at::silu(MergeHeads(at::matmul(q, summary)))), ToTokens(map));
 }
 
 TransformerLayer::TransformerLayer(int64_t dim, const AttentionOptions& options, bool linear, double ff_mult,
@@ -116,8 +113,8 @@ TransformerLayer::TransformerLayer(int64_t dim, const AttentionOptions& options,
 }
 
 at::Tensor TransformerLayer::Forward(const at::Tensor& map, const at::Tensor& context, const Rng& rng) const {
-  at::Tensor x = ToTokens(map);
-  x = x + (linear_ == nullptr ? attention_->Forward(x, context) : linear_->Forward(map, context, rng));
+  const at::Tensor x =
+      linear_ == nullptr ? attention_->Forward(ToTokens(map), context) : linear_->Forward(map, context, rng);
   return ToMap(x + feed_forward_->Forward(x), map);
 }
 

@@ -69,7 +69,7 @@ class FeedForward : public Module {
 class ConvLinearAttention : public Module {
  public:
   ConvLinearAttention(int64_t dim, int64_t heads, int64_t head_dim, int64_t context_dim);
-  // Returns a sequence, without the residual.
+  // Adds its result to `map`, and returns that as a sequence.
   at::Tensor Forward(const at::Tensor& map, const at::Tensor& context, const Rng& rng) const;
 
  private:

@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "dalle2/kernels/attention.h"
+
 namespace dalle2 {
 namespace {
 
@@ -28,28 +30,31 @@ CausalAttention::CausalAttention(const PriorNetworkConfig& config)
     : NullKeyAttention(config.dim(), config.dim(), 1,
                        {config.heads(), config.dim_head(), /*cosine=*/true, /*scale=*/16}),
       rotary_(config.rotary_emb()),
-      dropout_(config.attn_dropout()) {}
+      dropout_(config.attn_dropout()) {
+  // The last two tokens are the self-condition, if there is one, and the query.
+  const int64_t tokens = int64_t{config.max_text_len()} + config.num_text_embeds() + config.num_time_embeds() +
+                         config.num_image_embeds() + 2;
+  const int64_t turned = std::min<int64_t>(32, config.dim_head());
+  const at::Tensor frequency = at::pow(10000.0, at::arange(0, turned, 2, at::kFloat) / -turned);
+  const at::Tensor angle = at::arange(tokens, at::kFloat).unsqueeze(1) * frequency;
+  cos_ = Constant(angle.cos());
+  sin_ = Constant(angle.sin());
+}
 
 // Turns neighbouring pairs of [..., tokens, head_dim], whose first token has position `first`.
 at::Tensor CausalAttention::Rotate(const at::Tensor& x, int64_t first) const {
   if (!rotary_) return x;
-  const int64_t turned = std::min<int64_t>(32, x.size(-1));
-  const at::TensorOptions floats = x.options().dtype(at::kFloat);
-  const at::Tensor frequency = at::pow(10000.0, at::arange(0, turned, 2, floats) / -turned);
-  const at::Tensor angle = at::arange(first, first + x.size(-2), floats).unsqueeze(1) * frequency;
-  return dalle2::Rotate(x, angle.cos(), angle.sin());
+  const auto rows = [&](const Constant& table) { return table.On(x.device()).narrow(0, first, x.size(-2)); };
+  return dalle2::Rotate(x, rows(cos_), rows(sin_));
 }
 
-// The queries of `normed` start at position `first`. Keys and values are [batch, 1 + tokens, head_dim].
-at::Tensor CausalAttention::Attend(const at::Tensor& normed, int64_t first, const at::Tensor& keys,
+// `normed` is the norm of `x`, and starts at position `first`. Keys and values are [batch, 1 + tokens, head_dim].
+at::Tensor CausalAttention::Attend(const at::Tensor& x, const at::Tensor& normed, int64_t first, const at::Tensor& keys,
                                    const at::Tensor& values, const at::Tensor& bias, const Rng& rng) const {
-  const int64_t heads = options_.heads;
-  const at::Tensor q = L2Normalize(Rotate(SplitHeads(to_q_->Forward(normed), heads), first)) * options_.scale;
-  // With one key head, the query heads are simply more queries.
-  const at::Tensor logits = at::matmul(q.flatten(1, 2), keys.transpose(1, 2)).unflatten(1, {heads, -1});
-  const at::Tensor weights = (logits + bias.narrow(1, first, normed.size(1)).narrow(2, 0, keys.size(1))).softmax(3);
-  const at::Tensor out = at::matmul(rng.Dropout(weights, dropout_).flatten(1, 2), values).unflatten(1, {heads, -1});
-  return out_norm_->Forward(to_out_->Forward(MergeHeads(out)));
+  const at::Tensor q = L2Normalize(Rotate(SplitHeads(to_q_->Forward(normed), options_.heads), first));
+  const at::Tensor own_bias = bias.narrow(1, first, normed.size(1)).narrow(2, 0, keys.size(1));
+  const at::Tensor out = AttendWithBias(q, keys, values, own_bias, options_.scale, rng, dropout_);
+  return out_norm_->Forward(to_out_->Forward(MergeHeads(out)), x);
 }
 
 Tokens CausalAttention::Forward(const Tokens& x, const at::Tensor& bias, bool last_only, const Rng& rng) const {
@@ -63,16 +68,17 @@ Tokens CausalAttention::Forward(const Tokens& x, const at::Tensor& bias, bool la
     keys = after(keys, L2Normalize(Rotate(kv[0], keys.size(1) - 1)));
     values = after(values, kv[1]);
   };
-  Tokens out;
+  Tokens out = x;
   if (x.prefix.size(1) > 0) {
     const at::Tensor normed = norm_->Forward(x.prefix);
     extend(normed);
-    if (!last_only) out.prefix = Attend(normed, 0, keys, values, bias, rng);
+    if (!last_only) out.prefix = Attend(x.prefix, normed, 0, keys, values, bias, rng);
   }
   const at::Tensor normed = norm_->Forward(x.own);
   extend(normed);
   const int64_t skipped = last_only ? normed.size(1) - 1 : 0;
-  out.own = Attend(normed.slice(1, skipped), x.prefix.size(1) + skipped, keys, values, bias, rng);
+  const auto wanted = [&](const at::Tensor& tokens) { return last_only ? tokens.slice(1, skipped) : tokens; };
+  out.own = Attend(wanted(x.own), wanted(normed), x.prefix.size(1) + skipped, keys, values, bias, rng);
   return out;
 }
 
@@ -90,12 +96,11 @@ at::Tensor GatedFeedForward::Forward(const at::Tensor& x, const Rng& rng) const 
 
 Tokens PriorLayer::Forward(const Tokens& x, const at::Tensor& bias, bool last_only, const Rng& rng) const {
   const Tokens attended = attention_->Forward(x, bias, last_only, rng.Fork("attention"));
-  const auto finish = [&](const at::Tensor& before, const at::Tensor& change) {
-    const at::Tensor sum = before + change;
-    return sum + feed_forward_->Forward(sum, rng.Fork("feed_forward"));
+  const auto finish = [&](const at::Tensor& tokens) {
+    return tokens + feed_forward_->Forward(tokens, rng.Fork("feed_forward"));
   };
-  return {attended.prefix.defined() ? finish(x.prefix, attended.prefix) : x.prefix,
-          finish(last_only ? x.own.slice(1, -1) : x.own, attended.own)};
+  const bool prefix_goes_on = x.prefix.size(1) > 0 && !last_only;
+  return {prefix_goes_on ? finish(attended.prefix) : x.prefix, finish(attended.own)};
 }
 
 }  // namespace dalle2

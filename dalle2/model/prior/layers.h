@@ -4,6 +4,7 @@
 // is causal, so the prefix never depends on the sample and is computed once. It may be empty.
 #pragma once
 
+#include "dalle2/base/constant.h"
 #include "dalle2/base/rng.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/nn/attention.h"
@@ -31,16 +32,18 @@ class CausalBias : public Module {
 class CausalAttention : public NullKeyAttention {
  public:
   explicit CausalAttention(const PriorNetworkConfig& config);
-  // With `last_only` it gives the output of the last token alone.
+  // It adds its result to `x`. With `last_only` it gives the last token alone, and leaves the prefix as it is.
   Tokens Forward(const Tokens& x, const at::Tensor& bias, bool last_only, const Rng& rng) const;
 
  private:
   at::Tensor Rotate(const at::Tensor& x, int64_t first) const;
-  at::Tensor Attend(const at::Tensor& normed, int64_t first, const at::Tensor& keys, const at::Tensor& values,
-                    const at::Tensor& bias, const Rng& rng) const;
+  at::Tensor Attend(const at::Tensor& x, const at::Tensor& normed, int64_t first, const at::Tensor& keys,
+                    const at::Tensor& values, const at::Tensor& bias, const Rng& rng) const;
 
   bool rotary_;
   double dropout_;
+  Constant cos_;  // [tokens, pairs], for the longest sequence.
+  Constant sin_;
 };
 
 // SwiGLU (Shazeer, 2020).

@@ -60,7 +60,8 @@ class Stem : public Module {
   }
 
  private:
-  at::Tensor Normed(const at::Tensor& x) const { return norm_ == nullptr ? x : norm_->Forward(x); }
+  // The residual stream stays in fp32.
+  at::Tensor Normed(const at::Tensor& x) const { return norm_ == nullptr ? x : norm_->Forward(x).to(at::kFloat); }
 
   at::Tensor AsTokens(const Linear* projection, const at::Tensor& x) const {
     return (projection == nullptr ? x : projection->Forward(x)).to(at::kFloat).unflatten(1, {-1, config_.dim()});

@@ -9,11 +9,12 @@
 namespace dalle2 {
 
 ConvNormAct::ConvNormAct(int64_t in, int64_t out, int64_t groups, bool standardize)
-    : project_(Add<Conv2d>("project", in, out, ConvOptions{.kernel = 3, .standardize = standardize})),
+    : project_(Add<Conv2d>("project", in, out,
+                           ConvOptions{.kernel = 3, .standardize = standardize, .before_group_norm = true})),
       norm_(Add<GroupNorm>("norm", groups, out)) {}
 
-at::Tensor ConvNormAct::Forward(const at::Tensor& x, const at::Tensor& scale_shift) const {
-  return norm_->ForwardSilu(project_->Forward(x), scale_shift);
+at::Tensor ConvNormAct::Forward(const at::Tensor& x, const at::Tensor& scale_shift, const at::Tensor& residual) const {
+  return norm_->ConvolveAndForwardSilu(*project_, x, scale_shift, residual);
 }
 
 ResnetBlock::ResnetBlock(const ResnetOptions& options)
@@ -30,8 +31,8 @@ ResnetBlock::ResnetBlock(const ResnetOptions& options)
 
 at::Tensor ResnetBlock::Forward(const at::Tensor& x, const at::Tensor& time, const at::Tensor& context) const {
   at::Tensor h = block1_->Forward(x, time_mlp_->Forward(at::silu(time)));
-  if (cross_attention_ != nullptr) h = h + ToMap(cross_attention_->Forward(ToTokens(h), context), h);
-  return block2_->Forward(h) + (shortcut_ == nullptr ? x : shortcut_->Forward(x));
+  if (cross_attention_ != nullptr) h = ToMap(cross_attention_->Forward(ToTokens(h), context), h);
+  return block2_->Forward(h, {}, shortcut_ == nullptr ? x : shortcut_->Forward(x));
 }
 
 CrossEmbed::CrossEmbed(int64_t in, int64_t out, std::span<const int32_t> ascending_kernels, int64_t stride) {

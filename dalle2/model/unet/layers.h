@@ -15,8 +15,8 @@ namespace dalle2 {
 class ConvNormAct : public Module {
  public:
   ConvNormAct(int64_t in, int64_t out, int64_t groups, bool standardize);
-  // `scale_shift` is [batch, 2 * out].
-  at::Tensor Forward(const at::Tensor& x, const at::Tensor& scale_shift = {}) const;
+  // `scale_shift` is [batch, 2 * out]. `residual` is added to the result.
+  at::Tensor Forward(const at::Tensor& x, const at::Tensor& scale_shift = {}, const at::Tensor& residual = {}) const;
 
  private:
   const Conv2d* project_;

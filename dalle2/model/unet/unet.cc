@@ -137,7 +137,7 @@ class UnetBuilder : UnetParts<UnetConfig> {
   Map Residual(const std::string& name, const std::string& prefix, const Map& x,
                const std::shared_ptr<Attention>& module) {
     return AddBlock(name, prefix, module, {x.name}, x.channels,
-                    [module](const Tensors& in) { return in[0] + ToMap(module->Forward(ToTokens(in[0])), in[0]); });
+                    [module](const Tensors& in) { return ToMap(module->Forward(ToTokens(in[0])), in[0]); });
   }
 };
 
