@@ -3,6 +3,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/nn/frozen.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
@@ -17,8 +18,9 @@ absl::StatusOr<Generator> MakeGenerator(const Cascade::Stage& stage, const Gener
   return stage.family()->MakeGenerator(device, request.inpaint_repeats);
 }
 
-absl::StatusOr<Generator> LoadModel(const Cascade::Stage& stage, const GenerationRequest& request, at::Device device,
+absl::StatusOr<Generator> LoadModel(const Cascade::Stage& stage, const GenerationRequest& request, const Job& job,
                                     bool announce) {
+  const at::Device device = job.device;
   ASSIGN_OR_RETURN(Generator model, MakeGenerator(stage, request, device));
   TensorMap weights;
   for (const auto& [name, parameter] : model.network.Parameters())
@@ -27,6 +29,8 @@ absl::StatusOr<Generator> LoadModel(const Cascade::Stage& stage, const Generatio
   ASSIGN_OR_RETURN(const bool averaged, reader.ReadWeights(weights, request.averaged));
   LOG_IF(INFO, announce) << "Running the " << (averaged ? "EMA" : "live") << " weights of " << stage.folder.string()
                          << ".";
+  weights.clear();
+  if (!device.is_cpu() && job.precision != at::kFloat) CastForProducts(model.network.Parameters(), job.precision);
   return model;
 }
 
@@ -87,7 +91,7 @@ absl::Status Generate(Cascade& cascade, const GenerationRequest& request, const 
     TensorMap carried;
     if (inputs.init_noise.defined()) carried[keys::kInitNoise] = inputs.init_noise.slice(0, first, end);
     for (const Cascade::Stage* stage : stages) {
-      ASSIGN_OR_RETURN(const Generator model, LoadModel(*stage, request, job.device, first == 0));
+      ASSIGN_OR_RETURN(const Generator model, LoadModel(*stage, request, job, first == 0));
       Tensors parts;
       const ResultSink keep = [&](int64_t, const at::Tensor& results) {
         parts.push_back(results);

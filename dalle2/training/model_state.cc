@@ -1,5 +1,6 @@
 #include "dalle2/training/model_state.h"
 
+#include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/optim/ema.h"
 
 namespace dalle2 {
@@ -11,18 +12,32 @@ int64_t ModelState::Elements(const Config& config, const std::vector<BucketPlan>
 }
 
 ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, const Mesh& mesh, at::Device device,
-                       StateMemory memory)
+                       at::ScalarType precision, StateMemory memory)
     : config_(config),
       memory_(std::move(memory)),
       store_(std::move(plans), mesh,
              {config.parallel().zero_stage(), config.train().bitwise(), config.parallel().reduce_in_16_bits()}, device,
-             memory_),
+             memory_, precision),
       optimizer_(config.optimizer(), device) {
   for (const at::Tensor& master : store_.masters()) {
     first_moments_.push_back(memory_.Zeros(master.numel()));
     second_moments_.push_back(memory_.Zeros(master.numel()));
     if (config.ema().enabled()) averages_.push_back(memory_.ZerosForWeights(master.numel()));
   }
+  if (!memory_.offloaded() && gpu::Uses(gpu::kAdamW, device)) fused_.emplace(FusedSpans());
+}
+
+std::vector<gpu::FusedAdamW::Span> ModelState::FusedSpans() const {
+  const Tensors gradients = store_.gradients();
+  std::vector<gpu::FusedAdamW::Span> spans;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    for (const ParameterStore::Range& range : store_.RangesOf(i, store_.publishes_in_place())) {
+      const auto part = [&](const at::Tensor& shard) { return shard.slice(0, range.begin, range.end); };
+      spans.push_back({part(store_.masters()[i]), part(gradients[i]), part(first_moments_[i]), part(second_moments_[i]),
+                       has_ema() ? part(averages_[i]) : at::Tensor(), range.copy, range.decays});
+    }
+  }
+  return spans;
 }
 
 Tensors ModelState::BuffersOf(size_t bucket) const {
@@ -45,23 +60,39 @@ void ModelState::PublishWeights() {
 }
 
 std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& gradients) const {
-  const auto slice = [&](int64_t begin, int64_t end, bool decays) {
-    const auto part = [&](const at::Tensor& shard) { return shard.slice(0, begin, end); };
-    return AdamW::Slice{part(store_.masters()[bucket]), part(gradients), part(first_moments_[bucket]),
-                        part(second_moments_[bucket]), decays};
-  };
-  return {slice(0, store_.Decaying(bucket), true), slice(store_.Decaying(bucket), gradients.numel(), false)};
+  std::vector<AdamW::Slice> slices;
+  for (const ParameterStore::Range& range : store_.RangesOf(bucket, /*by_parameter=*/false)) {
+    const auto part = [&](const at::Tensor& shard) { return shard.slice(0, range.begin, range.end); };
+    slices.push_back({part(store_.masters()[bucket]), part(gradients), part(first_moments_[bucket]),
+                      part(second_moments_[bucket]), range.decays});
+  }
+  return slices;
 }
 
 AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
-  if (memory_.offloaded()) {
+  if (fused_) {
+    UpdateFused(step, lr, decision);
+  } else if (memory_.offloaded()) {
     UpdateOnHost(step, lr, decision.OnHost());
   } else {
     UpdateOnDevice(step, lr, decision);
   }
-  store_.Publish();
+  if (!fused_ || !store_.publishes_in_place()) store_.Publish();
   return decision;
+}
+
+void ModelState::UpdateFused(int64_t step, double lr, const AdamW::Decision& decision) {
+  const OptimizerConfig& optimizer = config_.optimizer();
+  fused_->Run({.lr = lr,
+               .beta1 = optimizer.beta1(),
+               .beta2 = optimizer.beta2(),
+               .weight_decay = optimizer.weight_decay(),
+               .epsilon = optimizer.eps(),
+               .ema_decay = EmaMovesAt(config_.ema(), step) ? EmaDecay(config_.ema(), step) : 1,
+               .skipped = decision.skipped,
+               .divisor = decision.divisor,
+               .updates = decision.updates});
 }
 
 // All buckets at once, so that AdamW is a few launches.

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "dalle2/distributed/parallel/parameter_store.h"
+#include "dalle2/kernels/gpu/updates.h"
 #include "dalle2/optim/adamw.h"
 
 namespace dalle2 {
@@ -16,7 +18,7 @@ class ModelState {
 
   // The config and the mesh must outlive it.
   ModelState(const Config& config, std::vector<BucketPlan> plans, const Mesh& mesh, at::Device device,
-             StateMemory memory);
+             at::ScalarType precision, StateMemory memory);
 
   ParameterStore& store() { return store_; }
   bool has_ema() const { return !averages_.empty(); }
@@ -38,6 +40,8 @@ class ModelState {
   const at::Tensor& updates() const { return optimizer_.updates(); }
 
  private:
+  std::vector<gpu::FusedAdamW::Span> FusedSpans() const;
+  void UpdateFused(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnHost(int64_t step, double lr, const AdamW::Decision& decision);
   Tensors BuffersOf(size_t bucket) const;
@@ -50,6 +54,7 @@ class ModelState {
   Tensors first_moments_;
   Tensors second_moments_;
   Tensors averages_;
+  std::optional<gpu::FusedAdamW> fused_;  // If the GPU's kernel updates the state.
 };
 
 }  // namespace dalle2

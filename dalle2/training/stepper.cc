@@ -52,7 +52,7 @@ Stepper::Stepper(const Task& task, const Job& job, Encoder encode, const MeshSha
       micro_batch_(MicroBatchSize(task.config, shape)),
       mesh_(mesh),
       blocks_{plans.front().blocks.begin, plans.back().blocks.end},
-      state_(task.config, std::move(plans), mesh_, job.device, std::move(memory)),
+      state_(task.config, std::move(plans), mesh_, job.device, job.precision, std::move(memory)),
       executor_(task.network, blocks_, mesh_.pipeline, state_.store(),
                 {job.device, job.precision, task.config.parallel().recompute()}),
       scaler_(job.precision == at::kHalf, job.device) {}

@@ -15,7 +15,7 @@ BucketPlan PlanBucket(const Network& network, BlockRange blocks, int parts) {
   for (const bool decays : {true, false}) {
     for (BucketPlan::Place& place : plan.places) {
       if ((place.named.parameter->shape.size() >= 2) != decays) continue;
-      place.offset = std::exchange(plan.used, plan.used + RoundUp(place.named.parameter->size(), kParameterAlignment));
+      place.offset = std::exchange(plan.used, plan.used + AlignedSize(*place.named.parameter));
     }
     plan.used = RoundUp(std::max<int64_t>(plan.used, 1), kRowLength);
     if (decays) plan.decaying = plan.used;
@@ -25,6 +25,8 @@ BucketPlan PlanBucket(const Network& network, BlockRange blocks, int parts) {
 }
 
 }  // namespace
+
+int64_t AlignedSize(const Parameter& parameter) { return RoundUp(parameter.size(), kParameterAlignment); }
 
 std::vector<BucketPlan> PlanBuckets(const Network& network, BlockRange blocks, int64_t bucket_bytes, int parts) {
   std::vector<BucketPlan> plans;

@@ -25,6 +25,9 @@ struct BucketPlan {
   int64_t length = 0;
 };
 
+// The room that a parameter takes in a flat buffer, so that the next one is aligned.
+int64_t AlignedSize(const Parameter& parameter);
+
 // Neighbouring blocks share a bucket until it has `bucket_bytes`. Each can be cut into `parts` equal ones.
 std::vector<BucketPlan> PlanBuckets(const Network& network, BlockRange blocks, int64_t bucket_bytes, int parts);
 

@@ -1,5 +1,7 @@
 #include "dalle2/distributed/parallel/gradient_sum.h"
 
+#include "dalle2/kernels/gpu/updates.h"
+
 namespace dalle2 {
 
 GradientSum::GradientSum(int64_t length, const Mesh& mesh, const Options& options, at::Device device)
@@ -13,29 +15,13 @@ void GradientSum::Add(const std::vector<Term>& terms, MicroBatch micro_batch) {
   if (terms.empty()) return;
   if (!whole_.defined()) whole_ = at::zeros({length_}, shard_.options());
   const bool overwrites = micro_batch.first() || options_.sends_each_micro_batch();
-  // A foreach operator takes a list in one kernel, if each pair in it has the same strides. So a gradient with other
-  // strides, such as a convolution's in channels-last, goes by itself.
   Tensors sums;
   Tensors gradients;
   for (const auto& [offset, shape, gradient] : terms) {
-    const at::Tensor sum = whole_.narrow(0, offset, c10::multiply_integers(shape));
-    if (!gradient.defined()) {
-      if (overwrites) sum.zero_();
-    } else if (gradient.is_contiguous()) {
-      sums.push_back(sum);
-      gradients.push_back(gradient.view(-1));
-    } else if (overwrites) {
-      sum.view(shape).copy_(gradient);
-    } else {
-      sum.view(shape).add_(gradient);
-    }
+    sums.push_back(whole_.narrow(0, offset, c10::multiply_integers(shape)).view(shape));
+    gradients.push_back(gradient);
   }
-  if (sums.empty()) return;
-  if (overwrites) {
-    at::_foreach_copy_(sums, gradients);
-  } else {
-    at::_foreach_add_(sums, gradients);
-  }
+  gpu::CopyEach(sums, gradients, overwrites ? gpu::Write::kOverwrite : gpu::Write::kAdd);
 }
 
 GradientSum::PendingReduce GradientSum::Send(MicroBatch micro_batch) {

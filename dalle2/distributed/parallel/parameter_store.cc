@@ -15,27 +15,32 @@ void SetMemory(const at::Tensor& tensor, size_t bytes) {
 }  // namespace
 
 ParameterStore::ParameterStore(std::vector<BucketPlan> plans, const Mesh& mesh, const GradientSum::Options& options,
-                               at::Device device, StateMemory& memory)
-    : mesh_(mesh), options_(options), memory_(memory) {
+                               at::Device device, StateMemory& memory, at::ScalarType precision)
+    : mesh_(mesh), options_(options), device_(device), memory_(memory) {
   for (BucketPlan& plan : plans) {
     const int64_t length = plan.length;
-    Bucket& bucket = buckets_.emplace_back(Bucket{.plan = std::move(plan),
-                                                  .gradients = GradientSum(length, mesh, options, device),
-                                                  .weights = at::zeros({length}, device)});
-    for (const BucketPlan::Place& place : bucket.plan.places) {
+    const bool casts = CastWeights::Suits(plan, device, precision);
+    Bucket& bucket =
+        buckets_.emplace_back(Bucket{.plan = std::move(plan), .gradients = GradientSum(length, mesh, options, device)});
+    if (!casts || publishes_in_place()) bucket.weights = at::zeros({length}, device);
+    if (casts) bucket.cast.emplace(bucket.plan, bucket.weights, device, precision);
+    for (size_t i = 0; i < bucket.plan.places.size(); ++i) {
+      const BucketPlan::Place& place = bucket.plan.places[i];
       Parameter& parameter = *place.named.parameter;
+      const at::Tensor value = casts ? bucket.cast->values()[i]
+                                     : bucket.weights.narrow(0, place.offset, parameter.size()).view(parameter.shape);
       // With a version of its own, so that autograd does not mind the buffer being gathered again.
-      parameter.value = bucket.weights.narrow(0, place.offset, parameter.size())
-                            .view(parameter.shape)
-                            .variable_data()
-                            .requires_grad_();
+      parameter.value = value.variable_data().requires_grad_();
     }
-    masters_.push_back(memory.offloaded() || options.zero_stage == 3
-                           ? memory.ZerosForWeights(length / mesh.shards.size())
-                           : OwnPart(bucket));
+    const bool separate = memory.offloaded() || options.zero_stage == 3 || !bucket.weights.defined();
+    masters_.push_back(separate ? memory.ZerosForWeights(length / mesh.shards.size()) : OwnPart(bucket));
     Drop(bucket);
   }
   source_ = masters_;
+}
+
+bool ParameterStore::publishes_in_place() const {
+  return mesh_.shards.size() == 1 && options_.zero_stage < 3 && !memory_.offloaded();
 }
 
 at::Tensor ParameterStore::OwnPart(const Bucket& bucket) const {
@@ -53,9 +58,24 @@ Tensors ParameterStore::gradients() const {
   return shards;
 }
 
-int64_t ParameterStore::Decaying(size_t bucket) const {
-  const int64_t own = masters_[bucket].numel();
-  return std::clamp<int64_t>(buckets_[bucket].plan.decaying - mesh_.shards.rank() * own, 0, own);
+std::vector<ParameterStore::Range> ParameterStore::RangesOf(size_t bucket, bool by_parameter) const {
+  const BucketPlan& plan = buckets_[bucket].plan;
+  const std::optional<CastWeights>& cast = buckets_[bucket].cast;
+  if (!by_parameter) {
+    const int64_t own = masters_[bucket].numel();
+    const int64_t decaying = std::clamp<int64_t>(plan.decaying - mesh_.shards.rank() * own, 0, own);
+    return {{0, decaying, true, {}}, {decaying, own, false, {}}};
+  }
+  CHECK(publishes_in_place());
+  std::vector<Range> ranges;
+  ranges.reserve(plan.places.size());
+  for (size_t i = 0; i < plan.places.size(); ++i) {
+    const auto& [named, block, offset] = plan.places[i];
+    const bool is_cast = cast && named.parameter->only_in_products;
+    ranges.push_back(
+        {offset, offset + named.parameter->size(), offset < plan.decaying, is_cast ? cast->values()[i] : at::Tensor()});
+  }
+  return ranges;
 }
 
 Pieces ParameterStore::PiecesOf(const Tensors& shards, const std::string& prefix) const {
@@ -89,12 +109,24 @@ void ParameterStore::Bucket::WaitForWeights() {
   all_gather = nullptr;
 }
 
+void ParameterStore::Bucket::SetPresent(bool wanted) {
+  if (std::exchange(present, wanted) == wanted) return;
+  for (const at::Tensor& buffer : cast ? cast->buffers() : Tensors{weights})
+    SetMemory(buffer, wanted ? buffer.nbytes() : 0);
+}
+
 // Starts to gather a bucket's weights. The first block that needs them waits.
 void ParameterStore::Fetch(size_t index) {
   Bucket& bucket = buckets_[index];
   bucket.WaitForWeights();
-  if (!bucket.present) SetMemory(bucket.weights, bucket.weights.nbytes());
-  bucket.present = true;
+  bucket.SetPresent(true);
+  if (bucket.cast) {
+    const at::Tensor shard = memory_.offloaded() ? at::empty(source_[index].sizes(), device_) : source_[index];
+    if (memory_.offloaded()) memory_.Upload(source_[index], shard);
+    memory_.Evict(source_[index]);
+    bucket.all_gather = bucket.cast->Fill(shard, mesh_.shards);
+    return;
+  }
   const at::Tensor own = OwnPart(bucket);
   if (!source_[index].is_alias_of(own)) memory_.Upload(source_[index], own);
   memory_.Evict(source_[index]);
@@ -104,8 +136,7 @@ void ParameterStore::Fetch(size_t index) {
 void ParameterStore::Drop(Bucket& bucket) const {
   if (options_.zero_stage < 3 || !bucket.present) return;
   bucket.WaitForWeights();
-  SetMemory(bucket.weights, 0);
-  bucket.present = false;
+  bucket.SetPresent(false);
 }
 
 void ParameterStore::Publish(const Tensors& shards) {
@@ -119,14 +150,15 @@ void ParameterStore::Publish(const Tensors& shards) {
 
 void ParameterStore::With(const Tensors& shards, const std::function<void()>& work) {
   // Where the masters are the weights' own memory, the two trade places. That takes no more memory than a bucket.
-  const bool trades = masters_[0].is_alias_of(buckets_[0].weights);
-  const auto use = [&](const Tensors& wanted) {
-    for (size_t i = 0; i < shards.size() && trades; ++i) {
+  const auto use = [&](Tensors wanted) {
+    for (size_t i = 0; i < shards.size(); ++i) {
+      if (!buckets_[i].weights.defined() || !masters_[i].is_alias_of(buckets_[i].weights)) continue;
       const at::Tensor kept = shards[i].clone();
       shards[i].copy_(masters_[i]);
       masters_[i].copy_(kept);
+      wanted[i] = masters_[i];
     }
-    Publish(trades ? masters_ : wanted);
+    Publish(wanted);
   };
   use(shards);
   work();

@@ -1,6 +1,7 @@
 // Holds the weights and gradients of a pipeline stage's blocks in a few flat fp32 buffers, the buckets. It does the
 // work of DDP and of FSDP. A rank owns and updates a shard of each bucket, its master weights, which under ZeRO
-// (Rajbhandari et al., 2020) is only a part. Every parameter is a view of its bucket.
+// (Rajbhandari et al., 2020) is only a part. Every parameter is a view of its bucket, or in mixed precision
+// on a GPU of the bucket's CastWeights.
 //
 // Protocol. All ranks make the same calls in the same order, since most of them start or wait for a collective.
 //   1. Fill masters(), by Initialize() or from a checkpoint, and call Publish().
@@ -14,10 +15,12 @@
 
 #include <deque>
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "dalle2/distributed/parallel/buckets.h"
+#include "dalle2/distributed/parallel/cast_weights.h"
 #include "dalle2/distributed/parallel/gradient_sum.h"
 #include "dalle2/distributed/parallel/state_memory.h"
 
@@ -27,13 +30,23 @@ class ParameterStore {
  public:
   // Binds the parameters, which are zero until Publish. The mesh and the memory must outlive it.
   ParameterStore(std::vector<BucketPlan> plans, const Mesh& mesh, const GradientSum::Options& options,
-                 at::Device device, StateMemory& memory);
+                 at::Device device, StateMemory& memory, at::ScalarType precision = at::kFloat);
 
   // What this rank owns of each bucket. Other state, such as Adam's moments, is laid out in the same way.
   const Tensors& masters() const { return masters_; }
   Tensors gradients() const;
-  // How many of a shard's first elements have weight decay.
-  int64_t Decaying(size_t bucket) const;
+  // A run of a shard's elements that the optimizer treats alike.
+  struct Range {
+    int64_t begin;
+    int64_t end;
+    bool decays;
+    at::Tensor copy;  // If publishes_in_place(): the 16-bit value that the network reads, unless it reads the masters.
+  };
+  // With `by_parameter` each parameter is a range, and has its copy. That needs publishes_in_place().
+  std::vector<Range> RangesOf(size_t bucket, bool by_parameter) const;
+  // Whether this rank has all master weights on the device. An optimizer that writes the ranges' copies then need not
+  // call Publish().
+  bool publishes_in_place() const;
   // The parts of the parameters in such shards, each named `prefix` + its name.
   Pieces PiecesOf(const Tensors& shards, const std::string& prefix) const;
 
@@ -59,12 +72,15 @@ class ParameterStore {
  private:
   struct Bucket {
     void WaitForWeights();
+    void SetPresent(bool wanted);
 
     BucketPlan plan;
     GradientSum gradients;
-    at::Tensor weights;             // Under ZeRO-3 its memory is there only while it is needed.
+    // Under ZeRO-3, the memory of these two is there only while it is needed.
+    at::Tensor weights;  // In fp32. With `cast` it is undefined, unless it is the masters.
+    std::optional<CastWeights> cast;
     Communicator::Wait all_gather;  // Null unless one is pending.
-    bool present = true;            // Whether `weights` has its memory.
+    bool present = true;            // Whether the weights have their memory.
   };
 
   size_t BucketOf(size_t block) const;
@@ -76,10 +92,10 @@ class ParameterStore {
 
   const Mesh& mesh_;
   GradientSum::Options options_;
-
+  at::Device device_;
   StateMemory& memory_;
   std::deque<Bucket> buckets_;
-  Tensors masters_;  // Views of the weights, unless they are offloaded or under ZeRO-3.
+  Tensors masters_;  // Views of the buckets' `weights`, where those are fp32 and stay on the device.
   Tensors source_;   // What the weights are gathered from.
   std::deque<GradientSum::PendingReduce> sums_;
   std::deque<GradientSum::PendingReduce> later_sums_;  // Their second steps, which are waited for at the end.
