@@ -15,6 +15,7 @@
 #include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/distributed/platform/driver.h"
+#include "dalle2/kernels/self_check.h"
 #include "dalle2/tracking/progress.h"
 
 namespace dalle2 {
@@ -60,6 +61,21 @@ Finding CheckDevice(const DeviceChoice& choice) {
             absl::StrCat("training would use ", choice.description, ". For GPUs, run ", build, " on a GPU node.")};
   }
   return {"GPUs", kOk, absl::StrCat(choice.gpu->name, ", ", FormatBytes(choice.gpu->memory_bytes))};
+}
+
+Finding CheckFusedKernels(const DeviceChoice& choice) {
+  std::map<gpu::Kernel, std::string> faults;
+  try {
+    faults = CheckKernels(choice.device, at::kHalf);
+    if (choice.gpu->capability >= 80) faults.merge(CheckKernels(choice.device, at::kBFloat16));
+  } catch (const c10::Error& error) {
+    return {"kernels", kFailure, absl::StrCat(error.what_without_backtrace(), " Train with train.kernels=plain.")};
+  }
+  if (faults.empty()) return {"kernels", kOk, absl::StrCat("all ", gpu::kKernelCount, " agree with their plain forms")};
+  std::string text;
+  for (const auto& [kernel, fault] : faults)
+    absl::StrAppend(&text, "The kernel for ", gpu::kKernelNames[kernel], " ", fault, ". ");
+  return {"kernels", kWarning, text + "Training would use the plain forms of these, which are slower."};
 }
 
 // Rank 0 writes a file, and the others look for it. The folder need not exist: its nearest parent stands in.
@@ -174,6 +190,7 @@ absl::StatusOr<Diagnosis> Diagnose(const World& world, const DoctorOptions& opti
   if (const absl::Status differ = devices_work ? CheckDevicesDiffer(*group, *choice) : absl::OkStatus(); !differ.ok()) {
     devices_work = report.Add(Failed("GPUs", differ));
   }
+  if (devices_work && choice->gpu) report.Add(CheckFusedKernels(*choice));
   report.Add({"NCCL", kOk,
               NcclVersion().empty() ? "none: this build uses Gloo" : NcclVersion() + ", with CUDA " + CudaVersion()});
 

@@ -7,6 +7,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/distributed/comm/c10d_group.h"
 #include "dalle2/distributed/comm/sockets.h"
+#include "dalle2/distributed/kernel_choice.h"
 #include "dalle2/distributed/platform/cores.h"
 #include "dalle2/distributed/platform/driver.h"
 #include "dalle2/distributed/platform/efa.h"
@@ -24,7 +25,7 @@ absl::StatusOr<at::ScalarType> ChoosePrecision(TrainConfig::Precision wanted, co
   return wanted == TrainConfig::fp16 || lacks_bf16 ? at::kHalf : at::kBFloat16;
 }
 
-void ChooseGpuKernels(const TrainConfig& train) {
+void SetUpGpuLibraries(const TrainConfig& train) {
   at::Context& context = at::globalContext();
   context.setAllowTF32CuBLAS(train.tf32());
   context.setAllowTF32CuDNN(train.tf32());
@@ -144,7 +145,7 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
   RETURN_IF_ERROR(AllReduceStatus(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
   const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
 
-  if (choice->gpu) ChooseGpuKernels(config.train());
+  if (choice->gpu) SetUpGpuLibraries(config.train());
   job.device = choice->device;
   job.on_null_gpu = choice->gpu && choice->gpu->name.starts_with("Null GPU");
   job.precision = *precision;
@@ -153,6 +154,8 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
             << (world.size == 1 ? "1 rank" : absl::StrCat(world.size, " ranks from ", world.launcher)) << ", "
             << at::get_num_threads() << (at::get_num_threads() == 1 ? " thread" : " threads")
             << (world.size == 1 ? ", " : " each, ") << precision_name << ".";
+  job.kernel_warnings = ChooseKernels(*job.group, config.train().kernels(), job.device, job.precision);
+  for (const std::string& warning : job.kernel_warnings) LOG_IF(WARNING, world.rank == 0) << warning;
   return job;
 }
 

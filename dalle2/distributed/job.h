@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
@@ -32,7 +33,8 @@ struct Job {
   at::Device device = at::kCPU;
   at::ScalarType precision = at::kFloat;
   int data_threads = 1;
-  bool on_null_gpu = false;  // The device is tools/null_gpu, which computes nothing.
+  bool on_null_gpu = false;                  // The device is tools/null_gpu, which computes nothing.
+  std::vector<std::string> kernel_warnings;  // One for each GPU kernel that failed its check.
 };
 
 // All ranks succeed or fail together, once they have met.

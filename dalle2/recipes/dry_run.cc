@@ -13,6 +13,7 @@
 #include "dalle2/data/collection.h"
 #include "dalle2/encoders/blank_encoders.h"
 #include "dalle2/families/make_task.h"
+#include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/training/memory_estimate.h"
 #include "dalle2/training/plan.h"
@@ -132,6 +133,8 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path
   RETURN_IF_ERROR(CheckWithoutData(given, config, run_folder, ranks));
   WarnIfInitialWeightsDoNotFit(task);
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
+  // The simulated GPU runs the kernels that a real one would.
+  gpu::EnableOnly(config.train().kernels() == TrainConfig::plain ? gpu::KernelSet() : ~gpu::KernelSet());
   const int64_t parameters = task.network.ParameterCount();
   if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
   std::cout << "parameters: " << WithCommas(parameters) << " in " << task.network.Parameters().size() << " tensors and "

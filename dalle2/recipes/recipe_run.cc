@@ -16,7 +16,8 @@ namespace {
 auto JobSettings(const Config& config) {
   const TrainConfig& train = config.train();
   return std::tuple(train.device(), train.threads(), train.precision(), train.tf32(), train.deterministic(),
-                    config.data().threads(), config.parallel().timeout_s(), config.parallel().require_efa());
+                    train.kernels(), config.data().threads(), config.parallel().timeout_s(),
+                    config.parallel().require_efa());
 }
 
 absl::Status InStage(const Recipe::Stage& stage, const absl::Status& status) {
@@ -71,9 +72,10 @@ absl::Status CheckStages(const Recipe& recipe, const std::vector<Recipe::Stage>&
     RETURN_IF_ERROR(InStage(stage, MakeTask(stage.config(), at::kCPU).status()));
     RETURN_IF_ERROR(InStage(stage, CheckReferences(recipe, stage)));
     if (JobSettings(stage.config()) == JobSettings(stages[0].config())) continue;
-    return BadInput("stages ", stages[0].name(), " and ", stage.name(),
-                    " differ in device, precision, tf32, deterministic, threads, timeout or EFA, which are the job's. "
-                    "Make them agree, or run each with --stage.");
+    return BadInput(
+        "stages ", stages[0].name(), " and ", stage.name(),
+        " differ in device, precision, tf32, deterministic, kernels, threads, timeout or EFA, which are the job's. "
+        "Make them agree, or run each with --stage.");
   }
   return absl::OkStatus();
 }

@@ -5,6 +5,7 @@
 
 #include "dalle2/distributed/job.h"
 #include "dalle2/distributed/parallel/state_memory.h"
+#include "dalle2/kernels/self_check.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 
@@ -23,6 +24,12 @@ TEST(GpuTest, CopiesHaveArrivedWhenTheyAreRead) {
   }
 }
 
+TEST(GpuTest, EachKernelAgreesWithItsPlainForm) {
+  ASSERT_OK_AND_ASSIGN(const DeviceChoice choice, ChooseDevice(TrainConfig::cuda, 0, Host::Real()));
+  EXPECT_THAT(CheckKernels(choice.device, at::kHalf), testing::IsEmpty());
+  if (choice.gpu->capability >= 80) EXPECT_THAT(CheckKernels(choice.device, at::kBFloat16), testing::IsEmpty());
+}
+
 class GpuFamilyTest : public RunTest, public testing::WithParamInterface<const char*> {
  protected:
   GpuFamilyTest() : RunTest(GetParam()) {}
@@ -32,6 +39,7 @@ TEST_P(GpuFamilyTest, FollowsTheCpuInEachMode) {
   ASSERT_THAT(Train("cpu", {"train.device=cpu", "checkpoint.every_steps=10"}), Ends(0, ""));
   for (const auto& [mode, tolerance] : {std::pair{"train.deterministic=true", 1e-3},
                                         {"train.deterministic=false", 1e-3},
+                                        {"train.kernels=plain", 1e-3},
                                         {"parallel.offload=cpu", 1e-3},
                                         {"parallel.offload=disk", 1e-3},
                                         {"train.precision=amp", 0.05}}) {

@@ -81,6 +81,11 @@ void RunRecord::AddRemark(int64_t step, const std::string& text) {
   if (log_) AddEvent(folder_, "remark", step, {{"text", text}});
 }
 
+void RunRecord::AddKernelWarnings(int64_t step) {
+  if (!log_) return;
+  for (const std::string& text : job_.kernel_warnings) AddEvent(folder_, "remark", step, {{"text", text}});
+}
+
 void RunRecord::Sync(int64_t step, const std::string& skipped) {
   const std::vector<std::string> all = job_.group->AllGather(skipped);
   if (!log_) return;

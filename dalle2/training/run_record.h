@@ -31,6 +31,8 @@ class RunRecord {
   void AddCaptions(int64_t step, const std::vector<std::string>& captions);
   // Also logs it.
   void AddRemark(int64_t step, const std::string& text);
+  // Puts the job's into the report. The log already has them.
+  void AddKernelWarnings(int64_t step);
   // Before a checkpoint. `skipped` is this rank's summary.
   void Sync(int64_t step, const std::string& skipped);
 

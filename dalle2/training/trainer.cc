@@ -260,6 +260,7 @@ class Trainer {
     RETURN_IF_ERROR(AllReduceStatus(group_, source.status()));
     source_ = *std::move(source);
     RETURN_IF_ERROR(record_.Open(step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
+    record_.AddKernelWarnings(step_);
     if (!agreed_.amendment.empty()) record_.AddRemark(step_, agreed_.amendment + " The run goes on with it.");
     // A signal or a fault may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))

@@ -3,6 +3,7 @@
 #include <cuda.h>
 
 #include <algorithm>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -120,6 +121,31 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
 }
 
 NULL_GPU_IGNORED(cudaFuncSetAttribute)
+
+// dalle2 loads its own kernels as a library. Their handles then take the place of stubs.
+
+cudaError_t cudaLibraryLoadData(cudaLibrary_t* library, const void* code, cudaJitOption* /*jit_options*/,
+                                void** /*jit_values*/, unsigned /*jit_count*/, cudaLibraryOption* /*options*/,
+                                void** /*values*/, unsigned /*count*/) {
+  constexpr uint32_t kFatbinMagic = 0xBA55ED50;
+  if (*static_cast<const uint32_t*>(code) != kFatbinMagic) return Fail(cudaErrorInvalidKernelImage);
+  *library = static_cast<cudaLibrary_t>(const_cast<void*>(code));
+  return cudaSuccess;
+}
+
+// The code must hold the name. NULL_GPU_LOST_KERNEL names one that the first GPU does not find.
+cudaError_t cudaLibraryGetKernel(cudaKernel_t* kernel, cudaLibrary_t library, const char* name) {
+  const std::string_view code(reinterpret_cast<const char*>(library), reinterpret_cast<const uint64_t*>(library)[1]);
+  const char* lost = getenv("NULL_GPU_LOST_KERNEL");
+  int device = 0;
+  cudaGetDevice(&device);
+  const bool is_lost = lost != nullptr && std::string_view(lost) == name && device == 0;
+  if (is_lost || code.find(name) == std::string_view::npos) return Fail(cudaErrorSymbolNotFound);
+  *kernel = NewHandle<cudaKernel_t>();
+  const Lock lock;
+  Global<Kernels>().names[*kernel] = name;
+  return cudaSuccess;
+}
 
 // The driver gets the kernels that PyTorch compiles while it runs.
 
