@@ -50,6 +50,29 @@ std::string Operators(const Timeline& timeline) {
   return text;
 }
 
+Traffic TrafficOf(const Timeline& timeline, const std::string& key) {
+  const auto found = timeline.traffic_by_span().find(key);
+  return found == timeline.traffic_by_span().end() ? Traffic() : found->second;
+}
+
+std::string DescribeTraffic(const Timeline& timeline) {
+  constexpr size_t kMostListed = 24;
+  const Traffic step = TrafficOf(timeline, "step");
+  std::string text = absl::StrFormat("\nA step queues %s operations, and moves %s bytes outside products:\n",
+                                     WithCommas(step.operations), WithCommas(step.bytes));
+  std::vector<std::pair<std::string, Traffic>> sorted(timeline.traffic_by_operator().begin(),
+                                                      timeline.traffic_by_operator().end());
+  // By the sum of an operator's two shares.
+  std::ranges::sort(sorted, std::greater<>(), [&](const auto& entry) {
+    return static_cast<double>(entry.second.operations) * step.bytes +
+           static_cast<double>(entry.second.bytes) * step.operations;
+  });
+  sorted.resize(std::min(sorted.size(), kMostListed));
+  for (const auto& [name, traffic] : sorted)
+    absl::StrAppendFormat(&text, "  %7s %11s  %s\n", WithCommas(traffic.operations), FormatBytes(traffic.bytes), name);
+  return text;
+}
+
 }  // namespace
 
 double PeakOfProducts(at::Device device, at::ScalarType precision) {
@@ -81,13 +104,16 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
 
   std::string text = absl::StrFormat(
       "Rank 0, over %d steps of %d samples. A step's FLOPs are three times those of its forward pass.\n\n%-44s %14s "
-      "%10s %11s %11s %11s\n",
-      steps, share, "Block", "Parameters", "GFLOP", "Forward ms", "Backward ms", "Keeps");
+      "%10s %11s %11s %11s %11s %11s\n",
+      steps, share, "Block", "Parameters", "GFLOP", "Forward ms", "Backward ms", "Keeps", "Operations", "Moves");
   const auto add_row = [&](const std::string& name, const std::string& key, int64_t parameters, double flops,
                            double bytes) {
-    absl::StrAppendFormat(&text, "%-44s %14s %10.4g %11.2f %11.2f %11s\n", name, WithCommas(parameters), flops / 1e9,
-                          1e3 * seconds["forward" + key], 1e3 * seconds["backward" + key],
-                          FormatBytes(std::llround(bytes)));
+    const Traffic forward = TrafficOf(timeline, "forward" + key);
+    const Traffic backward = TrafficOf(timeline, "backward" + key);
+    absl::StrAppendFormat(&text, "%-44s %14s %10.4g %11.2f %11.2f %11s %11s %11s\n", name, WithCommas(parameters),
+                          flops / 1e9, 1e3 * seconds["forward" + key], 1e3 * seconds["backward" + key],
+                          FormatBytes(std::llround(bytes)), WithCommas(forward.operations + backward.operations),
+                          FormatBytes(forward.bytes + backward.bytes));
   };
   double all_flops = 0;
   double all_bytes = 0;
@@ -107,6 +133,7 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
   absl::StrAppendFormat(&text, "\nA step takes %.2f ms:\n", 1e3 * step);
   for (const char* kind : {"data", "encoders", "compute", "communication", "optimizer"})
     absl::StrAppendFormat(&text, "  %-14s %10.2f ms %4.0f%%\n", kind, 1e3 * seconds[kind], 100 * seconds[kind] / step);
+  text += DescribeTraffic(timeline);
   const double rate = all_flops / shape.stages / step;
   const double peak = PeakOfProducts(job.device, job.precision);
   absl::StrAppendFormat(&text,
