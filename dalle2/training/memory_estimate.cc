@@ -41,7 +41,7 @@ double BytesAcross(const Network& network, const std::vector<BlockCost>& costs, 
 }
 
 MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
-                            const MeshShape& shape, BlockRange blocks, int stage) {
+                            const MeshShape& shape, BlockRange blocks, int stage, bool casts) {
   const ParallelConfig& parallel = config.parallel();
   double whole = 0;  // One fp32 copy of the stage's parameters.
   double bucket = 0;
@@ -60,16 +60,18 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
   const double slow_copies = config.ema().enabled() ? 3 : 2;
 
   MemoryEstimate estimate;
-  estimate.state = (zero < 3 ? whole : 0) + (zero < 2 && !bitwise ? whole : shard);
-  const double optimizer = shard * (slow_copies + (zero == 3 || offloads ? 1 : 0));
+  const double weights = casts ? 0.5 : 1;             // What the network reads, as a share of fp32.
+  const double masters = zero == 3 || casts ? 1 : 0;  // Otherwise they are a part of that, unless they are offloaded.
+  estimate.state = (zero < 3 ? weights * whole : 0) + (zero < 2 && !bitwise ? whole : shard);
+  const double optimizer = shard * (slow_copies + (offloads ? 1 : masters));
   (parallel.offload() == ParallelConfig::disk ? estimate.disk : offloads ? estimate.host : estimate.state) += optimizer;
   // A block's fresh gradients, those that are on their way, and the weights of this bucket and the next.
-  estimate.buffers =
-      bucket * (1 + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0) + (zero == 3 ? 2 : 0));
+  estimate.buffers = bucket * (weights + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0) +
+                               (zero == 3 ? 2 * weights : 0));
   // The simulation has two micro-batches, so one partial sum of train.bitwise, and keeps all state on the device.
   if (bitwise) estimate.buffers += whole / shape.data * std::log2(passes);
   if (bitwise && passes > 2) estimate.unsimulated += whole / shape.data * (std::log2(passes) - 1);
-  if (offloads) estimate.unsimulated -= shard * (slow_copies + (zero == 3 ? 1 : 0));
+  if (offloads) estimate.unsimulated -= shard * (slow_copies + masters);
   estimate.activations =
       Activations(costs, blocks, config, micro_batch, std::min<int64_t>(shape.stages - stage, passes));
   if (parallel.offload() != ParallelConfig::disk) estimate.saving = (slow_copies + 1) * whole / shape.data;
@@ -77,7 +79,7 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
   const auto others = [](int ranks) { return (ranks - 1.0) / ranks; };
   const double wire = parallel.reduce_in_16_bits() ? 0.5 : 1;
   const double sums = zero >= 2 || bitwise ? static_cast<double>(passes) : 1;
-  const double gathers = zero == 3 ? 2 * static_cast<double>(passes) : 1;
+  const double gathers = weights * (zero == 3 ? 2 * static_cast<double>(passes) : 1);
   estimate.sent = bitwise ? whole * others(shape.data) * (sums + gathers)
                           : whole * others(shape.shards) * (wire * sums + gathers) +
                                 2 * wire * shard * others(shape.data / shape.shards);
@@ -89,11 +91,11 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
 }  // namespace
 
 MemoryEstimate Predict(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
-                       const MeshShape& shape) {
+                       const MeshShape& shape, bool casts) {
   const std::vector<BlockRange> stages = CutStages(costs, shape.stages, MicroBatchSize(config, shape));
   MemoryEstimate worst;
   for (int stage = 0; stage < shape.stages; ++stage)
-    worst = std::ranges::max(worst, PredictStage(network, costs, config, shape, stages[stage], stage), {},
+    worst = std::ranges::max(worst, PredictStage(network, costs, config, shape, stages[stage], stage, casts), {},
                              &MemoryEstimate::device);
   return worst;
 }
@@ -105,9 +107,14 @@ GpuMemoryEstimator::GpuMemoryEstimator(const Task& task, int ranks, std::functio
       precision_(GpuPrecision(task.config.train())),
       costs_(MeasureBlocks(task, {MetaGpu(), precision_})) {}
 
+MemoryEstimate GpuMemoryEstimator::ByArithmetic(const Config& config, const MeshShape& shape) const {
+  const bool casts = precision_ != at::kFloat && config.train().kernels() != TrainConfig::plain;
+  return Predict(task_.network, costs_, config, shape, casts);
+}
+
 MemoryEstimate GpuMemoryEstimator::Of(const Config& config) const {
   const MeshShape shape = MeshShape::Of(config, ranks_).value();
-  MemoryEstimate estimate = Predict(task_.network, costs_, config, shape);
+  MemoryEstimate estimate = ByArithmetic(config, shape);
   const auto simulated = static_cast<double>(SimulateGpuPeak(task_, config, shape, precision_, make_encoder_));
   const double peak = simulated + estimate.unsimulated;
   estimate.buffers = std::min(estimate.buffers, peak - estimate.state);
@@ -143,7 +150,7 @@ std::optional<std::pair<Config, MemoryEstimate>> GpuMemoryEstimator::LightestFit
         const absl::StatusOr<MeshShape> shape = MeshShape::Of(config, ranks_);
         if (!shape.ok()) continue;
         // The arithmetic is too low, and far quicker than a simulation.
-        const MemoryEstimate rough = Predict(task_.network, costs_, config, *shape);
+        const MemoryEstimate rough = ByArithmetic(config, *shape);
         if (rough.state + rough.activations > bytes) continue;
         if (!too_large.insert(config.SerializeAsString()).second) continue;
         if (const MemoryEstimate estimate = Of(config); estimate.device() <= bytes) return std::pair(config, estimate);

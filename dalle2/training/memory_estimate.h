@@ -24,9 +24,10 @@ struct MemoryEstimate {
   double device() const { return state + buffers + activations; }
 };
 
-// By arithmetic on the blocks' costs. The config must have its global batch size.
+// By arithmetic on the blocks' costs. The config must have its global batch size. With `casts`, the network reads
+// 16-bit copies of the weights: see CastWeights.
 MemoryEstimate Predict(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
-                       const MeshShape& shape);
+                       const MeshShape& shape, bool casts = false);
 
 // Estimates for a GPU, of one task under any layout.
 class GpuMemoryEstimator {
@@ -44,6 +45,8 @@ class GpuMemoryEstimator {
   std::optional<std::pair<Config, MemoryEstimate>> LightestFit(double bytes) const;
 
  private:
+  MemoryEstimate ByArithmetic(const Config& config, const MeshShape& shape) const;
+
   const Task& task_;
   int ranks_;
   std::function<Encoder()> make_encoder_;
