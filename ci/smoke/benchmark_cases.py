@@ -1,4 +1,4 @@
-"""The models of the bf16 benchmark, as our configs and as DALLE2-pytorch's arguments, and the data that we read."""
+"""The models of the bf16 benchmark, as our configs and as the originals' arguments, and the data that we read."""
 
 import io
 import itertools
@@ -17,29 +17,40 @@ ENCODINGS = 77
 CAPTION = b"a long caption " * 9
 
 
+# By kind: the key of the message whose fields have the names of the original's arguments.
+_SECTIONS = {"decoder": "decoder.unet", "prior": "prior.net", "imagen": "imagen.unet", "dalle": "dalle"}
+
+
 @dataclass(frozen=True)
 class Case:
     name: str  # Of a file in configs/.
-    kind: Literal["decoder", "prior"]
+    kind: Literal["decoder", "prior", "imagen", "dalle"]
     batch: int
     network: dict[str, Any]  # What that file says. The benchmark fails if the two sides' parameters differ in number.
     embed_dim: int = 768
     clip: str = "$wide_clip"  # The input whose embeddings have that length.
     reads_text: bool = True
     size: int = 64  # Pixels.
+    from_size: int = 0  # Of an upsampler's input.
+    stage: str = ""
     overrides: tuple[str, ...] = ()
 
-    def scaled_down(self) -> "Case":
-        """A tiny model of the same family, for rehearsals."""
-        changes: dict[str, Any] = {"dim": 32, "depth": 1, "heads": 1}
-        section, overrides = "prior.net", []
-        if self.kind == "decoder":
-            changes = {"dim": 8, "cond_dim": 8, "dim_mults": [1], "self_attn": [False], "num_resnet_blocks": 0}
-            changes |= {"attn_heads": 1, "image_embed_dim": 32, "text_embed_dim": 32}
-            section, overrides = "decoder.unet", ["data.image_size=8"]
-        overrides += [f"{section}.{key}={str(value).lower().strip('[]')}" for key, value in changes.items()]
+    def changed(self, batch: int, size: int = 0, **changes: Any) -> "Case":
+        """The same config with other arguments of the network."""
+        overrides = [f"data.image_size={size}"] if size else []
+        for key, value in changes.items():
+            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
+            overrides.append(f"{_SECTIONS[self.kind]}.{key}={text.lower()}")
         network = self.network | changes
-        return replace(self, batch=2, network=network, embed_dim=32, clip="$clip", size=8, overrides=tuple(overrides))
+        return replace(self, batch=batch, size=size or self.size, network=network, overrides=tuple(overrides))
+
+    def scaled_down(self) -> "Case":
+        """A tiny decoder or prior, for rehearsals."""
+        if self.kind == "prior":
+            return replace(self.changed(2, dim=32, depth=1, heads=1), embed_dim=32, clip="$clip")
+        changes: dict[str, Any] = {"dim": 8, "cond_dim": 8, "dim_mults": [1], "self_attn": [False]}
+        changes |= {"num_resnet_blocks": 0, "attn_heads": 1, "image_embed_dim": 32, "text_embed_dim": 32}
+        return replace(self.changed(2, 8, **changes), embed_dim=32, clip="$clip")
 
 
 _UNET = {"sparse_attn": True, "memory_efficient": True}
@@ -69,11 +80,52 @@ PRIOR_VIT_L14 = Case(
     network={"dim": 768, "depth": 12, "heads": 12, "max_text_len": ENCODINGS, "num_timesteps": 1000}
     | {"attn_dropout": 0.05, "ff_dropout": 0.05, "normformer": True},
 )
-CASES = {case.name: case for case in (DECODER_SMALL, DECODER_64PX, PRIOR_VIT_L14)}
+IMAGEN_BASE = Case(
+    "imagen_256px",
+    "imagen",
+    batch=8,
+    network={"dim": 512, "dim_mults": [1, 2, 3, 4], "num_resnet_blocks": 3}
+    | {"layer_attns": [False, True, True, True], "layer_cross_attns": [False, True, True, True]},
+    embed_dim=1024,
+    stage="base",
+)
+IMAGEN_UPSAMPLER = replace(
+    IMAGEN_BASE,
+    network={"dim": 128, "num_resnet_blocks": [2, 4, 8, 8], "memory_efficient": True}
+    | {"layer_attns": [False, False, False, True], "layer_cross_attns": [False, False, False, True]},
+    size=256,
+    from_size=64,
+    stage="upsampler",
+)
+_DALLE_LAYERS = ["axial_row", "axial_col", "axial_row", "axial_row"] * 6
+_DALLE_LAYERS[-1] = "conv_like"
+DALLE_256PX = Case(
+    "dalle_256px",
+    "dalle",
+    batch=4,
+    network={"dim": 1664, "depth": 24, "heads": 26, "attn_types": _DALLE_LAYERS}
+    | {"sandwich_norm": True, "shift_tokens": True, "rotary_emb": True},
+    reads_text=False,
+    size=256,
+    stage="dalle",
+)
+CASES = {
+    "decoder_small": DECODER_SMALL,
+    "decoder_64px": DECODER_64PX,
+    "prior_vit_l14": PRIOR_VIT_L14,
+    "imagen_base": IMAGEN_BASE,
+    "imagen_upsampler": IMAGEN_UPSAMPLER,
+    "dalle_256px": DALLE_256PX,
+    # Other widths, depths and sizes.
+    "decoder_other": DECODER_64PX.changed(12, 96, dim=160, num_resnet_blocks=2, attn_heads=6),
+    "prior_other": PRIOR_VIT_L14.changed(100, depth=5, heads=20, dim_head=32),
+    "imagen_other": IMAGEN_BASE.changed(6, 96, dim=192, num_resnet_blocks=2),
+    "dalle_other": DALLE_256PX.changed(6, dim=640, depth=5, heads=10, attn_types=["full", "axial_row", "axial_col"]),
+}
 
 
 def _write_shards(case: Case, pictures: Path, folder: Path) -> None:
-    """Writes the pictures with long captions, made-up image embeddings and, for a decoder, text encodings."""
+    """Writes the pictures with long captions, made-up image embeddings and, for a U-Net, text encodings."""
     folder.mkdir()
     endless = itertools.cycle(pictures_in(pictures))
     for shard in range(SHARDS):
@@ -84,7 +136,7 @@ def _write_shards(case: Case, pictures: Path, folder: Path) -> None:
                     member.size = len(data)
                     archive.addfile(member, io.BytesIO(data))
         write_npy(folder / f"img_emb_{shard:05d}.npy", Normal((SHARD_ROWS, case.embed_dim)))
-        if case.kind == "decoder" and case.reads_text:
+        if case.kind != "prior" and case.reads_text:
             write_npy(folder / f"text_emb_{shard:05d}.npy", Normal((SHARD_ROWS, ENCODINGS, case.embed_dim)))
 
 
@@ -92,12 +144,25 @@ def our_arguments(session: Session, case: Case) -> list[str]:
     """Writes the case's data, and returns the arguments of `dalle2 train`."""
     data = session.new_path()
     _write_shards(case, session.inputs.path("pictures"), data)
+    by_kind = {
+        "decoder": ["encoder.clip="],
+        # A prior cannot read stored text encodings, so a CLIP of one layer makes them.
+        "prior": [f"encoder.clip={case.clip}"],
+        "imagen": ["encoder.t5=", "parallel.zero_stage=0"],
+        # DALLE-pytorch's training script keeps no EMA.
+        "dalle": [
+            "encoder.vae=$wide_vae",
+            "encoder.tokenizer=$tokenizer",
+            "ema.enabled=false",
+            "parallel.zero_stage=0",
+        ],
+    }
     return [
         f"--config=configs/{case.name}.textproto",
+        *([f"--stage={case.stage}"] if case.stage else []),
         f"data.url={data}",
         "data.splits={train: 1 val: 0 test: 0}",
-        # A prior cannot read stored text encodings, so a CLIP of one layer makes them.
-        "encoder.clip=" + (case.clip if case.kind == "prior" else ""),
+        *by_kind[case.kind],
         f"train.global_batch_size={case.batch}",
         f"train.micro_batch_size={case.batch}",
         "train.steps=1000",

@@ -17,7 +17,7 @@ from smoke import installation
 from smoke.commands import ROOT
 
 MOST_MIB = 55
-SOURCES = ("LICENSE", "ci/gpu_smoke", "ci/gpu_smoke.py", "tools/peer/bf16_worker.py", "docs/gpu_smoke.md")
+SOURCES = ("LICENSE", "ci/gpu_smoke", "ci/gpu_smoke.py", "docs/gpu_smoke.md")
 CLIPART = Path("/usr/share/openclipart/png")
 CLIPART_COPYRIGHT = Path("/usr/share/doc/openclipart-png/copyright")
 SHARDS, SHARD_ROWS, SIDE = 4, 128, 128
@@ -74,7 +74,7 @@ def write_peer(packages: Path, file: Path) -> None:
 
 def pack(wheel: Path, peer_packages: Path, out: Path) -> None:
     """The scripts keep their places in the checkout, so they find one another in both."""
-    for source in [*(ROOT / name for name in SOURCES), *ROOT.glob("ci/smoke/*.py")]:
+    for source in [*(ROOT / name for name in SOURCES), *ROOT.glob("ci/smoke/*.py"), *ROOT.glob("tools/peer/bf16_*.py")]:
         copy = out / source.relative_to(ROOT)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(source, copy)

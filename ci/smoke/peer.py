@@ -1,6 +1,7 @@
-"""Starts DALLE2-pytorch in a process of its own, tools/peer/bf16_worker.py, and sends it requests."""
+"""Starts a Python original in a process of its own, tools/peer/bf16_worker.py, and sends it requests."""
 
 import contextlib
+import dataclasses
 import json
 import select
 import subprocess
@@ -47,8 +48,7 @@ class Peer:
 @contextlib.contextmanager
 def started_peer(session: Session, case: Case) -> Iterator[Peer]:
     target = session.target
-    settings = {name: getattr(case, name) for name in ("kind", "batch", "network", "embed_dim", "reads_text", "size")}
-    settings |= {
+    settings = dataclasses.asdict(case) | {
         "device": target.torch_device,
         "packages": str(target.peer_packages or ""),
         "autotunes": target.device == "gpu",

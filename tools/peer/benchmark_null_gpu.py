@@ -1,4 +1,4 @@
-"""Counts what a training step in bf16 asks of a GPU, for us and for DALLE2-pytorch, on the null GPU.
+"""Counts what a training step in bf16 asks of a GPU, for us and for the Python originals, on the null GPU.
 
 Run it as `tools/benchmark --null_gpu`. Both sides use the libraries of PyPI's torch: we from the wheel, and the peer
 from the same virtual environment. Nothing is timed.
@@ -18,66 +18,89 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "null_gpu"))
 
 import report
 from smoke.benchmark_cases import CASES, Case, our_arguments
-from smoke.commands import ROOT, Commands, Failed, require
+from smoke.commands import ROOT, CommandFailed, Commands, Failed, require
 from smoke.installation import install_wheel
 from smoke.peer import started_peer
+from smoke.runs import find
 from smoke.session import Session, Target
 
 # A step's counts are the difference of two runs, over this many steps. Both sides update their EMA at every tenth.
 WARM_UP, STEPS = 2, 10
+MOST_FILE_BYTES = 32 << 20
 
 
 class Step(NamedTuple):
     operations: float
     host_waits: float
     peak_mib: float
+    moved_bytes: int  # In a step that does not update the EMA.
 
 
-def step_between(earlier: Path, later: Path) -> Step:
+def step_between(earlier: Path, later: Path, moved_bytes: int) -> Step:
     before, after = report.read(earlier), report.read(later)
     operations = (report.operations(after) - report.operations(before)) / STEPS
     require(operations > 0, "The null GPU counted nothing.")
-    return Step(operations, (report.host_waits(after) - report.host_waits(before)) / STEPS, report.peak_mib(after))
+    host_waits = (report.host_waits(after) - report.host_waits(before)) / STEPS
+    return Step(operations, host_waits, report.peak_mib(after), moved_bytes)
+
+
+def our_report(session: Session, arguments: list[str], steps: int) -> Path:
+    folder, prefix = session.new_path(), session.new_path(".report")
+    # The report is written at the exit, so the run cannot be killed. It ends when its checkpoint meets MOST_FILE_BYTES.
+    variables = {"NULL_GPU_REPORT": str(prefix)}
+    try:
+        session.train_in(folder, *arguments, f"--max_steps={steps}", variables=variables, limit=float("inf"))
+    except CommandFailed as error:
+        if "File too large" not in error.output:
+            raise
+    shutil.rmtree(folder)
+    (written,) = prefix.parent.glob(f"{prefix.name}.*")
+    return written
 
 
 def count_ours(session: Session, arguments: list[str]) -> Step:
-    reports = []
-    for steps in WARM_UP, WARM_UP + STEPS:
-        folder, prefix = session.new_path(), session.new_path(".report")
-        # The report is written at the exit, so the run cannot be killed before its checkpoint.
-        variables = {"NULL_GPU_REPORT": str(prefix)}
-        session.train_in(folder, *arguments, f"--max_steps={steps}", variables=variables, limit=float("inf"))
-        shutil.rmtree(folder)
-        (written,) = prefix.parent.glob(f"{prefix.name}.*")
-        reports.append(written)
-    return step_between(*reports)
+    profile = session.train_in(session.new_path(), *arguments, "--flops_profiler", limit=float("inf")).output
+    moved_bytes = int(find(r"and moves ([\d,]+) bytes", profile)[1].replace(",", ""))
+    earlier, later = (our_report(session, arguments, steps) for steps in (WARM_UP, WARM_UP + STEPS))
+    return step_between(earlier, later, moved_bytes)
 
 
-def compare(session: Session, case: Case) -> tuple[Step, Step, str]:
-    """Returns our step, the peer's, and a summary of the peer."""
-    arguments = our_arguments(session, case)
+def count_theirs(session: Session, case: Case, our_parameters: int, counter: Path) -> tuple[Step, str]:
+    """Also returns a summary of the peer."""
     earlier, later = session.new_path(), session.new_path()
     with started_peer(session, case) as peer:
-        summary = peer.check_model(session.dry_run(*arguments).parameters())
+        summary = peer.check_model(our_parameters)
         # Checking the model took one step.
         peer.call("report_after", steps=WARM_UP - 1, path=str(earlier))
         peer.call("report_after", steps=STEPS, path=str(later))
-    return count_ours(session, arguments), step_between(earlier, later), summary
+        moved_bytes = peer.call("count_bytes", library=str(counter))["bytes"]
+    return step_between(earlier, later, moved_bytes), summary
+
+
+def compare(session: Session, case: Case, counter: Path) -> tuple[Step, Step, str]:
+    """Returns our step, the peer's, and a summary of the peer."""
+    arguments = our_arguments(session, case)
+    theirs, summary = count_theirs(session, case, session.dry_run(*arguments).parameters(), counter)
+    return count_ours(session, arguments), theirs, summary
 
 
 def print_table(results: dict[str, tuple[Step, Step, str]]) -> None:
-    (summary,) = {summary for _, _, summary in results.values()}
-    print(f"The mean of {STEPS} steps in bf16. The peer is {summary}, in eager mode.\n")
-    print("| Case | Batch | Operations: dalle2 | peer | Host waits: dalle2 | peer | Peak MiB: dalle2 | peer |")
-    print("|---|---|---|---|---|---|---|---|")
+    print(f"The mean of {STEPS} steps in bf16. Each cell has ours, the peer's, and ours as a share of that.\n")
+    print("| Case | Batch | Operations queued | GB moved outside products | Peak MiB | Host waits |")
+    print("|---|---|---|---|---|---|")
     for name, (ours, theirs, _) in results.items():
-        print(
-            f"| {name} | {CASES[name].batch} | {ours.operations:,.0f} | {theirs.operations:,.0f} "
-            f"| {ours.host_waits:.1f} | {theirs.host_waits:.1f} | {ours.peak_mib:,.0f} | {theirs.peak_mib:,.0f} |"
+        pairs = (
+            (ours.operations, theirs.operations, ",.0f"),
+            (ours.moved_bytes / 1e9, theirs.moved_bytes / 1e9, ",.2f"),
+            (ours.peak_mib, theirs.peak_mib, ",.0f"),
         )
+        cells = " | ".join(f"{one:{form}} / {other:{form}} = {one / other:.2f}" for one, other, form in pairs)
+        print(f"| {name} | {CASES[name].batch} | {cells} | {ours.host_waits:.0f} / {theirs.host_waits:.0f} |")
     print("\nOperations are kernels, library calls and copies. Both sides read the loss at every step.")
     if any(CASES[name].kind == "prior" for name in results):
         print("dalle2's prior also runs a CLIP of one layer on its captions. Nothing else runs a CLIP.")
+    for summary in dict.fromkeys(summary for _, _, summary in results.values()):
+        print(f"A peer is {summary}, in eager mode.")
 
 
 def output_of(*command: str | Path) -> str:
@@ -113,16 +136,17 @@ def main() -> None:
     python = str(options.python or output_of("tools/peer/pypi_env"))
     wheel = options.wheel or built("//containers:wheel", "containers/dalle2_trainer-*.whl")
     library = options.library or built("//tools/null_gpu", "tools/null_gpu/libnull_gpu.so")
+    counter = built("//tools/peer:libcount_bytes.so", "tools/peer/libcount_bytes.so")
     with tempfile.TemporaryDirectory() as folder, options.log.open("w") as log:
         work = Path(folder)
-        output_of("tools/peer/install_minimal", python, work / "peer")
-        dalle2 = install_wheel(python, wheel, work / "site")
+        output_of("tools/peer/install_minimal", python, work / "peer", "--all")
+        dalle2 = ["prlimit", f"--fsize={MOST_FILE_BYTES}", *install_wheel(python, wheel, work / "site")]
         target = Target(dalle2, "null_gpu", library, peer_python=[python], peer_packages=work / "peer")
         session = Session(target, Commands(log), work, out=work)
         results = {}
         try:
             for name in options.cases or CASES:
-                results[name] = compare(session, CASES[name])
+                results[name] = compare(session, CASES[name], counter)
                 print(f"{name}: ours {results[name][0]}, the peer's {results[name][1]}", file=sys.stderr)
             print_table(results)
         except Failed as error:
