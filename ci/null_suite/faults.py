@@ -9,7 +9,7 @@ import sys
 from smoke.commands import require
 from smoke.families import DECODER
 
-from null_suite.runner import Checks, Runner
+from null_suite.runner import Checks, Runner, count
 
 # One rank of two: it joins, queues an all-reduce of COUNT floats unless that is 0, and waits for its stream.
 _RANK = """
@@ -77,6 +77,27 @@ def fails_without_a_stack_trace(runner: Runner) -> str:
     return ""
 
 
+def all_ranks_give_up_a_kernel(runner: Runner) -> str:
+    """Only the first GPU fails to find the kernel."""
+    folder = runner.new_path()
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={folder}", "--max_steps=2"]
+    result = runner.on_gpus(2, "train", *flags, NULL_GPU_LOST_KERNEL="dalle2_AdamWStep")
+    message = "rank 0, the GPU kernel for AdamW could not run"
+    require(message in result.output, f"The output lacks {message!r}, and ends: {result.output[-600:]}")
+    require(message in (folder / "report.html").read_text(), "The report does not name the kernel.")
+    # The other rank's one launch is its check.
+    launches = sorted(count(rank, "kernel", "dalle2_AdamWStep") for rank in result.ranks)
+    require(launches[-2:] == [0, 1], f"The ranks launched the kernel {launches} times.")
+    return ""
+
+
+def plain_means_no_kernel_of_ours(runner: Runner) -> str:
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "train.precision=bf16"]
+    (counts,) = runner.on_gpus(1, "train", *flags, "train.kernels=plain").ranks
+    require(count(counts, "kernel", "dalle2_") == 0, "A kernel of ours was launched.")
+    return ""
+
+
 def keeps_results_apart(runner: Runner, command: str, folder_flag: str, *more: str) -> str:
     """Neither the null GPU nor a real device goes on with a folder that the other wrote."""
     for first, second, message in ("cpu", "cuda", "holds real results"), ("cuda", "cpu", "written on the null GPU"):
@@ -111,6 +132,8 @@ def checks(runner: Runner) -> Checks:
     failed = functools.partial(names_the_rank, runner, "NULL_GPU_FAIL_RANK", 1, "NCCL has failed for {}")
     yield "an error of NCCL is named", functools.partial(failed, "parallel.zero_stage=3")
     yield "bad input shows no stack trace", functools.partial(fails_without_a_stack_trace, runner)
+    yield "all ranks give up a kernel that fails on one", functools.partial(all_ranks_give_up_a_kernel, runner)
+    yield "train.kernels=plain launches no kernel of ours", functools.partial(plain_means_no_kernel_of_ours, runner)
     apart = functools.partial(keeps_results_apart, runner)
     yield "real and null runs stay apart", functools.partial(apart, "train", "--output_dir", "--max_steps=1")
     yield "real and null embeddings stay apart", functools.partial(apart, "embed", "--out", "--layout=ordered")

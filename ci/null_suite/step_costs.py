@@ -25,6 +25,7 @@ def never_waits(runner: Runner, family: Family) -> str:
     step = counts_of_a_step(runner, family)
     require(report.host_waits(step) == 0, f"The host waits {report.host_waits(step)} times in a step.")
     require(count(step, "copy", "pageable") == 0, "A step copies from or to pageable memory.")
+    require(count(step, "library", "cuDNN", "NCHW") == 0, "A convolution is not channels-last.")
     if family is DALLE:
         sorts = count(step, "kernel", "Sort") + count(step, "kernel", "indexing_backward")
         require(sorts == 0, f"A step has {sorts} kernels that sort an index, or add by a sorted one.")
@@ -35,11 +36,11 @@ def never_waits(runner: Runner, family: Family) -> str:
 
 def batches_its_launches(runner: Runner) -> str:
     step = counts_of_a_step(runner, DECODER, "parallel.bucket_mib=0")
-    updates = count(step, "kernel", "FusedAdam")
-    require(0 < updates <= 4, f"AdamW is {updates} launches.")
+    updates = count(step, "kernel", "dalle2_AdamWStep")
+    require(updates == 1, f"AdamW is {updates} launches.")
     copies = count(step, "copy", "device to device")
     require(copies < 50, f"A step has {copies} copies on the device, as if each gradient had its own.")
-    return f"AdamW is {updates} launches, and there are {copies} plain copies."
+    return f"AdamW is one launch, and there are {copies} plain copies."
 
 
 def attention_keeps_its_heads(runner: Runner) -> str:

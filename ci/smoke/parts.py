@@ -40,6 +40,7 @@ class Part(NamedTuple):
 def _first(session: Session) -> Checks:
     follows = partial(training.follows_the_cpu, session, DECODER)
     yield "doctor finds the GPU", partial(training.doctor_finds_the_gpu, session)
+    yield "each kernel agrees with its plain form", partial(training.kernels_agree, session)
     yield "decoder: fp32 follows the CPU", partial(follows, FP32, training.NO_TF32)
     yield "decoder: TF32 follows the CPU", partial(follows, TF32)
     yield "decoder: bf16 follows the CPU", partial(follows, SIXTEEN_BITS, "train.precision=bf16")
@@ -108,6 +109,12 @@ def _memory(session: Session) -> Checks:
         yield f"{name}: --dry_run predicts the peak", partial(training.takes_the_predicted_memory, session, config)
 
 
+def _sanitizer(session: Session) -> Checks:
+    for tool in "memcheck", "racecheck", "synccheck":
+        command = ("compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", "--kernel-name=kns=dalle2_")
+        yield f"the kernels pass compute-sanitizer's {tool}", partial(training.kernels_agree, session, *command)
+
+
 def _compile(session: Session) -> Checks:
     yield "torch.compile compiles the peer's decoder_64px", partial(benchmark.compiles, session, DECODER_64PX)
 
@@ -134,6 +141,7 @@ PARTS = (
     Part(
         "benchmark-prior", "prior_vit_l14 against DALLE2-pytorch", partial(_benchmark, PRIOR_VIT_L14), needs_peer=True
     ),
+    Part("sanitizer", "our kernels under compute-sanitizer", _sanitizer),
 )
 
 

@@ -121,12 +121,13 @@ class Session:
     def dry_run(self, *arguments: str) -> DryRun:
         return DryRun(self.run("train", "--dry_run", *arguments))
 
-    def doctor(self, ranks: int) -> str:
+    def doctor(self, ranks: int, under: Sequence[str] = ()) -> str:
         flags = [f"--nproc={ranks}", f"--output_dir={self.work}"]
         flags += ["--require_gpus"] if self.target.device != "cpu" else []
         variables = self.target.variables | ({"CUDA_VISIBLE_DEVICES": ""} if self.target.device == "cpu" else {})
         try:
-            output = self.commands.run([*self.target.dalle2, "doctor", *flags], variables, SMALL_COMMAND_SECONDS)
+            command = [*under, *self.target.dalle2, "doctor", *flags]
+            output = self.commands.run(command, variables, SMALL_COMMAND_SECONDS)
         except CommandFailed as error:
             # doctor tries a convolution, so it rightly fails the null GPU. Any other failure counts.
             failures = [line for line in error.output.splitlines() if line.startswith("FAILED")]

@@ -22,6 +22,19 @@ def doctor_finds_the_gpu(session: Session) -> str:
     return f"doctor says: {found.rstrip('.')}. The build is {' '.join(version.split())}."
 
 
+def kernels_agree(session: Session, *under: str) -> str:
+    """`under` is a command that starts `doctor`."""
+    if session.target.device == "cpu":
+        return "A CPU has none of them."
+    if not session.target.has_values:
+        return NOT_COMPARED
+    if under and not shutil.which(under[0]):
+        raise NotRun(f"{under[0]} is not on the PATH.")
+    verdict, found = find(r"^(\w+) +kernels +(.*)", session.doctor(ranks=1, under=under)).groups()
+    require(verdict == "ok", found)
+    return f"doctor says: {found}."
+
+
 def doctor_times_an_all_reduce(session: Session) -> str:
     session.need_gpus(2)
     return find(r"^ok +all-reduce +(.* over \d+ ranks .*)", session.doctor(ranks=session.gpus))[1]
