@@ -193,7 +193,7 @@ std::string FaultOf(gpu::Kernel kernel, at::Device device, at::ScalarType type) 
     const at::Tensor& wanted = plain.results()[i];
     errors.push_back((fused.results().at(i) - wanted).abs().max() / wanted.abs().max());
   }
-  const auto error = at::stack(errors).to(at::kDouble).cpu().max().item<double>();
+  const auto error = at::stack(errors).to(at::kDouble).max().item<double>();
   if (error <= Tolerance(kernel, type)) return "";
   return absl::StrFormat("differs from its plain form by %.2g of the largest value, in %s", error,
                          c10::getDtypeNames(type).first);

@@ -407,8 +407,12 @@ class Trainer {
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
     if (timeline_) timeline_->SetRecording(false);
-    RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/!stopping_));
-    if (options_.profile) RETURN_IF_ERROR(OnRankZero(group_, [this] { return PrintProfile(); }));
+    const absl::Status saved = checkpoints_.Close(/*wait_for_upload=*/!stopping_);
+    // The profile is whole even if the last step could not be saved.
+    const absl::Status printed =
+        options_.profile ? OnRankZero(group_, [this] { return PrintProfile(); }) : absl::OkStatus();
+    RETURN_IF_ERROR(saved);
+    RETURN_IF_ERROR(printed);
     if (!stopping_)
       return step_ < plan_.last_step() && !monitor_.out_of_patience() ? Ending::kAtMaxSteps : Ending::kDone;
     LOG(INFO) << "Stopped by a signal at step " << step_ << ". The same command resumes.";

@@ -5,6 +5,7 @@ from the same virtual environment. Nothing is timed.
 """
 
 import argparse
+import math
 import os
 import shutil
 import subprocess
@@ -44,22 +45,29 @@ def step_between(earlier: Path, later: Path, moved_bytes: int) -> Step:
     return Step(operations, host_waits, report.peak_mib(after), moved_bytes)
 
 
-def our_report(session: Session, arguments: list[str], steps: int) -> Path:
-    folder, prefix = session.new_path(), session.new_path(".report")
-    # The report is written at the exit, so the run cannot be killed. It ends when its checkpoint meets MOST_FILE_BYTES.
-    variables = {"NULL_GPU_REPORT": str(prefix)}
+def train_unsaved(session: Session, arguments: list[str], steps: int, **variables: str) -> str:
+    """The report is written at the exit, so the run cannot be killed. It ends when its checkpoint meets the limit."""
+    folder = session.new_path()
     try:
-        session.train_in(folder, *arguments, f"--max_steps={steps}", variables=variables, limit=float("inf"))
+        return session.train_in(folder, *arguments, f"--max_steps={steps}", variables=variables, limit=math.inf).output
     except CommandFailed as error:
         if "File too large" not in error.output:
             raise
-    shutil.rmtree(folder)
+        return error.output
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def our_report(session: Session, arguments: list[str], steps: int) -> Path:
+    prefix = session.new_path(".report")
+    output = train_unsaved(session, arguments, steps, NULL_GPU_REPORT=str(prefix))
+    require("plain form" not in output, "A kernel failed its check.")
     (written,) = prefix.parent.glob(f"{prefix.name}.*")
     return written
 
 
 def count_ours(session: Session, arguments: list[str]) -> Step:
-    profile = session.train_in(session.new_path(), *arguments, "--flops_profiler", limit=float("inf")).output
+    profile = train_unsaved(session, [*arguments, "--flops_profiler"], WARM_UP)
     moved_bytes = int(find(r"and moves ([\d,]+) bytes", profile)[1].replace(",", ""))
     earlier, later = (our_report(session, arguments, steps) for steps in (WARM_UP, WARM_UP + STEPS))
     return step_between(earlier, later, moved_bytes)
