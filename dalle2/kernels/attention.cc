@@ -44,7 +44,7 @@ at::Tensor AttendWithBias(const at::Tensor& q, const at::Tensor& k, const at::Te
     const auto padded = [&](const at::Tensor& x) {
       return padding == 0 ? x : at::constant_pad_nd(x, {0, 0, 0, padding});
     };
-    const gpu::DropoutMask mask = drops ? gpu::MaskOf({rng.key(), rng.first_sample()}, dropout) : gpu::DropoutMask();
+    const gpu::DropoutMask mask = gpu::MaskOf({rng.key(), rng.first_sample()}, drops ? dropout : 0);
     return product(gpu::Softmax(product(q, padded(k).mT()), {scale, bias, mask}), padded(v));
   }
   const at::Tensor weights = (product(q * scale, k.mT()) + bias).softmax(3);

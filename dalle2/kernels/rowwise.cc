@@ -6,6 +6,7 @@
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/kernels/gpu/norms.h"
 #include "dalle2/kernels/gpu/pointwise.h"
+#include "dalle2/kernels/gpu/random.h"
 #include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/kernels/simd/threads.h"
 #include "torch/csrc/autograd/custom_function.h"
@@ -122,6 +123,13 @@ at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at:
     return at::layer_norm(x, x.size(-1), gain, bias, epsilon);
   return Standardize::apply(x.contiguous(), gain.contiguous(),
                             bias.defined() ? std::optional(bias.contiguous()) : std::nullopt, epsilon);
+}
+
+at::Tensor GatedLayerNormalize(const at::Tensor& x, const at::Tensor& gain, double epsilon, const Rng& rng,
+                               double dropout) {
+  if (!gpu::Uses(gpu::kLayerNorm, x) || !gpu::FitsRowNorm(x.size(-1) / 2))
+    return rng.Dropout(LayerNormalize(Gated(x, Activation::kSilu), gain, {}, epsilon), dropout);
+  return gpu::GatedLayerNorm(x, gain, epsilon, gpu::MaskOf({rng.key(), rng.first_sample()}, rng.drops() ? dropout : 0));
 }
 
 at::Tensor L2Normalize(const at::Tensor& x) {

@@ -1,6 +1,7 @@
 // Functions of the last dimension. With our kernels each is one pass, and keeps only its input for its gradient.
 #pragma once
 
+#include "dalle2/base/rng.h"
 #include "dalle2/base/torch.h"
 
 namespace dalle2 {
@@ -14,6 +15,10 @@ at::Tensor Gated(const at::Tensor& x, Activation activation);
 // type, or in the residual's if that is wider.
 at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at::Tensor& bias, double epsilon,
                           const at::Tensor& residual = {});
+
+// SwiGLU, layer norm and dropout of [batch, tokens, 2 * dim], as in NormFormer's feed-forward layer.
+at::Tensor GatedLayerNormalize(const at::Tensor& x, const at::Tensor& gain, double epsilon, const Rng& rng,
+                               double dropout);
 
 // Scales it to unit length.
 at::Tensor L2Normalize(const at::Tensor& x);

@@ -70,6 +70,8 @@ void TryLayerNorm(Trial& trial) {
     const at::Tensor gain = trial.Parameter({width});
     const at::Tensor bias = trial.Parameter({width});
     trial.AddResult(LayerNormalize(x, gain, bias, 1e-5, trial.Input(x.sizes())));
+    const at::Tensor halves = trial.Input({3, 7, 2 * width});
+    trial.AddResult(GatedLayerNormalize(halves, trial.Parameter({width}), 1e-5, trial.rng(), /*dropout=*/0.25));
   }
 }
 

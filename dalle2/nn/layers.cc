@@ -92,6 +92,10 @@ at::Tensor GainNorm::Forward(const at::Tensor& x, const at::Tensor& residual) co
   return LayerNormalize(x, gain_->flatten(), {}, kEpsilon, residual);
 }
 
+at::Tensor GainNorm::ForwardGated(const at::Tensor& x, const Rng& rng, double dropout) const {
+  return GatedLayerNormalize(x, gain_->flatten(), kEpsilon, rng, dropout);
+}
+
 at::Tensor ToTokens(const at::Tensor& map) { return map.permute({0, 2, 3, 1}).flatten(1, 2); }
 
 at::Tensor ToMap(const at::Tensor& tokens, const at::Tensor& like) {

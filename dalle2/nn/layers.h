@@ -95,6 +95,8 @@ class GainNorm : public Module {
   explicit GainNorm(int64_t dim) : GainNorm(std::vector<int64_t>{dim}) {}
   // Adds `residual`, if that is given.
   at::Tensor Forward(const at::Tensor& x, const at::Tensor& residual = {}) const;
+  // Between SwiGLU and dropout.
+  at::Tensor ForwardGated(const at::Tensor& x, const Rng& rng, double dropout) const;
 
  private:
   const at::Tensor* gain_;

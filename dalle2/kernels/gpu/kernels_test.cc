@@ -98,7 +98,6 @@ TEST_P(KernelTest, GroupNorm) {
           const at::Tensor h = at::group_norm((in[0] + in[1].view({-1, 1, 1})).contiguous(), groups, in[2], in[3]);
           return at::silu(Modulated(h, in[4], 1)) + in[5];
         },
-
         {Values(sizes).contiguous(kChannelsLast), Floats({channels}), Floats({channels}), Floats({channels}),
          Values({sizes[0], 2 * channels}), Values(sizes)});
   }
@@ -183,6 +182,18 @@ TEST_P(KernelTest, TokenShift) {
 at::Tensor CpuMask(at::IntArrayRef shape, double probability) {
   const IsaLimit plain(simd::Isa::kNone);
   return Rng(9).ForSamples(5, shape[0]).WithDropout().Dropout(at::ones(shape, at::kDouble), probability);
+}
+
+TEST_P(KernelTest, LayerNormOfAGatedActivationWithDropout) {
+  for (const int64_t width : kWidths) {
+    ExpectSame([](const Tensors& in) { return GatedLayerNorm(in[0], in[1], 1e-3, MaskOf({Rng(9).key(), 5}, 0.25)); },
+               [&](const Tensors& in) {
+                 const Tensors halves = in[0].chunk(2, -1);
+                 const at::Tensor normed = at::layer_norm(halves[0] * at::silu(halves[1]), {width}, in[1], {}, 1e-3);
+                 return normed * CpuMask(normed.sizes(), 0.25);
+               },
+               {Misaligned({2, RowsFor(width), 2 * width}), Floats({width})});
+  }
 }
 
 TEST_P(KernelTest, Softmax) {

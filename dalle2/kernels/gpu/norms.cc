@@ -15,6 +15,8 @@ struct Settings {
   int64_t groups = 0;
   bool unit_length = false;
   bool has_residual = false;
+  bool gated = false;
+  DropoutMask dropout;
 };
 
 Settings SettingsOf(double epsilon, at::ScalarType type, const AfterNorm& after) {
@@ -171,8 +173,8 @@ struct RowNormTiles {
   RowNormTiles(const Saved& saved, Call& call) {
     constexpr int64_t kLeastRows = 16;
     constexpr int64_t kMostBlocks = 2048;
-    const int64_t width = saved.x.size(-1);
-    const int64_t rows = saved.x.numel() / width;
+    const int64_t width = saved.x.size(-1) / (saved.settings.gated ? 2 : 1);
+    const int64_t rows = saved.x.numel() / saved.x.size(-1);
     const int64_t samples = saved.scale_shift.defined() ? saved.x.size(0) : 1;
     const RowBlock block(width);
     const int64_t wanted = std::max(kLeastRows, Call::CeilDivide(rows, kMostBlocks));
@@ -185,7 +187,10 @@ struct RowNormTiles {
                 .sample_rows = rows / samples,
                 .run_rows = run_rows,
                 .runs = Call::CeilDivide(rows / samples, run_rows),
-                .statistics = call.Floats(saved.statistics)};
+                .statistics = call.Floats(saved.statistics),
+                .gated = saved.settings.gated,
+                .mask = saved.settings.dropout,
+                .mask_rows = rows / saved.x.size(0)};
     grid = {samples * operands.runs, block.threads, block.threads * kPack};
   }
 
@@ -207,7 +212,9 @@ struct RowNormFunction : torch::autograd::Function<RowNormFunction> {
                    settings};
     saved.statistics = saved.Floats({x.numel() / x.size(-1), 2});
     saved.SaveTo(context);
-    at::Tensor y = at::empty(x.sizes(), x.options().dtype(settings.type));
+    at::DimVector shape(x.sizes());
+    if (settings.gated) shape.back() /= 2;
+    at::Tensor y = at::empty(shape, x.options().dtype(settings.type));
     Call call(x.device());
     const RowNormTiles tiles(saved, call);
     call.Launch(RowNormForward{tiles.operands, call.Strided(residual.value_or(none)), call.Dense(y)}, tiles.grid);
@@ -218,7 +225,7 @@ struct RowNormFunction : torch::autograd::Function<RowNormFunction> {
     const Saved saved = Saved::From(context);
     const at::Tensor& dy = gradients[0];
     const int64_t width = dy.size(-1);
-    const at::Tensor dx = at::empty(dy.sizes(), saved.x.options());
+    const at::Tensor dx = at::empty(saved.x.sizes(), saved.x.options());
     Call call(dy.device());
     const RowNormTiles tiles(saved, call);
     at::Tensor d_gain_bias;
@@ -249,7 +256,7 @@ void CheckSizes(const at::Tensor& x, int64_t channels, const AfterNorm& after) {
 }
 
 at::Tensor RowNorm(const at::Tensor& x, const AfterNorm& after, const Settings& settings) {
-  CheckSizes(x, x.size(-1), after);
+  CheckSizes(x, x.size(-1) / (settings.gated ? 2 : 1), after);
   return RowNormFunction::apply(x, IfDefined(after.gain), IfDefined(after.bias), IfDefined(after.scale_shift),
                                 IfDefined(after.residual), settings);
 }
@@ -271,6 +278,14 @@ at::Tensor GroupNorm(const at::Tensor& x, const at::Tensor& input_bias, int64_t 
 
 at::Tensor LayerNorm(const at::Tensor& x, double epsilon, const AfterNorm& after) {
   return RowNorm(x, after, SettingsOf(epsilon, ProductType(x), after));
+}
+
+at::Tensor GatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, double epsilon, const DropoutMask& dropout) {
+  TORCH_CHECK(x.dim() >= 2 && x.size(-1) % 2 == 0);
+  Settings settings = SettingsOf(epsilon, ProductType(x), {});
+  settings.gated = true;
+  settings.dropout = dropout;
+  return RowNorm(x, {.gain = gain}, settings);
 }
 
 at::Tensor UnitNorm(const at::Tensor& x, at::ScalarType type, const AfterNorm& after) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "dalle2/base/torch.h"
+#include "dalle2/kernels/gpu/device/random.h"
 
 namespace dalle2::gpu {
 
@@ -26,5 +27,8 @@ at::Tensor GroupNorm(const at::Tensor& x, const at::Tensor& input_bias, int64_t 
 // These two normalize the last dimension.
 at::Tensor LayerNorm(const at::Tensor& x, double epsilon, const AfterNorm& after);
 at::Tensor UnitNorm(const at::Tensor& x, at::ScalarType type, const AfterNorm& after);
+
+// dropout(layer_norm(a * silu(b)) * gain), where a and b are the halves of the last dimension of [batch, ..., 2 * dim].
+at::Tensor GatedLayerNorm(const at::Tensor& x, const at::Tensor& gain, double epsilon, const DropoutMask& dropout);
 
 }  // namespace dalle2::gpu

@@ -90,8 +90,9 @@ GatedFeedForward::GatedFeedForward(const PriorNetworkConfig& config)
       out_(Add<Linear>("5", int64_t{config.ff_mult()} * config.dim(), config.dim(), Bias::kNo)) {}
 
 at::Tensor GatedFeedForward::Forward(const at::Tensor& x, const Rng& rng) const {
-  const at::Tensor gated = Gated(in_->Forward(norm_->Forward(x)), Activation::kSilu);
-  return out_->Forward(rng.Dropout(gate_norm_ == nullptr ? gated : gate_norm_->Forward(gated), dropout_));
+  const at::Tensor halves = in_->Forward(norm_->Forward(x));
+  if (gate_norm_ != nullptr) return out_->Forward(gate_norm_->ForwardGated(halves, rng, dropout_));
+  return out_->Forward(rng.Dropout(Gated(halves, Activation::kSilu), dropout_));
 }
 
 Tokens PriorLayer::Forward(const Tokens& x, const at::Tensor& bias, bool last_only, const Rng& rng) const {

@@ -96,9 +96,11 @@ DALLE2_DEVICE void Run(const Noise& k, const Thread& thread) {
 
 // With the defaults it keeps everything.
 struct DropoutMask {
+  DALLE2_DEVICE bool keeps_all() const { return keep_probability == 1 && threshold == INT32_MIN; }
+
   // The pack starts at element `index` of `sample`.
   DALLE2_DEVICE void Apply(int64_t sample, int64_t index, Pack& pack) const {
-    if (keep_probability == 1 && threshold == INT32_MIN) return;
+    if (keeps_all()) return;
     const HashedBits bits(stream, sample);
     DALLE2_FOR_PACK(i) pack[i] = pack[i] * (bits.At(index + i) >= threshold ? 1 : 0) / keep_probability;
   }

@@ -1,10 +1,11 @@
-// y = affine(normalize(x)) + residual, along the last dimension. To normalize is to give a row mean 0 and variance 1,
-// as layer norm does, or to scale it to unit length.
+// y = dropout(affine(normalize(x))) + residual, along the last dimension. To normalize is to give a row mean 0 and
+// variance 1, as layer norm does, or to scale it to unit length.
 //
 // A row stays in the registers of `lanes` threads, so it is read once. A block has a run of one sample's rows.
 #pragma once
 
 #include "dalle2/kernels/gpu/device/affine.h"
+#include "dalle2/kernels/gpu/device/random.h"
 #include "dalle2/kernels/gpu/device/reduce.h"
 
 namespace dalle2::gpu {
@@ -19,7 +20,43 @@ struct RowNormOperands {
   int64_t run_rows;
   int64_t runs;       // Of each sample.
   float* statistics;  // [rows, 2]: what is subtracted, and what the rest is multiplied by.
+  bool gated;         // A row of x is twice as wide. What is normalized is its first half times the SiLU of its second.
+  DropoutMask mask;
+  int64_t mask_rows;  // Of each sample, whose elements dropout numbers.
 };
+
+DALLE2_DEVICE Pack LoadGate(const RowNormOperands& k, const Place& place) {
+  return Load(k.x, {place.row, place.column + k.affine.channels, place.count});
+}
+
+// What is to be normalized.
+DALLE2_DEVICE Pack LoadInput(const RowNormOperands& k, const Place& place) {
+  Pack x = Load(k.x, place);
+  if (!k.gated) return x;
+  const Pack gate = LoadGate(k, place);
+  DALLE2_FOR_PACK(i) x[i] *= Silu(gate[i]);
+  return x;
+}
+
+// Writes the gradient of x, from that of what was normalized.
+DALLE2_DEVICE void StoreInputGradient(const RowNormOperands& k, const Place& place, Pack gradient, const Array& dx) {
+  const int64_t width = k.affine.channels;
+  if (!k.gated) return Store(dx, place.row * width + place.column, place.count, gradient);
+  const Pack gate = LoadGate(k, place);
+  Pack d_gate = Load(k.x, place);
+  DALLE2_FOR_PACK(i) {
+    d_gate[i] *= gradient[i] * SiluSlope(gate[i]);
+    gradient[i] *= Silu(gate[i]);
+  }
+  Store(dx, 2 * place.row * width + place.column, place.count, gradient);
+  Store(dx, (2 * place.row + 1) * width + place.column, place.count, d_gate);
+}
+
+DALLE2_DEVICE void Drop(const RowNormOperands& k, const Place& place, Pack& pack) {
+  if (k.mask.keeps_all()) return;
+  const int64_t sample = place.row / k.mask_rows;
+  k.mask.Apply(sample, (place.row - sample * k.mask_rows) * k.affine.channels + place.column, pack);
+}
 
 struct RowNormTile {
   DALLE2_DEVICE RowNormTile(const RowNormOperands& k, const Thread& thread)
@@ -58,7 +95,7 @@ DALLE2_DEVICE void Run(const RowNormForward& k, const Thread& thread) {
   const Line line(in.affine, tile.sample, tile.column, tile.count);
   for (int64_t first = tile.begin; first < tile.end; first += tile.step) {
     const Place place = tile.At(first);
-    Pack x = Load(in.x, place);
+    Pack x = LoadInput(in, place);
     Pack y = Load(k.residual, place);
     float mean = 0;
     if (!in.unit_length) {
@@ -71,7 +108,9 @@ DALLE2_DEVICE void Run(const RowNormForward& k, const Thread& thread) {
     squares = SumRow(thread, in.lanes, squares);
     const float spread = sqrtf(in.unit_length ? squares : squares / width + in.epsilon);
     const float inverse = 1 / (in.unit_length && spread < in.epsilon ? in.epsilon : spread);
-    DALLE2_FOR_PACK(i) y[i] += line.Output(i, x[i] * inverse);
+    DALLE2_FOR_PACK(i) x[i] = line.Output(i, x[i] * inverse);
+    Drop(in, place, x);
+    DALLE2_FOR_PACK(i) y[i] += x[i];
     Store(k.y, place.row * width + place.column, place.count, y);
     if (place.column == 0 && place.count > 0) {
       in.statistics[2 * place.row] = mean;
@@ -102,8 +141,9 @@ DALLE2_DEVICE void Run(const RowNormBackward& k, const Thread& thread) {
   Pack d_offset;
   for (int64_t first = tile.begin; first < tile.end; first += tile.step) {
     const Place place = tile.At(first);
-    Pack normalized = Load(in.x, place);
+    Pack normalized = LoadInput(in, place);
     Pack g = Load(k.dy, place);
+    Drop(in, place, g);
     const float mean = place.count > 0 ? in.statistics[2 * place.row] : 0;
     const float inverse = place.count > 0 ? in.statistics[2 * place.row + 1] : 0;
     float along_ones = 0;
@@ -127,7 +167,7 @@ DALLE2_DEVICE void Run(const RowNormBackward& k, const Thread& thread) {
       along_normalized /= width;
     }
     DALLE2_FOR_PACK(i) g[i] = inverse * (g[i] - along_ones - normalized[i] * along_normalized);
-    Store(k.dx, place.row * width + place.column, place.count, g);
+    StoreInputGradient(in, place, g, k.dx);
   }
   if (!k.d_gain_bias.present() && !k.d_scale_shift.present()) return;
   d_slope = SumColumn(thread, in.lanes, d_slope);
