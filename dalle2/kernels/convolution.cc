@@ -186,7 +186,10 @@ at::Tensor Convolve(const at::Tensor& x, const at::Tensor& weight, const at::Ten
       return (bias.defined() ? y + bias : y.contiguous()).permute({0, 3, 1, 2});
     }
   }
-  return at::conv2d(x, weight, bias, stride, padding, 1, groups);
+  // A GPU's tensor cores take channels-last maps, and cuDNN would convert any other layout there and back.
+  const at::Tensor input =
+      x.is_cpu() ? x : x.to(x.options(), /*non_blocking=*/false, /*copy=*/false, at::MemoryFormat::ChannelsLast);
+  return at::conv2d(input, weight, bias, stride, padding, 1, groups);
 }
 
 }  // namespace dalle2

@@ -12,7 +12,8 @@ void Vae::SetEncoderPrecision(at::ScalarType precision) {
   for (const NamedParameter& named : Parameters()) {
     at::Tensor& value = named.parameter->value;
     const auto owns = [&](const Step& step) { return named.name.starts_with(step.name + "."); };
-    if (value.dim() == 4 && std::ranges::any_of(encoder_, owns)) value = value.to(precision);
+    if (value.dim() == 4 && std::ranges::any_of(encoder_, owns))
+      value = value.to(precision, /*non_blocking=*/false, /*copy=*/false, at::MemoryFormat::ChannelsLast);
   }
 }
 
