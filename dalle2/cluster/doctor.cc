@@ -69,7 +69,7 @@ Finding CheckFusedKernels(const DeviceChoice& choice) {
     faults = CheckKernels(choice.device, at::kHalf);
     if (choice.gpu->capability >= 80) faults.merge(CheckKernels(choice.device, at::kBFloat16));
   } catch (const c10::Error& error) {
-    return {"kernels", kFailure, absl::StrCat(error.what_without_backtrace(), " Train with train.kernels=plain.")};
+    return {"kernels", kFailure, error.what_without_backtrace()};
   }
   if (faults.empty()) return {"kernels", kOk, absl::StrCat("all ", gpu::kKernelCount, " agree with their plain forms")};
   std::string text;

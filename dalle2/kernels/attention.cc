@@ -29,7 +29,9 @@ at::Tensor AttendWithBias(const at::Tensor& q, const at::Tensor& k, const at::Te
   const int64_t heads = q.size(1);
   // LibTorch's fused attention has dropout too, but its mask would depend on how the batch is split over ranks.
   const bool drops = rng.drops() && dropout > 0;
-  if (!drops && gpu::Uses(gpu::kBiasedAttention, q)) {
+  // With other head sizes it falls back to unfused operators in fp32.
+  const bool aligned = q.size(3) % 8 == 0;
+  if (!drops && aligned && gpu::Uses(gpu::kBiasedAttention, q)) {
     const auto for_heads = [&](const at::Tensor& x) { return x.unsqueeze(1).expand({-1, heads, -1, -1}); };
     return at::scaled_dot_product_attention(q, for_heads(k), for_heads(v), bias.contiguous().unsqueeze(0), 0,
                                             /*is_causal=*/false, scale);

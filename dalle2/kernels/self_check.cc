@@ -96,11 +96,14 @@ void TryRotary(Trial& trial) {
 
 void TryTokenShift(Trial& trial) { trial.AddResult(ShiftTokens(trial.Input({2, 4 + 15, 48}), 4, 4)); }
 
+// LibTorch has a fused kernel for each range of head sizes. This is the size that models have by default.
+constexpr int64_t kHeadSize = 64;
+
 void TryAttention(Trial& trial, double dropout) {
-  const at::Tensor q = trial.Input({3, 2, 10, 16});
-  const at::Tensor k = trial.Input({3, 11, 16});
-  const at::Tensor v = trial.Input({3, 11, 16});
-  trial.AddResult(AttendWithBias(q, k, v, trial.Input({2, 10, 11}), 0.25, trial.rng(), dropout));
+  const at::Tensor q = trial.Input({3, 2, 10, kHeadSize});
+  const at::Tensor k = trial.Input({3, 11, kHeadSize});
+  const at::Tensor v = trial.Input({3, 11, kHeadSize});
+  trial.AddResult(AttendWithBias(q, k, v, trial.Input({2, 10, 11}), 0.125, trial.rng(), dropout));
 }
 
 void TrySoftmax(Trial& trial) {
@@ -116,7 +119,7 @@ void TryBiasedAttention(Trial& trial) {
   SparseAttention::Groups groups(2);
   for (int64_t token = kPrefix; token < kTokens; ++token) groups[token % 2].push_back(token);
   const SparseAttention pattern(kTokens, kPrefix, groups, [](int64_t q, int64_t k) { return q % 2 == k % 2; });
-  const Tensors qkv = trial.Input({3, 1, 2, kTokens, 16}).unbind();
+  const Tensors qkv = trial.Input({3, 1, 2, kTokens, kHeadSize}).unbind();
   trial.AddResult(pattern.Attend(qkv[0], qkv[1], qkv[2]));
 }
 
@@ -175,27 +178,48 @@ double Tolerance(gpu::Kernel kernel, at::ScalarType type) {
   return type == at::kHalf ? 2e-3 : 1e-4;
 }
 
+double LargestDifference(const Tensors& found, const Tensors& wanted) {
+  Tensors errors;
+  errors.reserve(wanted.size());
+  for (size_t i = 0; i < wanted.size(); ++i)
+    errors.push_back((found.at(i) - wanted[i]).abs().max() / wanted[i].abs().max());
+  return at::stack(errors).to(at::kDouble).max().item<double>();
+}
+
+// After some faults, such as a bad address, CUDA refuses every call until the process ends.
+bool StillWorks(at::Device device) {
+  try {
+    at::ones({}, device).item<float>();
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
 }  // namespace
 
 std::string FaultOf(gpu::Kernel kernel, at::Device device, at::ScalarType type) {
   const at::AutoGradMode with_gradients(true);
-  const absl::Cleanup restore = [before = gpu::EnableOnly({})] { gpu::EnableOnly(before); };
+  // Autograd's own thread would get a cuBLAS workspace, which is never freed.
+  c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
+  const absl::Cleanup restore_autograd = [before = autograd] { c10::AutogradState::set_tls_state(before); };
+  autograd.set_multithreading_enabled(false);
+  const absl::Cleanup restore_kernels = [before = gpu::EnableOnly({})] { gpu::EnableOnly(before); };
   Trial fused(device, type, /*plain=*/false);
   Trial plain(device, type, /*plain=*/true);
   kTrials[kernel](plain);
   gpu::EnableOnly(gpu::KernelSet().set(kernel));
+  double error = 0;
   try {
     kTrials[kernel](fused);
-  } catch (const c10::Error& error) {
-    const std::string_view text = error.what_without_backtrace();
-    return absl::StrFormat("could not run (%s)", text.substr(0, text.find('\n')));
+    error = LargestDifference(fused.results(), plain.results());
+  } catch (const c10::Error& failure) {
+    const std::string_view text = failure.what_without_backtrace();
+    const std::string fault = absl::StrFormat("could not run (%s)", text.substr(0, text.find('\n')));
+    TORCH_CHECK(StillWorks(device), "The GPU kernel for ", gpu::kKernelNames[kernel], " ", fault,
+                ", and has left the GPU unusable to this process. Set train.kernels=plain.");
+    return fault;
   }
-  Tensors errors;
-  for (size_t i = 0; i < plain.results().size(); ++i) {
-    const at::Tensor& wanted = plain.results()[i];
-    errors.push_back((fused.results().at(i) - wanted).abs().max() / wanted.abs().max());
-  }
-  const auto error = at::stack(errors).to(at::kDouble).max().item<double>();
   if (error <= Tolerance(kernel, type)) return "";
   return absl::StrFormat("differs from its plain form by %.2g of the largest value, in %s", error,
                          c10::getDtypeNames(type).first);

@@ -11,6 +11,7 @@ namespace dalle2 {
 
 // Checks both passes of one kernel in one type. It returns the words that complete "The kernel ...", or nothing if the
 // kernel agrees with its plain form. It switches kernels on and off meanwhile, so no other thread may compute.
+// It throws if the kernel has left the device unusable.
 std::string FaultOf(gpu::Kernel kernel, at::Device device, at::ScalarType type);
 
 // The same for each kernel, in fp32 and in `precision`. It returns those that failed.

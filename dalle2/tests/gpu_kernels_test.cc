@@ -54,6 +54,14 @@ TEST(SelfCheckTest, FindsEachBrokenKernel) {
   }
 }
 
+TEST(SelfCheckTest, AKernelThatCannotBeLaunchedIsNamed) {
+  const gpu::HostGpu host;
+  gpu::LauncherOf(at::kCPU) = [](const char* symbol, const gpu::Grid&, const void*) {
+    TORCH_CHECK(false, "no image of ", symbol, "\nA second line.");
+  };
+  EXPECT_EQ(FaultOf(gpu::kRotary, at::kCPU, at::kFloat), "could not run (no image of dalle2_Rotary)");
+}
+
 TEST(SelfCheckTest, AJobNamesABrokenKernelAndStopsUsingItAlone) {
   gpu::HostGpu host;
   host.Break("dalle2_GatedBackward");
