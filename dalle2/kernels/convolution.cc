@@ -116,6 +116,7 @@ struct Winograd : torch::autograd::Function<Winograd> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    RECORD_FUNCTION("dalle2::WinogradBackward", std::vector<c10::IValue>());
     const Tensors saved = context->get_saved_variables();
     const at::Tensor dy = gradients[0].contiguous();
     return {
@@ -145,6 +146,7 @@ struct ByRows : torch::autograd::Function<ByRows> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    RECORD_FUNCTION("dalle2::ByRowsBackward", std::vector<c10::IValue>());
     const Tensors saved = context->get_saved_variables();
     const at::Tensor& padded = saved[0];
     const at::Tensor dy = gradients[0].contiguous().flatten(1, 2);

@@ -200,6 +200,7 @@ struct Tiled : torch::autograd::Function<Tiled> {
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    RECORD_FUNCTION("dalle2::AttendByTilesBackward", std::vector<c10::IValue>());
     const Tensors saved = context->get_saved_variables();
     const AttentionTiles& plan = *static_cast<const KeptTiles&>(*context->saved_data["tiles"].toCapsule()).plan;
     const at::Tensor of_out = WithContiguousRows(gradients[0].transpose(1, 2));

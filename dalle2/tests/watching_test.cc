@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/metrics/dinov2.h"
@@ -243,6 +244,23 @@ TEST_F(WatchingTest, TheProfilerStopsAt200StepsAndChangesNothing) {
   for (const char* name : {"step step", "data data", "backward mid_attn", "optimizer optimizer"})
     EXPECT_EQ(spans[name], 200) << name;
   EXPECT_THAT(Train("refused", {"--trace=x"}), Ends(2, "needs --flops_profiler"));
+}
+
+TEST_F(WatchingTest, TheProfilersOperationsAddUp) {
+  const Finished done = Train("run", {"--flops_profiler", "--max_steps=3"});
+  ASSERT_THAT(done, Ends(0, "A step queues "));
+  const auto number_in = [](std::string_view text) { return std::stol(absl::StrReplaceAll(text, {{",", ""}})); };
+  const std::vector<std::string> lines = absl::StrSplit(done.output.substr(done.output.find("\nBlock ") + 1), '\n');
+  const size_t column = lines[0].find("Operations");
+  int64_t of_blocks = 0;
+  size_t row = 1;
+  for (; !lines.at(row).starts_with("total "); ++row) {
+    EXPECT_GT(number_in(lines[row].substr(column)), 0) << lines[row];
+    of_blocks += number_in(lines[row].substr(column));
+  }
+  EXPECT_EQ(number_in(lines[row].substr(column)), of_blocks);
+  const std::vector<std::string> parts = absl::StrSplit(done.output, "A step queues ");
+  EXPECT_GT(number_in(parts.at(1)), of_blocks) << "A step also has the optimizer's.";
 }
 
 TEST_F(WatchingTest, TheProfilerCountsAsPyTorchDoes) {

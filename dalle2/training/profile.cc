@@ -58,8 +58,10 @@ Traffic TrafficOf(const Timeline& timeline, const std::string& key) {
 std::string DescribeTraffic(const Timeline& timeline) {
   constexpr size_t kMostListed = 24;
   const Traffic step = TrafficOf(timeline, "step");
-  std::string text = absl::StrFormat("\nA step queues %s operations, and moves %s bytes outside products:\n",
-                                     WithCommas(step.operations), WithCommas(step.bytes));
+  std::string text = absl::StrFormat(
+      "\nA step queues %s operations, and moves %s bytes outside products. That includes the encoders, the loss and "
+      "the optimizer.\n  %10s %11s  %s\n",
+      WithCommas(step.operations), WithCommas(step.bytes), "Operations", "Moves", "Operator");
   std::vector<std::pair<std::string, Traffic>> sorted(timeline.traffic_by_operator().begin(),
                                                       timeline.traffic_by_operator().end());
   // By the sum of an operator's two shares.
@@ -68,8 +70,10 @@ std::string DescribeTraffic(const Timeline& timeline) {
            static_cast<double>(entry.second.bytes) * step.operations;
   });
   sorted.resize(std::min(sorted.size(), kMostListed));
-  for (const auto& [name, traffic] : sorted)
-    absl::StrAppendFormat(&text, "  %7s %11s  %s\n", WithCommas(traffic.operations), FormatBytes(traffic.bytes), name);
+  for (const auto& [name, traffic] : sorted) {
+    const std::string moved = traffic.bytes == 0 ? "-" : FormatBytes(traffic.bytes);
+    absl::StrAppendFormat(&text, "  %10s %11s  %s\n", WithCommas(traffic.operations), moved, name);
+  }
   return text;
 }
 

@@ -26,7 +26,7 @@ namespace {
 auto BitwiseSettings(const Config& config) {
   const TrainConfig& train = config.train();
   return std::tuple(train.bitwise(), train.micro_batch_size(), train.threads(), train.precision(),
-                    config.parallel().bucket_mib());
+                    train.kernels() == TrainConfig::plain, config.parallel().bucket_mib());
 }
 
 std::optional<double> ValueOf(const Metrics& metrics, std::string_view name) {
@@ -238,8 +238,8 @@ class Trainer {
       LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
       LOG_IF(WARNING, group_.rank() == 0 && saved->config().train().bitwise() &&
                           BitwiseSettings(saved->config()) != BitwiseSettings(task_.config))
-          << "train.bitwise, micro_batch_size, threads, precision or parallel.bucket_mib has changed, so the results "
-             "will differ from an uninterrupted run's by rounding errors.";
+          << "train.bitwise, micro_batch_size, threads, precision, kernels or parallel.bucket_mib has changed, so the "
+             "results will differ from an uninterrupted run's by rounding errors.";
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
       const auto fill = [&](const Pieces& weights) {
         return LoadWeights(group_, ResolveStage(base, options_.folder), weights);
