@@ -52,7 +52,7 @@ Usage:    dalle2 sample --checkpoint=DIR[,DIR...] --prompt=TEXT [--out=PATH] [fl
 Example:  dalle2 sample --checkpoint=runs/demo_dalle2 --prompt="a large red circle" --count=8 --out=grid.png
 
 key=value sets a model's sampler.*, upsampler.sample_noise_level or elucidated sampling, or else encoder.*,
-train.device, train.precision or train.threads. A prior alone writes its embeddings to a .npy.
+train.device, train.precision, train.kernels or train.threads. A prior alone writes its embeddings to a .npy.
 )";
 
 // Whether --best_of is for the first image stage, and not for the prior.
