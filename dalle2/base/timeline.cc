@@ -101,7 +101,14 @@ TimeSpan::TimeSpan(const char* kind, std::string_view name) {
 }
 
 TimeSpan::~TimeSpan() {
-  if (index_ && std::uncaught_exceptions() == 0) current->End(*index_);
+  if (!index_ || std::uncaught_exceptions() > 0) return;
+  try {
+    current->End(*index_);
+  } catch (const std::exception& error) {
+    // A fault of the GPU may surface here first. It persists, so the step's next CUDA call ends the run in the usual
+    // way.
+    LOG(WARNING) << "The profiler could not read a time: " << error.what();
+  }
 }
 
 }  // namespace dalle2
