@@ -233,10 +233,11 @@ TEST_F(SwitchTest, WhatCannotWorkIsRefused) {
 
 TEST_F(SwitchTest, ADryRunFindsALayoutThatFits) {
   const Arguments prior = {"--config=configs/prior_vit_l14.textproto", "--dry_run", "--ranks=8"};
-  // Five copies of 101,756,544 floats are 1.9 GiB, and an eighth of that is 242.6 MiB. An all-reduce sends 2 x 7/8 of
-  // one copy, which is 679.3 MiB. The buckets' padding adds a little to each.
+  // Five copies of 101,756,544 floats are 1.9 GiB, and the weights in 16 bits make that 2.1 GiB. ZeRO-3 keeps an eighth
+  // of the floats alone, which is 242.6 MiB. An all-reduce sends 2 x 7/8 of one copy, which is 679.3 MiB. The buckets'
+  // padding adds a little to each.
   const Finished plain = Execute("train", prior + Arguments{"--device_gib=80"});
-  EXPECT_THAT(plain, AllOf(Ends(0, "state 1.9 GiB"), Ends(0, "micro_batch_size=40 parallel.zero_stage=0 ")));
+  EXPECT_THAT(plain, AllOf(Ends(0, "state 2.1 GiB"), Ends(0, "micro_batch_size=40 parallel.zero_stage=0 ")));
   EXPECT_THAT(plain.output, testing::ContainsRegex(R"(sent in a step: 679\.[3-9] MiB)"));
   // The frozen ViT-L/14 is counted too, and its weights alone take 0.8 GiB.
   const Finished sharded =
