@@ -102,7 +102,7 @@ TEST_P(GpuKernelsTest, InBf16ResumeBitForBitOnOtherLayouts) {
 
   std::vector<Arguments> layouts = {{"--nproc=2", "parallel.zero_stage=3", "parallel.recompute=true"}};
   if (GetsEveryLayout(GetParam())) {
-    layouts.push_back({});
+    layouts.emplace_back();
     layouts.push_back({"--nproc=2", "parallel.zero_stage=1"});
     layouts.push_back({"--nproc=2", "parallel.zero_stage=2"});
   }

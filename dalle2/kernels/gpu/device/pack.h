@@ -12,6 +12,7 @@ namespace dalle2::gpu {
 constexpr int kPack = 8;
 
 // Loops over the elements of a pack.
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name that the loop declares.
 #define DALLE2_FOR_PACK(i) DALLE2_UNROLL for (int i = 0; (i) < kPack; ++(i))
 
 struct Pack {
