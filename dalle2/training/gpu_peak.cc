@@ -1,5 +1,6 @@
 #include "dalle2/training/gpu_peak.h"
 
+#include <algorithm>
 #include <future>
 
 #include "dalle2/distributed/comm/simulated_group.h"
@@ -14,12 +15,16 @@ constexpr int64_t kCublasWorkspaceBytes = 32 << 20;
 
 // The margin is for the pool of the stream that uploads batches, cuDNN's workspaces and some operators' temporaries.
 // These also shift where tensors land. If one of them splits a large free segment, the allocator reserves another, so
-// the margin is at least the largest temporary tensor.
+// the margin is the largest temporary tensor. That split is rare, so the margin has a ceiling, which keeps the estimate
+// within 15% of the peak when one tensor is a large part of it.
 int64_t WithMargin(const CachingAllocator& allocator) {
-  constexpr int64_t kPercent = 6;
+  constexpr int64_t kLeastPercent = 6;
+  constexpr int64_t kMostPercent = 13;
   constexpr int64_t kFixedBytes = 32 << 20;
   const int64_t reserved = allocator.reserved_bytes();
-  return reserved + std::max(reserved * kPercent / 100, allocator.largest_temporary_bytes()) + kFixedBytes;
+  const int64_t margin =
+      std::clamp(allocator.largest_temporary_bytes(), reserved * kLeastPercent / 100, reserved * kMostPercent / 100);
+  return reserved + margin + kFixedBytes;
 }
 
 // Leaves a sampler's loop from inside its denoiser.
