@@ -89,7 +89,7 @@ def scores_as_the_cpu(session: Session) -> str:
         flags = [f"--real={real}", f"--generated={generated}", "--json", "data.image_size=32"]
         flags += [f"evaluate.cache_dir={session.new_path()}", f"data.index_dir={session.new_path()}"]
         output = session.run("evaluate", *flags, *_SCORE_SETTINGS, on_cpu=on_cpu)
-        scores = json.loads(find(r"^\{[^}]*\}", output)[0])
+        scores = json.loads(find(r"(?s)^\{.*^\}", output)[0])
         return [scores[name] for name in SCORES]
 
     scores = evaluate(on_cpu=False)
