@@ -10,6 +10,7 @@ def _clang_tidy_impl(target, ctx):
     context = target[CcInfo].compilation_context
     extra_inputs = getattr(ctx.rule.attr, "additional_compiler_inputs", [])
     copts = [ctx.expand_location(flag, extra_inputs) for flag in getattr(ctx.rule.attr, "copts", [])]
+    copts = [ctx.expand_make_variables("copts", flag, {}) for flag in copts]
 
     # As system headers, what protoc generates is not searched, which saves a fifth of the time.
     flags = compile_command(ctx, copts, context)[1:]
