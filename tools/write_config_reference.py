@@ -13,7 +13,8 @@ INTRODUCTION = """# Config reference
 
 `tools/write_config_reference.py` writes this page from [the schemas](../dalle2/config). A config file is the text form
 of [Config](#config) or of [Recipe](#recipe), and `key=value` on the command line overrides any key. A key with no
-default is 0, false or empty. One with ↻ may change when a run resumes, and so may all within it.
+default is 0, false or empty. One with ↻ may change when a run resumes, and so may all within it. One with ✎ may
+change with [`--amend` or `--from`](changing_a_run.md).
 """
 
 
@@ -71,7 +72,8 @@ def row(match: re.Match[str], comment: str, scope: str, known: dict[str, Declara
     elif declared:
         kind = f"[{declared.name}](#{declared.name.lower().replace('.', '')})"
     kind += "".join(f", {sign} {options[key]}" for key, sign in BOUNDS.items() if key in options)
-    key = f"`{name}`{' ↻' if 'may_change' in options else ''}"
+    mark = " ↻" if "may_change" in options else " ✎" if "may_amend" in options else ""
+    key = f"`{name}`{mark}"
     return f"| {key} | {'list of ' if repeated else ''}{kind} | {options.get('default', '')} | {plain(comment)} |"
 
 

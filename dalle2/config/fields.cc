@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/config/differences.h"
 #include "dalle2/config/options.pb.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
@@ -144,42 +145,6 @@ absl::Status CheckBoundsUnder(const Message& message, const std::string& prefix)
   return absl::OkStatus();
 }
 
-std::string PrintValue(const Message& message, const FieldDescriptor& field) {
-  std::vector<std::string> values(field.is_repeated() ? message.GetReflection()->FieldSize(message, &field) : 1);
-  for (size_t i = 0; i < values.size(); ++i) {
-    TextFormat::PrintFieldValueToString(message, &field, field.is_repeated() ? static_cast<int>(i) : -1, &values[i]);
-  }
-  return field.is_repeated() ? absl::StrCat("[", absl::StrJoin(values, ", "), "]") : values[0];
-}
-
-void CollectDifferences(const Message& before, const Message& now, const std::string& prefix,
-                        std::vector<std::string>& found) {
-  const auto& reflection = *before.GetReflection();
-  for (int i = 0; i < before.GetDescriptor()->field_count(); ++i) {
-    const FieldDescriptor& field = *before.GetDescriptor()->field(i);
-    if (field.options().GetExtension(may_change)) continue;
-    const std::string key = absl::StrCat(prefix, field.name());
-    if (field.message_type() != nullptr && field.is_repeated()) {
-      const int had = reflection.FieldSize(before, &field);
-      const int has = reflection.FieldSize(now, &field);
-      if (had != has) found.push_back(absl::StrCat(key, ": ", had, " of them, now ", has));
-      for (int j = 0; j < std::min(had, has); ++j) {
-        CollectDifferences(reflection.GetRepeatedMessage(before, &field, j),
-                           reflection.GetRepeatedMessage(now, &field, j), absl::StrCat(key, "[", j, "]."), found);
-      }
-    } else if (field.message_type() == nullptr) {
-      const std::string old_value = PrintValue(before, field);
-      const std::string new_value = PrintValue(now, field);
-      if (old_value != new_value) found.push_back(absl::StrCat(key, ": ", old_value, ", now ", new_value));
-    } else if (const bool had = reflection.HasField(before, &field);
-               field.options().GetExtension(is_switch) && had != reflection.HasField(now, &field)) {
-      found.push_back(absl::StrCat(key, had ? ": present, now absent" : ": absent, now present"));
-    } else {
-      CollectDifferences(reflection.GetMessage(before, &field), reflection.GetMessage(now, &field), key + ".", found);
-    }
-  }
-}
-
 }  // namespace
 
 absl::Status ParseText(std::string_view text, std::string_view source, Message& message) {
@@ -292,7 +257,9 @@ absl::Status CheckBounds(const Message& message) { return CheckBoundsUnder(messa
 
 std::vector<std::string> LastingDifferences(const Message& before, const Message& now) {
   std::vector<std::string> found;
-  CollectDifferences(before, now, "", found);
+  for (const Difference& difference : Differences(before, now)) {
+    if (!difference.may_change) found.push_back(difference.Describe());
+  }
   return found;
 }
 

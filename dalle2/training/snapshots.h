@@ -45,7 +45,4 @@ class Saver {
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,
                                                      const Pieces& state);
 
-// Fills a network's weights from another run's checkpoint, as train.init_from asks.
-absl::Status LoadWeights(Communicator& group, const Path& run_or_checkpoint, const Pieces& weights);
-
 }  // namespace dalle2

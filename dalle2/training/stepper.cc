@@ -146,7 +146,8 @@ TensorMap Stepper::Losses(const std::vector<EncodedBatch>& parts, int64_t step, 
 
 Stepper::Prepared Stepper::Prepare(const TensorMap& batch, int64_t step, int index) const {
   const int64_t global_batch = task_.config.train().global_batch_size();
-  const int64_t first = (step - 1) * global_batch + mesh_.data.rank() * (global_batch / mesh_.data.size());
+  const int64_t first =
+      sample_offset_ + (step - 1) * global_batch + mesh_.data.rank() * (global_batch / mesh_.data.size());
   const EncodedBatch part = EncodeMicroBatch(batch, rng_, first, index);
   bool ran_network = false;
   const InferFn infer = [&](const TensorMap& inputs) {

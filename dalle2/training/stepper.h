@@ -47,6 +47,11 @@ class Stepper {
   Pieces ShareToSave() const;
   bool on_disk() const { return state_.on_disk(); }
 
+  // Starts the EMA anew, as a copy of the weights.
+  void RestartEma() { state_.InitEma(); }
+  // For a run whose batch size has changed: the samples of its first n steps are `offset` + n * global_batch_size.
+  void set_sample_offset(int64_t offset) { sample_offset_ = offset; }
+
   // Takes step number `step`, from 1, on this rank's share of its batch.
   Outcome Step(int64_t step, const TensorMap& batch, double lr_scale);
 
@@ -94,6 +99,7 @@ class Stepper {
   Encoder encode_;
   Rng rng_;
   int64_t micro_batch_;
+  int64_t sample_offset_ = 0;
   Mesh mesh_;
   BlockRange blocks_;
   ModelState state_;

@@ -12,6 +12,7 @@
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/decision.h"
 #include "dalle2/training/evaluator.h"
+#include "dalle2/training/init_from.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/profile.h"
 #include "dalle2/training/run_record.h"
@@ -242,7 +243,7 @@ class Trainer {
              "results will differ from an uninterrupted run's by rounding errors.";
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
       const auto fill = [&](const Pieces& weights) {
-        return LoadWeights(group_, ResolveStage(base, options_.folder), weights);
+        return LoadWeights(group_, task_.config.train(), ResolveStage(base, options_.folder), weights);
       };
       RETURN_IF_ERROR(stepper_.Initialize(fill));
     } else {
