@@ -1,4 +1,5 @@
-// The report's sample grids, which together never take more than 6 MB.
+// A run's sample grids as a part of a page: a slider through the steps, and a caption under each image. The part brings
+// its own style and script and uses no ids, so a page may hold any number of them.
 #pragma once
 
 #include <map>
@@ -10,14 +11,24 @@ namespace dalle2 {
 
 class GridSlider {
  public:
-  explicit GridSlider(Path run_folder) : folder_(std::move(run_folder)) {}
+  // Each grid takes 150 kB of the page at most.
+  explicit GridSlider(Path run_folder, size_t most_grids = 40)
+      : folder_(std::move(run_folder)), most_grids_(most_grids) {}
 
-  // Of up to 40 grids, spread over the run up to `step`. "" if there is none.
+  // Of grids that are spread over the run up to `step`. "" if there is none.
   std::string Html(int64_t step);
 
  private:
+  struct Grid {
+    std::string url;
+    std::string figures;  // The HTML that shows its images apart. "" if the file does not say where they are.
+  };
+
+  Grid Read(int64_t step) const;
+
   Path folder_;
-  std::map<int64_t, std::string> urls_;
+  size_t most_grids_;
+  std::map<int64_t, Grid> grids_;
 };
 
 }  // namespace dalle2
