@@ -3,6 +3,7 @@
 #include <iostream>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
@@ -14,7 +15,7 @@
 #include "dalle2/distributed/job.h"
 #include "dalle2/recipes/load_config.h"
 #include "dalle2/tracking/progress.h"
-#include "dalle2/tracking/tracker.h"
+#include "dalle2/tracking/write_report.h"
 #include "gflags/gflags.h"
 #include "nlohmann/json.hpp"
 
@@ -23,7 +24,10 @@ DEFINE_string(stage, "", "The stage of a recipe.");
 DEFINE_bool(json, false, "Print the report as JSON, with up to a thousand names for each reason to skip.");
 DEFINE_string(dump, "", "A folder for the first 64 samples as the model would see them: N.png, N.txt and N.npy.");
 DEFINE_int32(batches, 0, "Only time this many training batches, after the first.");
-DEFINE_string(report, "", "Only write the report.html of the run in this folder anew.");
+DEFINE_string(
+    report, "",
+    "Only write a page: a run's report.html anew, or a comparison of the runs A,B,... or of a recipe's stages.");
+DEFINE_string(out, "", "--report: the page's file. Default: DIR/report.html, or A/comparison.html.");
 DEFINE_string(checkpoint, "", "Describe these checkpoints instead, and verify their checksums.");
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/families/registry.h"
@@ -36,16 +40,21 @@ using Description = nlohmann::ordered_json;
 
 constexpr std::string_view kHelp =
     R"(Reads a data set through without training, and says what can be used and what cannot. Or describes a checkpoint.
+Or writes the report of a run, or a page that compares runs.
 
 Usage:    dalle2 inspect [--config=FILE] [--json] [--dump=DIR] [key=value ...]
           dalle2 inspect --checkpoint=DIR [--json]
-          dalle2 inspect --report=DIR
+          dalle2 inspect --report=DIR[,DIR...] [--out=FILE.html]
 Example:  dalle2 inspect data.url=pictures data.image_size=64 --dump=seen
 )";
 
 std::string Plain(const Description& value) {
   if (value.is_number_integer()) return WithCommas(value.get<int64_t>());
-  return value.is_string() ? value.get<std::string>() : value.dump();
+  if (!value.is_structured()) return value.is_string() ? value.get<std::string>() : value.dump();
+  std::vector<std::string> parts;
+  for (const auto& [key, part] : value.items())
+    parts.push_back(value.is_object() ? absl::StrCat(key, " ", Plain(part)) : Plain(part));
+  return absl::StrJoin(parts, value.is_object() ? ", " : "; ");
 }
 
 void PrintLines(const Description& report, const std::string& indent) {
@@ -92,6 +101,13 @@ absl::StatusOr<Description> DescribeCheckpoint(const Path& folder) {
   for (const FrozenModel& frozen : manifest.frozen())
     report[frozen.kind()] = {{"source", frozen.source()},
                              {"fingerprint", absl::StrFormat("%016x", frozen.fingerprint())}};
+  for (const BranchPoint& point : manifest.branch_points())
+    report["branch_points"].push_back({{"step", point.step()}, {"checkpoint", point.checkpoint()}});
+  for (const Amendment& amendment : manifest.amendments()) {
+    const std::vector<std::string> changes(amendment.changes().begin(), amendment.changes().end());
+    report["amendments"].push_back(
+        {{"step", amendment.step()}, {"samples", amendment.samples()}, {"changes", changes}});
+  }
   return report;
 }
 
@@ -195,12 +211,16 @@ absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
 
 absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
   if (FLAGS_batches < 0) return BadInput("--batches must be at least 1.");
+  if (!FLAGS_out.empty() && FLAGS_report.empty()) return BadInput("--out goes with --report.");
   if (!FLAGS_report.empty()) {
     if (!overrides.empty() || FLAGS_batches > 0 || FLAGS_json ||
         !absl::StrCat(FLAGS_config, FLAGS_stage, FLAGS_dump, FLAGS_checkpoint).empty())
-      return BadInput("--report goes with nothing else.");
-    RETURN_IF_ERROR(WriteReport(FLAGS_report));
-    LOG(INFO) << "Wrote " << (Path(FLAGS_report) / "report.html").string() << ".";
+      return BadInput("--report goes with nothing else but --out.");
+    // Any other name could be that of one of a run's own files.
+    if (!FLAGS_out.empty() && !FLAGS_out.ends_with(".html"))
+      return BadInput("--out must name a file that ends in .html.");
+    ASSIGN_OR_RETURN(const Path page, WriteReport(FLAGS_report, FLAGS_out));
+    LOG(INFO) << "Wrote " << page.string() << ".";
     return kExitDone;
   }
   if (!FLAGS_checkpoint.empty()) {

@@ -1,11 +1,10 @@
 #include "dalle2/tracking/chart.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "absl/strings/str_replace.h"
-#include "dalle2/text/encoding.h"
 
 namespace dalle2 {
 namespace {
@@ -14,6 +13,8 @@ constexpr double kLeft = 52;
 constexpr double kRight = 390;
 constexpr double kTop = 8;
 constexpr double kBottom = 190;
+
+using Points = std::vector<Curve::Point>;
 
 struct Axis {
   // From 0 to 1.
@@ -44,66 +45,131 @@ struct Axis {
   bool logarithmic = false;
 };
 
-Axis AxisFor(const Curves& curves, const std::vector<std::string>& names) {
+Axis VerticalAxis(const Chart& chart) {
   Axis axis = {INFINITY, -INFINITY};
-  for (const std::string& name : names) {
-    for (const auto& [step, value] : curves.by_name.at(name).points())
-      axis = {std::min(axis.low, value), std::max(axis.high, value)};
+  for (const Chart::Line& line : chart.lines) {
+    for (const auto& [step, value] : line.points) axis = {std::min(axis.low, value), std::max(axis.high, value)};
   }
-  if (names[0] == "data_wait_share") return {0, 1};
-  if (names[0] == "samples_per_s" || names[0] == "lr") axis.low = 0;
+  if (chart.metric == "data_wait_share") return {0, 1};
+  if (chart.metric == "samples_per_s" || chart.metric == "lr") axis.low = 0;
   if (axis.low > 0 && axis.high > 10 * axis.low) return {axis.low / 1.1, axis.high * 1.1, true};
   const double margin = std::max({axis.high / 20 - axis.low / 20, std::abs(axis.high) / 1000, 1e-12});
   return {axis.low == 0 ? 0 : axis.low - margin, axis.high + margin};
 }
 
-std::string Short(double value) {
-  if (std::abs(value) >= 1e6 && std::abs(value) < 1e10) return absl::StrFormat("%.4gM", value / 1e6);
-  return std::abs(value) >= 1e4 && std::abs(value) < 1e6 ? absl::StrFormat("%.4gk", value / 1e3)
-                                                         : absl::StrFormat("%.4g", value);
+// From values to the SVG's coordinates.
+struct Frame {
+  double X(double step) const { return std::lerp(kLeft, kRight, across.Place(step)); }
+  double Y(double value) const { return std::lerp(kBottom, kTop, up.Place(value)); }
+
+  Axis across;
+  Axis up;
+};
+
+std::string DrawAxes(const Frame& frame) {
+  std::string svg;
+  for (const double tick : frame.up.Ticks()) {
+    absl::StrAppendFormat(&svg,
+                          R"(<path class="rule" d="M%g %.1fH%g"/><text x="%g" y="%.1f" text-anchor="end">%s</text>)",
+                          kLeft, frame.Y(tick), kRight, kLeft - 5, frame.Y(tick) + 4, ShortNumber(tick));
+  }
+  for (const double tick : frame.across.Ticks()) {
+    absl::StrAppendFormat(&svg, R"(<text x="%.1f" y="206" text-anchor="middle">%s</text>)", frame.X(tick),
+                          ShortNumber(tick));
+  }
+  return svg;
+}
+
+// Over a twenty-fifth of the curve. The window is centred, and so shrinks towards both ends.
+Points MovingAverage(const Points& points) {
+  Points smooth = points;
+  for (size_t i = 0; i < points.size(); ++i) {
+    const size_t reach = std::min({points.size() / 50, i, points.size() - 1 - i});
+    smooth[i].value = 0;
+    for (size_t j = i - reach; j <= i + reach; ++j)
+      smooth[i].value += points[j].value / static_cast<double>(2 * reach + 1);
+  }
+  return smooth;
+}
+
+std::string DrawPolyline(const Frame& frame, const Points& points, const std::string& classes) {
+  std::string svg = absl::StrFormat(R"(<polyline class="%s" points=")", classes);
+  for (const auto& [step, value] : points) absl::StrAppendFormat(&svg, "%.1f,%.1f ", frame.X(step), frame.Y(value));
+  return svg + "\"/>";
+}
+
+std::string DrawLine(const Frame& frame, const Chart::Line& line, bool smooth) {
+  const std::string classes = CurveClasses(line.style);
+  if (smooth && line.points.size() >= 100)
+    return DrawPolyline(frame, line.points, classes + " raw") +
+           DrawPolyline(frame, MovingAverage(line.points), classes);
+  std::string svg = DrawPolyline(frame, line.points, line.points.size() > 200 ? classes + " dense" : classes);
+  if (line.points.size() > 30) return svg;
+  for (const auto& [step, value] : line.points) {
+    absl::StrAppendFormat(&svg, R"(<circle class="%s" cx="%.1f" cy="%.1f" r="2.5"/>)", classes, frame.X(step),
+                          frame.Y(value));
+  }
+  return svg;
+}
+
+std::string DrawMarks(const Frame& frame, const std::vector<Chart::Mark>& marks) {
+  constexpr double kRadius = 6.5;
+  constexpr int kMostRows = 6;
+  std::string svg;
+  double previous_x = -INFINITY;
+  int row = 0;
+  for (const Chart::Mark& mark : marks) {
+    const double x = frame.X(mark.x);
+    // A number that would cover the one before goes under it.
+    row = x - previous_x < 2 * kRadius ? (row + 1) % kMostRows : 0;
+    previous_x = x;
+    const double y = kTop + 2 * kRadius * row;
+    absl::StrAppendFormat(&svg,
+                          R"(<g class="change %1$s"><title>%2$s</title><path d="M%3$.1f %4$gV%5$g"/>)"
+                          R"(<circle cx="%3$.1f" cy="%4$g" r="%6$g"/><text x="%3$.1f" y="%7$g">%8$d</text></g>)",
+                          mark.classes, EscapeHtml(mark.text), x, y, kBottom, kRadius, y + 3, mark.number);
+  }
+  return svg;
 }
 
 }  // namespace
 
-std::string EscapeHtml(std::string_view text) {
-  return absl::StrReplaceAll(ToUtf8(ToCodePoints(text)),
-                             {{"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&quot;"}, {"'", "&#39;"}});
+std::string DrawChart(const Chart& chart) {
+  if (chart.lines.empty()) return "";
+  const Frame frame = {.across = {0, std::max(chart.x_end, 5.0)}, .up = VerticalAxis(chart)};
+  std::string html =
+      absl::StrFormat(R"(<figure><h3>%1$s</h3><svg viewBox="0 0 410 212" role="img" aria-label="%1$s by %2$s">)",
+                      EscapeHtml(chart.title), chart.x_name);
+  html += DrawAxes(frame);
+  for (const double restart : chart.restarts)
+    absl::StrAppendFormat(&html, R"(<path class="mark" d="M%.1f %gV%g"/>)", frame.X(restart), kTop, kBottom);
+  std::string legend;
+  for (const Chart::Line& line : chart.lines) {
+    html += DrawLine(frame, line, chart.smooth);
+    absl::StrAppend(&legend, "<span>", Swatch(line.style), EscapeHtml(line.name), " <b>", ShortNumber(line.last),
+                    "</b></span> ");
+  }
+  return absl::StrCat(html, DrawMarks(frame, chart.marks), R"(</svg><figcaption class="legend">)", legend,
+                      "</figcaption></figure>\n");
 }
 
-std::string DrawChart(std::string_view title, const Curves& curves, const std::vector<std::string>& names,
-                      const std::vector<double>& marks) {
-  std::vector<std::string> present = names;
-  std::erase_if(present, [&](const std::string& name) { return !curves.by_name.contains(name); });
-  if (present.empty()) return "";
-  const Axis across = {0, std::max(static_cast<double>(curves.step), 5.0)};
-  const Axis up = AxisFor(curves, present);
-  const auto x = [&](double step) { return std::lerp(kLeft, kRight, across.Place(step)); };
-  const auto y = [&](double value) { return std::lerp(kBottom, kTop, up.Place(value)); };
+std::vector<ChartTopic> ImageMetricTopics() {
+  return {{"Fréchet distance on DINOv2 (lower is better)", "fd_dinov2"},
+          {"FID (lower is better)", "fid"},
+          {"KID (lower is better)", "kid"},
+          {"Inception Score (higher is better)", "inception_score"},
+          {"LPIPS (lower is better)", "lpips"},
+          {"CLIP score (higher is better)", "clip_score"}};
+}
 
-  std::string html = absl::StrFormat(
-      R"(<figure><h3>%1$s</h3><svg viewBox="0 0 410 212" role="img" aria-label="%1$s by step">)", EscapeHtml(title));
-  for (const double tick : up.Ticks()) {
-    absl::StrAppendFormat(&html,
-                          R"(<path class="rule" d="M%g %.1fH%g"/><text x="%g" y="%.1f" text-anchor="end">%s</text>)",
-                          kLeft, y(tick), kRight, kLeft - 5, y(tick) + 4, Short(tick));
+std::vector<std::string> FamilyMetrics(const Curves& curves) {
+  constexpr size_t kMost = 30;
+  std::vector<std::string> names;
+  for (const auto& [name, curve] : curves.by_name) {
+    const bool is_own = (name.starts_with("val_") && !name.starts_with("val_loss")) || name == "temperature";
+    if (is_own && names.size() < kMost) names.push_back(name);
   }
-  for (const double tick : across.Ticks())
-    absl::StrAppendFormat(&html, R"(<text x="%.1f" y="206" text-anchor="middle">%s</text>)", x(tick), Short(tick));
-  for (const double mark : marks)
-    absl::StrAppendFormat(&html, R"(<path class="mark" d="M%.1f %gV%g"/>)", x(mark), kTop, kBottom);
-  std::string legend;
-  for (size_t i = 0; i < present.size(); ++i) {
-    const Curve& curve = curves.by_name.at(present[i]);
-    absl::StrAppendFormat(&html, R"(<polyline class="c%d%s" points=")", i, curve.points().size() > 200 ? " dense" : "");
-    for (const auto& [step, value] : curve.points()) absl::StrAppendFormat(&html, "%.1f,%.1f ", x(step), y(value));
-    html += "\"/>";
-    for (size_t j = 0; curve.points().size() <= 30 && j < curve.points().size(); ++j)
-      absl::StrAppendFormat(&html, R"(<circle class="c%d" cx="%.1f" cy="%.1f" r="2.5"/>)", i, x(curve.points()[j].step),
-                            y(curve.points()[j].value));
-    absl::StrAppendFormat(&legend, R"(<span><i class="c%d"></i>%s <b>%s</b></span> )", i, EscapeHtml(present[i]),
-                          Short(curve.last()));
-  }
-  return absl::StrCat(html, "</svg><figcaption>", legend, "</figcaption></figure>\n");
+  return names;
 }
 
 }  // namespace dalle2

@@ -1,7 +1,8 @@
 // DIR/report.html: one page that needs no server and no network. It is made of the run folder's files alone.
 #pragma once
 
-#include "absl/status/statusor.h"
+#include <string>
+
 #include "dalle2/tracking/curves.h"
 #include "dalle2/tracking/grid_slider.h"
 
@@ -12,7 +13,7 @@ class Report {
   explicit Report(const Path& run_folder) : folder_(run_folder), grids_(run_folder) {}
 
   void Add(const LoggedStep& logged) { curves_.Add(logged); }
-  absl::Status Write();
+  std::string Html();
 
  private:
   Path folder_;

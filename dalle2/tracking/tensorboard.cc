@@ -1,11 +1,15 @@
 #include "dalle2/tracking/tensorboard.h"
 
+#include <algorithm>
 #include <set>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
 #include "crc32c/crc32c.h"
+#include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/image/image.h"
+#include "dalle2/tracking/hyperparameters.h"
 #include "dalle2/tracking/run_events.h"
 #include "dalle2/tracking/tensorboard_event.pb.h"
 
@@ -37,6 +41,41 @@ std::string TagOf(const std::string& name) {
          name;
 }
 
+// As `hparams_pb` of tensorboard/plugins/hparams/summary_v2.py. With no group name, each run is a row of its own.
+TensorboardEvent HparamsEvent(const std::vector<Hyperparameter>& config) {
+  TensorboardHparams content;
+  for (const Hyperparameter& entry : config) {
+    TensorboardHparams::Entry& hparam = *content.mutable_session_start_info()->add_hparams();
+    hparam.set_key(entry.key);
+    TensorboardHparams::Value& value = *hparam.mutable_value();
+    if (const auto* flag = std::get_if<bool>(&entry.value)) value.set_bool_value(*flag);
+    if (const auto* number = std::get_if<double>(&entry.value)) value.set_number_value(*number);
+    if (const auto* text = std::get_if<std::string>(&entry.value)) value.set_string_value(*text);
+  }
+  TensorboardEvent event;
+  event.set_wall_time(SecondsSince1970());
+  TensorboardEvent::Value& value = *event.mutable_summary()->add_value();
+  value.set_tag("_hparams_/session_start_info");
+  value.mutable_metadata()->mutable_plugin_data()->set_plugin_name("hparams");
+  value.mutable_metadata()->mutable_plugin_data()->set_content(content.SerializeAsString());
+  value.mutable_tensor()->set_dtype(TensorboardEvent::Tensor::DT_FLOAT);
+  value.mutable_tensor()->mutable_tensor_shape()->add_dim()->set_size(0);
+  return event;
+}
+
+TensorboardEvent ChangeEvent(const RunChange& change) {
+  TensorboardEvent event;
+  event.set_wall_time(SecondsSince1970());
+  event.set_step(change.step);
+  TensorboardEvent::Value& value = *event.mutable_summary()->add_value();
+  value.set_tag("changes");
+  value.mutable_metadata()->mutable_plugin_data()->set_plugin_name("text");
+  value.mutable_tensor()->set_dtype(TensorboardEvent::Tensor::DT_STRING);
+  // TensorBoard renders Markdown, in which indented lines stay as they are.
+  value.mutable_tensor()->add_string_val("    " + absl::StrReplaceAll(change.text, {{"\n", "\n    "}}));
+  return event;
+}
+
 }  // namespace
 
 absl::StatusOr<TensorboardLog> TensorboardLog::Open(const Path& run_folder) {
@@ -58,6 +97,9 @@ absl::StatusOr<TensorboardLog> TensorboardLog::Open(const Path& run_folder) {
   event.clear_file_version();
   event.mutable_session_log()->set_status(1);
   log.unwritten_ += Framed(event);
+  const absl::StatusOr<std::vector<Hyperparameter>> config = ReadHyperparameters(run_folder);
+  if (config.ok()) log.unwritten_ += Framed(HparamsEvent(*config));
+  LOG_IF(WARNING, !config.ok()) << "TensorBoard gets no hyperparameters: " << config.status().message();
   return log;
 }
 
@@ -83,6 +125,12 @@ absl::Status TensorboardLog::Add(const LoggedStep& logged) {
   }
   unwritten_ += Framed(event);
   return unwritten_.size() > (1 << 20) ? Flush() : absl::OkStatus();
+}
+
+void TensorboardLog::AddChanges(const std::vector<RunChange>& changes) {
+  const auto first_new = std::ranges::mismatch(changes, changes_).in1;
+  for (auto change = first_new; change != changes.end(); ++change) unwritten_ += Framed(ChangeEvent(*change));
+  changes_ = changes;
 }
 
 absl::Status TensorboardLog::Flush() { return file_.Write(std::exchange(unwritten_, "")); }

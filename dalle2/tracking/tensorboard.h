@@ -1,10 +1,12 @@
-// DIR/tensorboard/: the metrics and the grids as TensorBoard's events.
+// DIR/tensorboard/: the metrics, the grids, the config and its amendments as TensorBoard's events.
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/tracking/metrics_reader.h"
+#include "dalle2/tracking/run_changes.h"
 
 namespace dalle2 {
 
@@ -14,6 +16,8 @@ class TensorboardLog {
   static absl::StatusOr<TensorboardLog> Open(const Path& run_folder);
 
   absl::Status Add(const LoggedStep& logged);
+  // Takes all of the run's changes, and writes those that are new as text.
+  void AddChanges(const std::vector<RunChange>& changes);
   absl::Status Flush();
 
  private:
@@ -22,6 +26,7 @@ class TensorboardLog {
   Path folder_;
   File file_;
   std::string unwritten_;
+  std::vector<RunChange> changes_;
 };
 
 }  // namespace dalle2

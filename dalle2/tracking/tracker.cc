@@ -43,6 +43,7 @@ bool Tracker::Read(bool to_the_end) {
     report_.Add(logged);
     if (events_) KeepEventsIf(events_->Add(logged));
   });
+  if (events_ && any) events_->AddChanges(ChangesOf(RunEvents(folder_)));
   if (events_) KeepEventsIf(events_->Flush());
   return any;
 }
@@ -64,7 +65,7 @@ void Tracker::Follow() {
     const bool due = last || (news && since_report.Seconds() >= pause);
     if (!config_.report() || !due) continue;
     const Stopwatch cost;
-    if (const absl::Status written = report_.Write(); !written.ok()) {
+    if (const absl::Status written = WriteFileAtomically(folder_ / "report.html", report_.Html()); !written.ok()) {
       LOG_FIRST_N(WARNING, 1) << "the report is not up to date: " << written.message();
     }
     // So that it takes a hundredth of a core at most.
@@ -72,15 +73,6 @@ void Tracker::Follow() {
     since_report = Stopwatch();
     news = false;
   }
-}
-
-absl::Status WriteReport(const Path& run_folder) {
-  Report report(run_folder);
-  if (!MetricsReader(run_folder).Read(/*to_the_end=*/true, [&](const LoggedStep& logged) { report.Add(logged); }))
-    return BadInput(
-        run_folder.string(),
-        " has no metrics.jsonl with a step in it. Give the --output_dir of a run, or the folder of a recipe's stage.");
-  return report.Write();
 }
 
 }  // namespace dalle2

@@ -43,7 +43,4 @@ class Tracker {
   std::thread thread_;
 };
 
-// Writes the report of a run that may have ended long ago.
-absl::Status WriteReport(const Path& run_folder);
-
 }  // namespace dalle2

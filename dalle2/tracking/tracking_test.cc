@@ -6,8 +6,8 @@
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tracking/run_events.h"
-#include "dalle2/tracking/tracker.h"
 #include "dalle2/tracking/verdict.h"
+#include "dalle2/tracking/write_report.h"
 
 namespace dalle2 {
 namespace {
@@ -99,7 +99,7 @@ TEST(ReportTest, StaysSmallAndKeepsTextAsText) {
   AddEvent(run, "captions", 1, {{"captions", {hostile}}});
   AddEvent(run, "start", 1, {{"build", hostile}, {"ranks", "many"}});
   Put(run / "resolved_config.textproto", hostile);
-  ASSERT_OK(WriteReport(run));
+  ASSERT_OK(WriteReport(run).status());
   const std::string html = Contents(run / "report.html");
   EXPECT_LT(html.size(), 7'000'000);
   EXPECT_THAT(html, testing::AllOf(HasSubstr("Step 23,400"), HasSubstr("<li>&lt;/script&gt;&lt;b&gt;"),

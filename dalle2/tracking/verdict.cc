@@ -70,7 +70,7 @@ Finding TrendOf(const Curves& curves, const std::string& name, bool higher_is_be
                   ", while the training loss went on falling. Use a checkpoint from then, or train on more data."};
     return {Trend::kWorsening, compared(best) +
                                    ", and the training loss has not fallen either. Go back to a checkpoint from then, "
-                                   "with a lower learning rate."};
+                                   "with a lower learning rate: `dalle2 train --from` does that."};
   }
   if (cost(now - width) - cost(now) > std::max(0.01 * std::abs(cost(now)), noise))
     return {Trend::kImproving, compared(now - width) + "."};
@@ -111,7 +111,7 @@ Verdict AssessRun(const Curves& curves, const std::string& metric, bool higher_i
   if (trend == Trend::kLevel) {
     reason += chosen->first == loss ? " Images often go on improving after the loss has levelled off: look at the "
                                       "samples, or let evaluate.fd_dinov2 measure them."
-                                    : " Stop, or go on with a lower learning rate.";
+                                    : " Stop, or go on with a lower learning rate and --amend.";
   }
   const std::map<Trend, std::string> headlines = {{Trend::kImproving, "The run is still improving."},
                                                   {Trend::kLevel, "The run has levelled off."},
