@@ -90,13 +90,14 @@ class Trainer {
     const bool is_over = step_ >= stop_at_ || monitor_.out_of_patience();
     LOG_IF(INFO, is_over) << "No step is left to take.";
     if (!is_over && !options_.why_frozen.empty()) return AllReduceStatus(group_, BadInput(options_.why_frozen));
-    progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size());
+    progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size(), group_.rank() == 0);
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
       // saved, so that may take more steps.
       if (EndsEarly() && saved_step_ == step_) break;
       RETURN_IF_ERROR(Iterate());
     }
+    progress_->Finish();
     if (saved_step_ != step_) return Diverged("the last step's loss is not finite");
     // A signal during the last step must keep a recipe from starting its next stage.
     if (AnyRank(group_, options_.stop_requested())) stopping_ = true;
@@ -185,6 +186,7 @@ class Trainer {
     val_loss_.reset();
     loss_is_finite_.reset();
     gradient_wait_s_ += outcome_.gradient_wait_s;
+    progress_->Advance(step_);
   }
 
   absl::Status SaveIfFinite() {
@@ -277,7 +279,7 @@ class Trainer {
     const auto loss = values[0].item<double>();
     const auto skipped = values[2].item<int64_t>();
     const Progress::Speed speed = progress_->Measure(step_);
-    progress_->Print(loss, speed, /*always=*/step_ == first_step_ || step_ == stop_at_);
+    progress_->Print(loss, outcome_.lr, speed, /*always=*/step_ == first_step_ || step_ == stop_at_);
     if (logs) {
       Metrics metrics = {{"samples", step_ * task_.config.train().global_batch_size()},
                          {"loss", loss},

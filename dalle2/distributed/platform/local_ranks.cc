@@ -47,6 +47,7 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
   while (!running.empty()) {
     const int signal = sigwaitinfo(&signals, nullptr);
     if (signal == SIGTERM || signal == SIGUSR1 || signal == SIGHUP) send(signal);
+    LOG_IF(INFO, signal == SIGINT && interrupted) << "A second Ctrl-C ends the ranks without saving.";
     if (signal == SIGINT) send(std::exchange(interrupted, true) ? SIGKILL : SIGTERM);
     if (signal == SIGALRM) send(SIGKILL);
     int status = 0;
