@@ -17,7 +17,6 @@
 #include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/io/transport/hub.h"
-#include "dalle2/recipes/built_in_files.h"
 #include "dalle2/recipes/load_config.h"
 #include "dalle2/recipes/recipe_run.h"
 #include "dalle2/training/run_folder.h"
@@ -56,11 +55,8 @@ key=value overrides the config, and site.key=value the site (dalle2/config/site.
 
 // Takes the site.key=value out of `overrides`.
 absl::StatusOr<Site> LoadSite(Strings& overrides) {
-  const std::string shipped = absl::StrCat("configs/sites/", FLAGS_site, ".textproto");
-  const bool is_shipped = BuiltInFiles().contains(shipped);
-  const absl::StatusOr<std::string> text =
-      is_shipped ? std::string(BuiltInFiles().at(shipped)) : ReadConfigText(FLAGS_site);
-  if (!text.ok()) return BadInput("--site: ", text.status().message(), " --help lists the sites that are built in.");
+  const absl::StatusOr<std::string> text = ReadSiteText(FLAGS_site);
+  RETURN_IF_ERROR(At("--site", text.status()));
   Site site;
   RETURN_IF_ERROR(ParseText(*text, FLAGS_site, site));
   Strings own;

@@ -5,8 +5,8 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
-#include "dalle2/base/strings.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/config/suggestions.h"
 #include "dalle2/io/formats/json.h"
 
 namespace dalle2 {
@@ -113,7 +113,7 @@ void JsonSection::Refuse(const std::string& key, std::string_view text) {
 void JsonSection::Finish() {
   for (const auto& [key, value] : object_.items()) {
     if (known_.contains(key)) continue;
-    const std::string hint = DidYouMean(key, {known_.begin(), known_.end()});
+    const std::string hint = SuggestName(key, {known_.begin(), known_.end()});
     // A misspelt key is the cause of whatever else went wrong.
     out_.status = BadInput("unknown key ", PathOf(key), ".", hint.empty() ? " Remove it." : hint);
     return;

@@ -1,6 +1,7 @@
 #include "dalle2/config/fields.h"
 
 #include <cmath>
+#include <memory>
 #include <optional>
 
 #include "absl/strings/ascii.h"
@@ -9,9 +10,11 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
-#include "dalle2/base/strings.h"
 #include "dalle2/config/differences.h"
 #include "dalle2/config/options.pb.h"
+#include "dalle2/config/string_list.h"
+#include "dalle2/config/suggestions.h"
+#include "dalle2/config/text_place.h"
 #include "google/protobuf/io/tokenizer.h"
 #include "google/protobuf/text_format.h"
 
@@ -35,23 +38,23 @@ struct FirstError : google::protobuf::io::ErrorCollector {
   std::string message;
 };
 
-// Calls `visit` with the dotted key of each field, nested ones included.
-void ForEachKey(const Descriptor& type, const std::string& prefix,
-                const std::function<void(const std::string&, const FieldDescriptor&)>& visit) {
-  for (int i = 0; i < type.field_count(); ++i) {
-    const FieldDescriptor& field = *type.field(i);
-    const std::string key = absl::StrCat(prefix, field.name());
-    visit(key, field);
-    if (field.message_type() != nullptr) ForEachKey(*field.message_type(), key + ".", visit);
-  }
+absl::Status UnknownKey(std::string_view key, const std::vector<const Message*>& configs) {
+  const std::string hint = SuggestKey(key, configs);
+  const std::string_view schema = configs[0]->GetDescriptor()->file()->name();
+  return BadInput("unknown key ", key, ".",
+                  hint.empty() ? absl::StrCat(" ", schema, " and its imports list all.") : hint);
 }
 
-absl::Status UnknownKey(std::string_view key, const Descriptor& root) {
-  std::vector<std::string> keys;
-  ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor&) { keys.push_back(known); });
-  const std::string hint = DidYouMean(key, keys);
-  return BadInput("unknown key ", key, ".",
-                  hint.empty() ? absl::StrCat(" ", root.file()->name(), " and its imports list all.") : hint);
+// Null if there is no such key. A key does not lead into a list.
+const FieldDescriptor* FindKey(std::string_view key, const Descriptor& root) {
+  const Descriptor* section = &root;
+  const FieldDescriptor* field = nullptr;
+  for (const std::string_view name : absl::StrSplit(key, '.')) {
+    field = section == nullptr ? nullptr : section->FindFieldByName(name);
+    if (field == nullptr) return nullptr;
+    section = field->is_repeated() ? nullptr : field->message_type();
+  }
+  return field;
 }
 
 std::string Expected(const FieldDescriptor& field) {
@@ -81,11 +84,7 @@ bool IsPlainValue(const FieldDescriptor& field, std::string_view value) {
 
 bool ParseValue(const FieldDescriptor& field, std::string_view value, Message& message) {
   if (field.cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
-    if (field.is_repeated()) {
-      message.GetReflection()->AddString(&message, &field, std::string(value));
-    } else {
-      message.GetReflection()->SetString(&message, &field, std::string(value));
-    }
+    message.GetReflection()->SetString(&message, &field, std::string(value));
     return true;
   }
   value = absl::StripAsciiWhitespace(value);
@@ -156,19 +155,19 @@ absl::Status ParseText(std::string_view text, std::string_view source, Message& 
 
   // The parser quotes the names: Message type "T" has no field named "F", or ... value of "V" for field "F".
   const std::vector<std::string> parts = absl::StrSplit(error.message, '"');
-  const Descriptor& root = *message.GetDescriptor();
+  // The model's section may come after the error.
+  const std::unique_ptr<Message> whole(message.New());
+  parser.AllowUnknownField(true);
+  FirstError ignored;
+  parser.RecordErrorsTo(&ignored);
+  (void)parser.ParseFromString(text, whole.get());
+  const TextPlace place = FindPlace(text, error.line, error.column, *whole);
   std::string hint;
   if (parts.size() == 5 && absl::StrContains(parts[2], "no field named")) {
-    std::string key = parts[3];
-    ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor& field) {
-      if (field.message_type() != nullptr && field.message_type()->full_name() == parts[1])
-        key = known + "." + parts[3];
-    });
-    error.message = UnknownKey(key, root).message();
+    error.message = UnknownKey(place.prefix + parts[3], place.configs).message();
   } else if (parts.size() == 5 && absl::StrContains(parts[0], "Unknown enumeration value")) {
-    ForEachKey(root, "", [&](const std::string& known, const FieldDescriptor& field) {
-      if (field.name() == parts[3] && field.enum_type() != nullptr) hint = " " + known + " is " + Expected(field) + ".";
-    });
+    if (const FieldDescriptor* field = place.section->FindFieldByName(parts[3]))
+      hint = absl::StrCat(" ", place.prefix, parts[3], " is ", Expected(*field), ".");
   }
   return BadInput(source, ":", error.line, ":", error.column, ": ", error.message, hint);
 }
@@ -182,16 +181,17 @@ std::string PrintText(const Message& message) {
   return text;
 }
 
+absl::Status CheckKey(std::string_view key, const std::vector<const Message*>& configs) {
+  return FindKey(key, *configs[0]->GetDescriptor()) == nullptr ? UnknownKey(key, configs) : absl::OkStatus();
+}
+
 absl::Status SetField(std::string_view key, std::string_view value, Message& message) {
+  RETURN_IF_ERROR(CheckKey(key, {&message}));
   Message* parent = &message;
   const FieldDescriptor* field = nullptr;
   for (const std::string_view name : absl::StrSplit(key, '.')) {
-    if (field != nullptr) {
-      if (field->message_type() == nullptr || field->is_repeated()) return UnknownKey(key, *message.GetDescriptor());
-      parent = parent->GetReflection()->MutableMessage(parent, field);
-    }
+    if (field != nullptr) parent = parent->GetReflection()->MutableMessage(parent, field);
     field = parent->GetDescriptor()->FindFieldByName(name);
-    if (field == nullptr) return UnknownKey(key, *message.GetDescriptor());
   }
   parent->GetReflection()->ClearField(parent, field);
   if (value.empty()) return absl::OkStatus();
@@ -203,6 +203,10 @@ absl::Status SetField(std::string_view key, std::string_view value, Message& mes
     parser.RecordErrorsTo(&error);
     if (parser.MergeFromString(absl::StrCat(field->name(), ": ", value), parent)) return absl::OkStatus();
     return BadInput(key, " must be [{fields in braces}, {more}]: ", error.message);
+  }
+  if (field->is_repeated() && field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
+    for (const std::string& item : SplitStringList(value)) parent->GetReflection()->AddString(parent, field, item);
+    return absl::OkStatus();
   }
   if (field->is_repeated()) {
     const bool bracketed = value.front() == '[' && value.back() == ']';

@@ -17,8 +17,11 @@ absl::Status ParseText(std::string_view text, std::string_view source, google::p
 
 std::string PrintText(const google::protobuf::Message& message);
 
-// Sets the field `key`, a dotted path. A string is taken as it is, a list is "1,2" or "[1, 2]" and replaces the old
-// list, a message is "{...}", and an empty value returns the field to its default.
+// An error if there is no field `key`, a dotted path. It suggests a key that one of the configs' models has.
+absl::Status CheckKey(std::string_view key, const std::vector<const google::protobuf::Message*>& configs);
+
+// Sets the field `key`. A string is taken as it is, a list is "1,2" or "[1, 2]" (see string_list.h for strings) and
+// replaces the old list, a message is "{...}", and an empty value returns the field to its default.
 absl::Status SetField(std::string_view key, std::string_view value, google::protobuf::Message& message);
 
 // Applies each "key=value".

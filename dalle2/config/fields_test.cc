@@ -1,5 +1,7 @@
 #include "dalle2/config/fields.h"
 
+#include <array>
+
 #include "dalle2/config/config.pb.h"
 #include "dalle2/testing/status.h"
 
@@ -41,6 +43,53 @@ TEST(OverrideTest, SuggestsTheNearestKey) {
   EXPECT_THAT(Override("config.json"), IsBadInput("neither a --flag nor a key=value"));
 }
 
+TEST(OverrideTest, SuggestsSynonymsAndOnlyKeysOfTheSameModel) {
+  const std::vector<std::array<std::string, 3>> cases = {
+      {"decoder", "learning_rate", "optimizer.lr"},
+      {"decoder", "train.learningRate", "optimizer.lr"},
+      {"decoder", "optimizer.lerning_rate", "optimizer.lr"},
+      {"decoder", "optimizer.wd", "optimizer.weight_decay"},
+      {"decoder", "batch_size", "train.global_batch_size"},
+      {"decoder", "data.batch_size", "train.global_batch_size"},
+      {"decoder", "evaluate.batchsize", "evaluate.batch_size"},
+      {"decoder", "steps", "train.steps"},
+      {"decoder", "train.max_steps", "train.steps"},
+      {"decoder", "validation.steps", "validation.every_steps"},
+      {"decoder", "decoder.sampler.num_steps", "decoder.sampler.steps"},
+      {"decoder", "data.resolution", "data.image_size"},
+      {"decoder", "grad_clip", "optimizer.max_grad_norm"},
+      {"decoder", "ema_decay", "ema.beta"},
+      {"decoder", "ema.decay", "ema.beta"},
+      {"decoder", "data.num_workers", "data.threads"},
+      {"decoder", "decoder.cond_drop_prob", "decoder.image_cond_drop_prob"},
+      {"decoder", "guidance_scale", "decoder.sampler.cond_scale"},
+      {"imagen", "guidance_scale", "imagen.sampler.cond_scale"},
+      {"imagen", "unet.dim_mult", "imagen.unet.dim_mults"},
+      {"prior", "prior.dim", "prior.net.dim"},
+      {"dalle", "num_layers", "dalle.depth"},
+      {"clip", "clip.text.num_heads", "clip.text.heads"},
+  };
+  for (const auto& [model, typed, meant] : cases) {
+    Config config = With({model + "={}"});
+    EXPECT_THAT(SetField(typed, "1", config), IsBadInput("Did you mean " + meant + "?")) << typed;
+  }
+  Config decoder = With({"decoder={}"});
+  for (const char* typed : {"decoder.unet.layer_attns", "decoder.diffusion.min_snr_gamma", "sigma_data", "xyzzy"})
+    EXPECT_THAT(SetField(typed, "1", decoder).message(), testing::Not(testing::HasSubstr("imagen."))) << typed;
+}
+
+TEST(OverrideTest, ItemsOfAListOfStringsMayBeQuoted) {
+  const auto prompts = [](const std::string& list) { return With({"grid.prompts=" + list}).grid().prompts(); };
+  EXPECT_THAT(prompts(R"(["a cat, sitting", "a dog"])"), ElementsAre("a cat, sitting", "a dog"));
+  EXPECT_THAT(prompts(R"([ 'a "b", c' , plain text, "\"d\" \u00e9]", "", ])"),
+              ElementsAre(R"(a "b", c)", "plain text", "\"d\" é]", ""));
+  EXPECT_THAT(prompts("a cat, a dog's bone,,"), ElementsAre("a cat", "a dog's bone"));
+  EXPECT_THAT(prompts("[]"), IsEmpty());
+  // As the shell code of a site's setup has them.
+  EXPECT_THAT(prompts(R"("/my tools/setup.sh",a\b)"), ElementsAre(R"("/my tools/setup.sh")", R"(a\b)"));
+  EXPECT_THAT(prompts(R"(["$HOME/run" now, 'tis])"), ElementsAre(R"("$HOME/run" now)", "'tis"));
+}
+
 TEST(OverrideTest, RefusesValuesThatWouldBeMisread) {
   EXPECT_THAT(Override("train.precision=fp8"), IsBadInput("one of fp32, bf16, fp16"));
   EXPECT_THAT(Override("train.precision=1"), IsBadInput("one of"));
@@ -64,6 +113,23 @@ TEST(ParseTest, NamesTheLineAndTheCure) {
   EXPECT_THAT(ParseText("data { fit: squash }", "a.textproto", config), IsBadInput("data.fit is one of crop, pad"));
   EXPECT_OK(ParseText("\xEF\xBB\xBFseed: 4\r\n", "a.textproto", config));
   EXPECT_EQ(config.seed(), 4);
+}
+
+TEST(ParseTest, SuggestsFromTheModelOfThatPlace) {
+  const auto parse = [](auto message, std::string_view text) { return ParseText(text, "a", message); };
+  EXPECT_THAT(parse(Config(), "decoder { diffusion { timestep: 3 } }"),
+              IsBadInput("unknown key decoder.diffusion.timestep. Did you mean decoder.diffusion.timesteps?"));
+  EXPECT_THAT(parse(Config(), "decoder { diffusion { loss_type: l3 } }"),
+              IsBadInput("decoder.diffusion.loss_type is one of"));
+  EXPECT_THAT(parse(Config(), "optimiser { lr: 1 }"), IsBadInput("unknown key optimiser. Did you mean optimizer?"));
+  EXPECT_THAT(parse(Config(), "data { url: '}' } # {\ntrain { guidance: 2 }\nimagen {}"),
+              IsBadInput("unknown key train.guidance. Did you mean imagen.sampler.cond_scale?"));
+  EXPECT_THAT(parse(Config(), "data { sources: [{}, { wieght: 1 }] }"), IsBadInput("mean data.sources.weight?"));
+  EXPECT_THAT(parse(Recipe(), "stage { config { decoder {} } } stage { config { dim: 3 prior {} } }"),
+              IsBadInput("unknown key dim. Did you mean prior.net.dim?"));
+  EXPECT_THAT(parse(Recipe(), "all { cfg: 3 } stage { config { clip {} } } stage { config { dalle {} } }"),
+              IsBadInput("Did you mean dalle.sampler.cond_scale?"));
+  EXPECT_THAT(parse(Recipe(), "stage { nmae: 'a' }"), IsBadInput("Did you mean stage.name?"));
 }
 
 TEST(DifferencesTest, ListsOnlyWhatChangesTheRun) {

@@ -8,7 +8,9 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/config/suggestions.h"
 #include "dalle2/families/python_format.h"
 #include "dalle2/families/registry.h"
 #include "dalle2/recipes/built_in_files.h"
@@ -97,14 +99,37 @@ absl::Status NoSuchStage(std::string_view name, const Recipe& recipe) {
       ".");
 }
 
-}  // namespace
+// The bare names of the built-in files in `folder`.
+std::vector<std::string> BuiltInNames(const Path& folder) {
+  std::vector<std::string> names;
+  for (const auto& [path, text] : BuiltInFiles()) {
+    if (Path(path).parent_path() == folder) names.push_back(Path(path).stem());
+  }
+  return names;
+}
 
-absl::StatusOr<std::string> ReadConfigText(const Path& file) {
-  if (const auto built_in = BuiltInFiles().find(file); built_in != BuiltInFiles().end() && !Exists(file))
-    return std::string(built_in->second);
-  const std::string similar = absl::StrCat("configs/", file.stem().string(), ".textproto");
-  if (!Exists(file) && BuiltInFiles().contains(similar))
-    return BadInput("there is no file ", file.string(), ". The built-in config of that name is ", similar, ".");
+absl::Status NoSuchFile(const Path& file, const Path& built_in_folder) {
+  const std::vector<std::string> names = BuiltInNames(built_in_folder);
+  const absl::Status status = ReadFile(file).status();
+  const std::string name = file.stem();
+  if (std::ranges::count(names, name) > 0)
+    return BadInput(status.message(), " The built-in one of that name is ", name, ".");
+  const bool looks_built_in =
+      (!file.has_parent_path() && !file.has_extension()) || file.parent_path() == built_in_folder;
+  if (!looks_built_in) return status;
+  return BadInput(status.message(), DidYouMean(name, names), " These are built in: ", absl::StrJoin(names, ", "), ".");
+}
+
+// A file, or else one of the built-in files in `built_in_folder`, by its bare name or its path in the repository.
+absl::StatusOr<std::string> ReadText(const Path& file, const Path& built_in_folder) {
+  // A folder of that name, such as the run's own, does not hide a built-in file.
+  if (!Exists(file) || IsFolder(file)) {
+    const std::string with_extension = file.string() + ".textproto";
+    for (const std::string& path : {file.string(), with_extension, (built_in_folder / with_extension).string()}) {
+      if (BuiltInFiles().contains(path)) return std::string(BuiltInFiles().at(path));
+    }
+    return NoSuchFile(file, built_in_folder);
+  }
   std::error_code error;
   if (const auto size = std::filesystem::file_size(file, error); !error && size > kLongestConfig)
     return BadInput(file.string(), " has over 16 MiB, and no config does.");
@@ -116,6 +141,12 @@ absl::StatusOr<std::string> ReadConfigText(const Path& file) {
   return std::move(decoded.text);
 }
 
+}  // namespace
+
+absl::StatusOr<std::string> ReadConfigText(const Path& file) { return ReadText(file, "configs"); }
+
+absl::StatusOr<std::string> ReadSiteText(const Path& file) { return ReadText(file, "configs/sites"); }
+
 absl::Status OverrideStages(const std::vector<std::string>& overrides, Recipe& recipe) {
   std::vector<std::vector<std::string>> own(recipe.stage_size());
   for (std::string_view text : overrides) {
@@ -125,13 +156,22 @@ absl::Status OverrideStages(const std::vector<std::string>& overrides, Recipe& r
       text.remove_prefix(colon + 1);
       if (std::ranges::count(recipe.stage(), name, &Recipe::Stage::name) == 0) return NoSuchStage(name, recipe);
     }
+    std::vector<const google::protobuf::Message*> named;
     bool used = false;
     for (int i = 0; i < recipe.stage_size(); ++i) {
-      if ((!name.empty() && name != recipe.stage(i).name()) || !Fits(text, recipe.stage(i).config())) continue;
+      if (!name.empty() && name != recipe.stage(i).name()) continue;
+      named.push_back(&recipe.stage(i).config());
+      if (!Fits(text, recipe.stage(i).config())) continue;
       own[i].emplace_back(text);
       used = true;
     }
-    if (!used) return BadInput(text.substr(0, text.find('=')), " is for another kind of model than is there.");
+    const std::string_view key = text.substr(0, text.find('='));
+    if (!used) {
+      // The evaluate section has no counterpart in a model that generates no images.
+      const std::string hint = key.starts_with("evaluate") ? "" : SuggestKey(key, named);
+      return BadInput(key, " is for another kind of model than is there.", hint);
+    }
+    if (key != text) RETURN_IF_ERROR(CheckKey(key, named));
   }
   for (int i = 0; i < recipe.stage_size(); ++i)
     RETURN_IF_ERROR(Override(own[i], *recipe.mutable_stage(i)->mutable_config()));

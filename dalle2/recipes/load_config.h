@@ -11,9 +11,10 @@ namespace dalle2 {
 
 inline constexpr std::string_view kDemoName = "demo_dalle2";
 
-// The text of a config file or of a site profile. A relative name that is not there is also looked for among those that
-// are built into the program, so that configs/NAME works in the image too.
+// The text of a config file. If there is no such file, it may be a built-in one: NAME, or configs/NAME.textproto.
 absl::StatusOr<std::string> ReadConfigText(const Path& file);
+// The same for a site profile, of those in configs/sites.
+absl::StatusOr<std::string> ReadSiteText(const Path& file);
 
 // Reads Protobuf text or a DALLE2-pytorch JSON config, known by its content, and applies the overrides. An empty path
 // is the demo. Each stage's config is whole, and a single config is one stage with no name. Adds a line to `notes` for

@@ -28,7 +28,7 @@ TEST_F(TrainTest, EachMistakeExitsWithTwoAndIsNamedOnce) {
       {{"--output_dir="}, "--output_dir is empty"},
       {{"--optimizer.lr=1"}, "A config key takes no dashes"},
       {{"--config=nowhere.json"}, "cannot read nowhere.json"},
-      {{"--config=decoder_64px"}, "The built-in config of that name is configs/decoder_64px.textproto"},
+      {{"--config=decoder_46px"}, "Did you mean decoder_64px?"},
       {{"--output_dir", root / "tiny.textproto/run"}, "--output_dir: cannot create"},
       {{"optimiser.lr=1", "--nproc=2"}, "Did you mean optimizer.lr?"},
       {{"data.url=nowhere", "--nproc=2"}, "data.url: cannot read nowhere"},
