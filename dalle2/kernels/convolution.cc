@@ -111,7 +111,8 @@ struct Winograd : torch::autograd::Function<Winograd> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
                             const at::Tensor& bias) {
     RECORD_FUNCTION("dalle2::Winograd", std::vector<c10::IValue>());
-    context->save_for_backward({x, weight});
+    // Only the gradient of the filters needs the input.
+    context->save_for_backward({weight.requires_grad() ? x : at::Tensor(), weight});
     return RunWinograd(x, FiltersOf(weight, /*backward=*/false), bias.data_ptr<float>());
   }
 
@@ -121,7 +122,8 @@ struct Winograd : torch::autograd::Function<Winograd> {
     const at::Tensor dy = gradients[0].contiguous();
     return {
         context->needs_input_grad(0) ? RunWinograd(dy, FiltersOf(saved[1], /*backward=*/true), nullptr) : at::Tensor(),
-        WinogradFilterGradient(saved[0], dy), dy.flatten(0, 2).sum(0)};
+        context->needs_input_grad(1) ? WinogradFilterGradient(saved[0], dy) : at::Tensor(),
+        context->needs_input_grad(2) ? dy.flatten(0, 2).sum(0) : at::Tensor()};
   }
 };
 
@@ -145,22 +147,28 @@ struct ByRows : torch::autograd::Function<ByRows> {
     return y;
   }
 
-  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
-    RECORD_FUNCTION("dalle2::ByRowsBackward", std::vector<c10::IValue>());
-    const Tensors saved = context->get_saved_variables();
-    const at::Tensor& padded = saved[0];
-    const at::Tensor dy = gradients[0].contiguous().flatten(1, 2);
-    const int64_t kernel = padded.size(1) - gradients[0].size(1) + 1;
+  static at::Tensor WeightGradient(const at::Tensor& padded, const at::Tensor& gradient, int64_t kernel) {
+    const at::Tensor dy = gradient.contiguous().flatten(1, 2);
     const at::Tensor each = at::empty({kernel, dy.size(0), dy.size(2), kernel * padded.size(3)});
     for (int64_t row = 0; row < kernel; ++row) {
       const at::Tensor under = Under(padded, kernel, row);
       MultiplyInto(each[row], dy.narrow(1, 0, under.size(1)).mT(), under, /*adds=*/false);
     }
-    if (!context->needs_input_grad(0)) return {at::Tensor(), each.sum(1).mT()};
+    return each.sum(1).mT();
+  }
+
+  static Tensors backward(AutogradContext* context, const Tensors& gradients) {
+    RECORD_FUNCTION("dalle2::ByRowsBackward", std::vector<c10::IValue>());
+    const Tensors saved = context->get_saved_variables();
+    const at::Tensor& padded = saved[0];
+    const int64_t kernel = padded.size(1) - gradients[0].size(1) + 1;
+    const at::Tensor of_weight =
+        context->needs_input_grad(1) ? WeightGradient(padded, gradients[0], kernel) : at::Tensor();
+    if (!context->needs_input_grad(0)) return {at::Tensor(), of_weight};
     const at::Tensor of_padded =
         at::conv_transpose2d(gradients[0].narrow(2, 0, padded.size(2) - kernel + 1).permute({0, 3, 1, 2}),
                              saved[1].unflatten(1, {kernel, -1}).permute({3, 2, 0, 1}));
-    return {of_padded.permute({0, 2, 3, 1}), each.sum(1).mT()};
+    return {of_padded.permute({0, 2, 3, 1}), of_weight};
   }
 };
 // NOLINTEND(readability-identifier-naming)
