@@ -13,7 +13,15 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using google::protobuf::TextFormat;
 
+// For these keys, leaving the key out means something else than 0 does.
+bool UnsetIsNotZero(const FieldDescriptor& field) {
+  const std::string_view name = field.full_name();
+  return name == "dalle2.OptimizerConfig.Group.weight_decay" || name == "dalle2.DataConfig.Filter.Field.min" ||
+         name == "dalle2.DataConfig.Filter.Field.max";
+}
+
 std::string PrintValue(const Message& message, const FieldDescriptor& field) {
+  if (UnsetIsNotZero(field) && !message.GetReflection()->HasField(message, &field)) return "unset";
   std::vector<std::string> values(field.is_repeated() ? message.GetReflection()->FieldSize(message, &field) : 1);
   for (size_t i = 0; i < values.size(); ++i) {
     TextFormat::PrintFieldValueToString(message, &field, field.is_repeated() ? static_cast<int>(i) : -1, &values[i]);

@@ -140,6 +140,13 @@ TEST(DifferencesTest, ListsOnlyWhatChangesTheRun) {
               ElementsAre("seed: 1, now 2", "data.random_crop: absent, now present"));
 }
 
+TEST(DifferencesTest, TellsZeroFromUnsetWhereTheyDiffer) {
+  EXPECT_THAT(LastingDifferences(With({"optimizer.groups=[{}]"}), With({"optimizer.groups=[{weight_decay: 0}]"})),
+              ElementsAre("optimizer.groups[0].weight_decay: unset, now 0"));
+  EXPECT_THAT(LastingDifferences(With({"data.filter.fields=[{max: 0}]"}), With({"data.filter.fields=[{min: 0}]"})),
+              ElementsAre("data.filter.fields[0].min: unset, now 0", "data.filter.fields[0].max: 0, now unset"));
+}
+
 TEST(OptionTest, AKeyHasTheOptionsOfItsSections) {
   for (const char* text : {"decoder.sampler.steps=3", "imagen.elucidated.rho=5", "encoder.clip=a=b", "train.threads=2"})
     EXPECT_TRUE(KeyHasOption(text, *Config::descriptor(), "for_sample")) << text;
