@@ -1,6 +1,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 
 #include <cmath>
+#include <set>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -183,7 +184,13 @@ absl::Status CheckpointReader::Verify() {
 
 absl::StatusOr<bool> CheckpointReader::ReadWeightPieces(Pieces weights, bool averaged) {
   averaged = averaged && manifest_.config().ema().enabled();
-  for (Piece& piece : weights) piece.name.insert(0, averaged ? "ema/" : "weights/");
+  std::set<std::string_view> stored_names;
+  for (const StoredTensor& stored : manifest_.tensors()) stored_names.insert(stored.name());
+  for (Piece& piece : weights) {
+    // A frozen parameter is its own average.
+    const bool is_frozen = !manifest_.config().train().freeze().empty() && !stored_names.contains("ema/" + piece.name);
+    piece.name.insert(0, averaged && !is_frozen ? "ema/" : "weights/");
+  }
   RETURN_IF_ERROR(ReadPieces(weights));
   return averaged;
 }

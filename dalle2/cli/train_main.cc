@@ -23,6 +23,7 @@ DEFINE_bool(amend, false, "Resume although the contents of the shards, images or
 DEFINE_bool(flops_profiler, false, "Save and stop after 200 steps, and print where their time and memory went.");
 DEFINE_string(trace, "", "--flops_profiler: also write a Chrome trace to this file.");
 DEFINE_bool(dry_run, false, "Check the config, and predict each rank's memory and traffic. It reads no data.");
+DEFINE_bool(list_parameters, false, "Print the parameters' names, for train.freeze and optimizer.groups, and exit.");
 DEFINE_int32(ranks, 0, "--dry_run: predict for this many ranks.");
 DEFINE_double(device_gib, 0, "--dry_run: also suggest the least sharding and offload that fits in this many GiB.");
 
@@ -67,6 +68,12 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipe(file, overrides, notes));
   ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, FLAGS_stage));
   RETURN_IF_ERROR(CheckStages(recipe, stages));
+  if (FLAGS_list_parameters) {
+    if (FLAGS_flops_profiler)
+      return BadInput("--list_parameters trains nothing, so it cannot be used with --flops_profiler.");
+    for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(PrintParameters(stage));
+    if (!FLAGS_dry_run) return kExitDone;
+  }
   if (FLAGS_nproc > 1 && !FLAGS_dry_run && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, StopRequested());
   if (world.rank == 0) {
     for (const std::string& note : notes) LOG(WARNING) << note;

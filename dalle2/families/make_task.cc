@@ -5,6 +5,7 @@
 #include "dalle2/families/python_format.h"
 #include "dalle2/families/registry.h"
 #include "dalle2/families/training_data.h"
+#include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/monitor.h"
 #include "dalle2/training/plan.h"
 
@@ -28,6 +29,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
         "the "
         "stages that do.");
   RETURN_IF_ERROR(CheckEvaluateConfig(config.evaluate(), config.data().image_size()));
+  RETURN_IF_ERROR(CheckFineTuning(config, task.network));
   RETURN_IF_ERROR(PlateauMonitor::Create(task).status());
   task.remake = [config](at::Device other) { return MakeTask(config, other).value(); };
   return task;

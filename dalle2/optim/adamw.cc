@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "dalle2/optim/groups.h"
+
 namespace dalle2 {
 
 double LearningRate(const OptimizerConfig& config, int64_t step) {
@@ -26,21 +28,27 @@ AdamW::Decision AdamW::Decide(const at::Tensor& scaled_norm, const at::Tensor& l
 }
 
 void AdamW::Update(const std::vector<Slice>& slices, double lr, const Decision& decision) const {
+  for (int group = 0; group < GroupCount(config_); ++group) UpdateGroup(slices, group, lr, decision);
+}
+
+void AdamW::UpdateGroup(const std::vector<Slice>& slices, int group, double lr, const Decision& decision) const {
+  const GroupSettings settings = SettingsOf(config_, group);
   for (const bool decays : {true, false}) {
     Tensors weights;
     Tensors gradients;
     Tensors first;
     Tensors second;
     for (const Slice& slice : slices) {
-      if (slice.decays != decays || slice.weights.numel() == 0) continue;
+      if (slice.group != group || slice.decays != decays || slice.weights.numel() == 0) continue;
       weights.push_back(slice.weights);
       gradients.push_back(slice.gradients);
       first.push_back(slice.first_moments);
       second.push_back(slice.second_moments);
     }
     if (weights.empty()) continue;
-    at::_fused_adamw_(weights, gradients, first, second, {}, Tensors(weights.size(), decision.updates), lr,
-                      config_.beta1(), config_.beta2(), decays ? config_.weight_decay() : 0, config_.eps(),
+    at::_fused_adamw_(weights, gradients, first, second, {}, Tensors(weights.size(), decision.updates),
+                      lr * settings.lr_scale, config_.beta1(), config_.beta2(), decays ? settings.weight_decay : 0,
+                      config_.eps(),
                       /*amsgrad=*/false, /*maximize=*/false, /*grad_scale=*/decision.divisor,
                       /*found_inf=*/decision.skipped);
   }

@@ -20,6 +20,7 @@ class AdamW {
     at::Tensor first_moments;
     at::Tensor second_moments;
     bool decays;
+    int group = 0;  // See groups.h.
   };
   // Scalars.
   struct Decision {
@@ -47,6 +48,8 @@ class AdamW {
   const at::Tensor& updates() const { return updates_; }
 
  private:
+  void UpdateGroup(const std::vector<Slice>& slices, int group, double lr, const Decision& decision) const;
+
   OptimizerConfig config_;
   at::Tensor updates_;
 };

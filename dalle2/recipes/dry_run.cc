@@ -7,7 +7,6 @@
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
-#include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/checkpoint/mirror.h"
 #include "dalle2/data/collection.h"
@@ -15,6 +14,8 @@
 #include "dalle2/families/make_task.h"
 #include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/meta/meta_gpu.h"
+#include "dalle2/training/fine_tuning.h"
+#include "dalle2/training/init_from.h"
 #include "dalle2/training/memory_estimate.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/run_folder.h"
@@ -110,16 +111,8 @@ absl::Status CheckWithoutData(Config unresolved, const Config& config, const Pat
 void WarnIfInitialWeightsDoNotFit(const Task& task) {
   const absl::StatusOr<Path> checkpoint = FindCheckpoint(task.config.train().init_from());
   if (task.config.train().init_from().empty() || !checkpoint.ok()) return;
-  const absl::StatusOr<Manifest> manifest = ReadManifest(*checkpoint);
-  const absl::StatusOr<Task> theirs = manifest.ok() ? MakeTask(manifest->config(), at::kCPU) : manifest.status();
-  if (!theirs.ok()) return;
-  std::map<std::string, std::vector<int64_t>> shapes;
-  for (const auto& [name, parameter] : theirs->network.Parameters()) shapes[name] = parameter->shape;
-  for (const auto& [name, parameter] : task.network.Parameters()) {
-    if (shapes.contains(name) && shapes.at(name) == parameter->shape) continue;
-    LOG(WARNING) << "train.init_from is another model: it has no " << name << " of this one's shape.";
-    return;
-  }
+  const absl::Status fits = CheckInitialWeights(task.config.train(), task.network, *checkpoint);
+  LOG_IF(WARNING, !fits.ok()) << "as it is, the run would not start here: " << fits.message();
 }
 
 }  // namespace
@@ -136,20 +129,28 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path
   // The simulated GPU runs the kernels that a real one would.
   gpu::EnableOnly(config.train().kernels() == TrainConfig::plain ? gpu::KernelSet() : ~gpu::KernelSet());
   const int64_t parameters = task.network.ParameterCount();
+  const int64_t frozen = FreezingOf(config, task.network).count();
+  const int64_t trained = parameters - frozen;
   if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
   std::cout << "parameters: " << WithCommas(parameters) << " in " << task.network.Parameters().size() << " tensors and "
-            << task.network.blocks().size() << " blocks\n"
-            << "batch: " << config.train().global_batch_size() << " samples on " << ranks
+            << task.network.blocks().size() << " blocks\n";
+  if (frozen > 0)
+    std::cout << "frozen: " << WithCommas(frozen) << ", which leaves " << WithCommas(trained) << " to train\n";
+  std::cout << "batch: " << config.train().global_batch_size() << " samples on " << ranks
             << (ranks == 1 ? " rank" : " ranks") << ", " << MicroBatchSize(config, shape) << " at a time\n"
-            << "each checkpoint: " << FormatBytes(4 * parameters * (config.ema().enabled() ? 4 : 3)) << "\n"
+            << "each checkpoint: " << FormatBytes(4 * (frozen + trained * (config.ema().enabled() ? 4 : 3))) << "\n"
             << std::flush;
 
   const BlankEncoders encoders = BlankEncoders::Of(config, recipe);
   for (const absl::Status& fault : encoders.faults) LOG(WARNING) << "an encoder is not ready here: " << fault.message();
   const GpuMemoryEstimator estimator(task, ranks, encoders.make);
   double forward_flops = 0;
-  for (const BlockCost& cost : estimator.costs()) forward_flops += cost.flops.each;
-  std::cout << absl::StrFormat("computation: %.3g GFLOP a sample, forward and backward\n", 3 * forward_flops / 1e9)
+  double step_flops = 0;
+  for (const BlockCost& cost : estimator.costs()) {
+    forward_flops += cost.flops.each;
+    step_flops += cost.step_factor * cost.flops.each;
+  }
+  std::cout << absl::StrFormat("computation: %.3g GFLOP a sample, forward and backward\n", step_flops / 1e9)
             << "each rank";
   for (const std::string& key : encoders.counted) std::cout << ", with " << key;
   for (const std::string& key : encoders.unknown) std::cout << ", without " << key << ", whose config is not here";
@@ -158,6 +159,13 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path
   std::cout << "  peak on a CPU between saves, with the program:  " << Bytes(PeakOnCpu(task, shape, forward_flops))
             << "\n";
   if (device_gib > 0) SuggestLayout(estimator, config.parallel(), device_gib);
+  return absl::OkStatus();
+}
+
+absl::Status PrintParameters(const Recipe::Stage& stage) {
+  ASSIGN_OR_RETURN(const Task task, MakeTask(stage.config(), at::kCPU));
+  if (stage.has_name()) std::cout << "stage " << stage.name() << "\n";
+  std::cout << ListParameters(task.config, task.network);
   return absl::OkStatus();
 }
 

@@ -11,4 +11,7 @@ namespace dalle2 {
 absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path& run_folder, int ranks,
                     double device_gib);
 
+// Prints the names and shapes of the stage's parameters, and which are frozen or in an optimizer group.
+absl::Status PrintParameters(const Recipe::Stage& stage);
+
 }  // namespace dalle2

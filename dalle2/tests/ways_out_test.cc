@@ -169,7 +169,7 @@ TEST_F(WaysOutTest, ADryRunWarnsOfWhatWouldGoWrong) {
       Train("other", {"--dry_run", "encoder.clip=" + TinyClip().string(), "train.init_from=" + run.string(),
                       "decoder.unet.dim=24", "optimizer.lr=1", "optimizer={beta1: 0.5}"});
   for (const char* text :
-       {"embeddings have length 8", "train.init_from is another model", "optimizer comes after optimizer.lr"})
+       {"embeddings have length 8", "so it is of another model", "optimizer comes after optimizer.lr"})
     EXPECT_THAT(misfits, Ends(0, text));
   EXPECT_THAT(Train("other", {"--dry_run", "encoder.clip=/nowhere"}), Ends(0, "there is no /nowhere"));
   EXPECT_THAT(Train("run", {"--dry_run", "data.url=gs://bucket"}), Ends(2, "gs:// cannot be read"));

@@ -10,6 +10,7 @@
 #include "dalle2/kernels/dispatch.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/nn/autocast.h"
+#include "dalle2/training/fine_tuning.h"
 
 namespace dalle2 {
 namespace {
@@ -50,7 +51,27 @@ struct Counts {
   double output_bytes = 0;
 };
 
-std::vector<Counts> RunBlocks(const Task& task, const Executor::Options& options, int64_t samples) {
+bool IsReadInBackward(const Network& network, const Freezing& freezing, const std::string& value) {
+  for (size_t i = 0; i < network.blocks().size(); ++i) {
+    if (freezing.RunsBackward(i) && std::ranges::count(network.blocks()[i].reads, value) > 0) return true;
+  }
+  return false;
+}
+
+// It takes a weight's share of the FLOPs to be its share of the block's parameters.
+double StepFactor(const Network& network, const Freezing& freezing, size_t block) {
+  if (!freezing.RunsBackward(block)) return 1;
+  int64_t all = 0;
+  int64_t frozen = 0;
+  for (const auto& [name, parameter] : network.blocks()[block].parameters) {
+    all += parameter->size();
+    if (freezing.IsFrozen(name)) frozen += parameter->size();
+  }
+  return frozen == 0 ? 3 : 3 - static_cast<double>(frozen) / static_cast<double>(all);
+}
+
+std::vector<Counts> RunBlocks(const Task& task, const Freezing& freezing, const Executor::Options& options,
+                              int64_t samples) {
   // First, for LibTorch warns of memory that is freed while counting and was allocated before.
   const auto on_host = std::make_shared<LiveBytes>();
   std::optional<c10::DebugInfoGuard> counting;
@@ -75,9 +96,13 @@ std::vector<Counts> RunBlocks(const Task& task, const Executor::Options& options
     counted_flops = 0;
     const Tensors outputs = block.forward(inputs, rng.WithDropout());
     Counts& counts = results.emplace_back(Counts{counted_flops, live_bytes() - before});
+    const bool runs_backward = freezing.RunsBackward(i);
+    if (!runs_backward) counts.kept_bytes = 0;
     for (size_t j = 0; j < outputs.size(); ++j) {
-      counts.output_bytes += static_cast<double>(outputs[j].nbytes());
-      values[block.writes[j]] = outputs[j].detach().requires_grad_(outputs[j].is_floating_point());
+      const auto bytes = static_cast<double>(outputs[j].nbytes());
+      counts.output_bytes += bytes;
+      if (!runs_backward && IsReadInBackward(network, freezing, block.writes[j])) counts.kept_bytes += bytes;
+      values[block.writes[j]] = outputs[j].detach().requires_grad_(runs_backward && outputs[j].is_floating_point());
     }
   }
   return results;
@@ -94,19 +119,21 @@ at::Tensor UnbackedZeros(at::IntArrayRef shape) {
 std::vector<BlockCost> Measure(const Task& original, const Executor::Options& options) {
   const MetaMemory not_the_callers;
   const Task task = original.remake(options.device);
+  const Freezing freezing = FreezingOf(task.config, task.network);
   for (const auto& [name, parameter] : task.network.Parameters()) {
     parameter->value =
         options.device.is_cpu() ? UnbackedZeros(parameter->shape) : at::empty(parameter->shape, options.device);
-    parameter->value.requires_grad_();
+    parameter->value.requires_grad_(!freezing.IsFrozen(name));
   }
-  const std::vector<Counts> one = RunBlocks(task, options, 1);
-  const std::vector<Counts> two = RunBlocks(task, options, 2);
+  const std::vector<Counts> one = RunBlocks(task, freezing, options, 1);
+  const std::vector<Counts> two = RunBlocks(task, freezing, options, 2);
   std::vector<BlockCost> costs;
   for (size_t i = 0; i < one.size(); ++i) {
     const auto growth = [&](double Counts::* kind) {
       return Growth{2 * one[i].*kind - two[i].*kind, two[i].*kind - one[i].*kind};
     };
-    costs.push_back({growth(&Counts::flops), growth(&Counts::kept_bytes), growth(&Counts::output_bytes)});
+    costs.push_back({growth(&Counts::flops), growth(&Counts::kept_bytes), growth(&Counts::output_bytes),
+                     freezing.RunsBackward(i), StepFactor(task.network, freezing, i)});
   }
   return costs;
 }
@@ -126,7 +153,7 @@ std::vector<BlockRange> CutStages(const std::vector<BlockCost>& costs, int stage
   constexpr double kFlopsPerByte = 20;
   std::vector<double> times(costs.size());
   std::ranges::transform(costs, times.begin(), [&](const BlockCost& cost) {
-    return cost.flops.At(micro_batch) + kFlopsPerByte * cost.kept_bytes.At(micro_batch);
+    return cost.step_factor / 3 * cost.flops.At(micro_batch) + kFlopsPerByte * cost.kept_bytes.At(micro_batch);
   });
   return BalanceStages(times, stages);
 }

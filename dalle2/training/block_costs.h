@@ -21,6 +21,10 @@ struct BlockCost {
   Growth flops;       // Of its convolutions and matrix products, in their plain forms.
   Growth kept_bytes;  // Until its backward: its outputs, and what autograd saves.
   Growth output_bytes;
+  bool runs_backward = true;
+  // The FLOPs of a step over those of the forward pass. Backward adds 1 for the inputs' gradients and 1 for the
+  // weights'.
+  double step_factor = 3;
 };
 
 // The device is the meta GPU, which takes no time, or the CPU, which really computes. It works on a copy of the task.

@@ -1,23 +1,108 @@
 #include "dalle2/training/init_from.h"
 
+#include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
+#include "dalle2/base/strings.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/nn/patterns.h"
 
 namespace dalle2 {
+namespace {
 
-absl::Status LoadWeights(Communicator& group, const TrainConfig& /*config*/, const Path& run_or_checkpoint,
-                         const Pieces& weights) {
-  constexpr std::string_view kKey = "train.init_from";
+constexpr std::string_view kKey = "train.init_from";
+
+using Shape = std::vector<int64_t>;
+using Shapes = std::map<std::string, Shape>;
+
+Shapes StoredShapes(const Manifest& manifest) {
+  Shapes shapes;
+  for (const StoredTensor& stored : manifest.tensors()) {
+    if (std::string_view name = stored.name(); absl::ConsumePrefix(&name, "weights/"))
+      shapes[std::string(name)] = {stored.shape().begin(), stored.shape().end()};
+  }
+  return shapes;
+}
+
+bool Has(const Shapes& shapes, const std::string& name, const Shape& shape) {
+  return shapes.contains(name) && shapes.at(name) == shape;
+}
+
+// The entries of `shapes` that `others` lacks, or has in another shape.
+Shapes Without(Shapes shapes, const Shapes& others) {
+  std::erase_if(shapes, [&](const auto& entry) { return Has(others, entry.first, entry.second); });
+  return shapes;
+}
+
+std::string Describe(const Shape& shape) { return absl::StrCat("[", absl::StrJoin(shape, ", "), "]"); }
+
+// The end of a sentence, and then a line for each.
+std::string List(const Shapes& shapes) {
+  int64_t elements = 0;
+  std::string lines;
+  for (const auto& [name, shape] : shapes) {
+    elements += c10::multiply_integers(shape);
+    absl::StrAppend(&lines, "\n  ", name, " ", Describe(shape));
+  }
+  return absl::StrCat(WithCommas(elements), " parameters in ", shapes.size(),
+                      shapes.size() == 1 ? " tensor:" : " tensors:", lines);
+}
+
+absl::StatusOr<bool> ReadWhatFits(const TrainConfig& config, const Path& checkpoint, Pieces weights) {
+  ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(checkpoint));
+  if (config.init_partial()) {
+    const Shapes stored = StoredShapes(reader.manifest());
+    std::erase_if(weights, [&](const Piece& piece) { return !Has(stored, piece.name, piece.shape); });
+  }
+  return reader.ReadWeightPieces(std::move(weights), /*averaged=*/config.init_weights() != TrainConfig::live);
+}
+
+}  // namespace
+
+absl::Status CheckInitialWeights(const TrainConfig& config, const Network& network, const Path& checkpoint) {
+  const absl::StatusOr<Manifest> manifest = ReadManifest(checkpoint);
+  RETURN_IF_ERROR(At(kKey, manifest.status()));
+  if (config.init_weights() == TrainConfig::ema && !manifest->config().ema().enabled())
+    return BadInput("train.init_weights is ema, and ", checkpoint.string(), " has no EMA. Set it to live.");
+
+  Shapes wanted;
+  for (const auto& [name, parameter] : network.Parameters()) wanted[name] = parameter->shape;
+  const Shapes stored = StoredShapes(*manifest);
+  const Shapes missing = Without(wanted, stored);
+  if (missing.size() == wanted.size()) {
+    return BadInput(kKey, ": ", checkpoint.string(),
+                    " has no parameter with the name and shape of one of this network's, so it "
+                    "is of another model. Compare its config with this one.");
+  }
+  if (!missing.empty() && !config.init_partial()) {
+    const auto& [name, shape] = *missing.begin();
+    return BadInput(kKey, ": ", checkpoint.string(), " has no ", name, " of shape ", Describe(shape),
+                    ", so it is of another model. Set train.init_partial=true to load the ",
+                    wanted.size() - missing.size(), " of ", wanted.size(),
+                    " tensors that fit, and to initialize the others.");
+  }
+  LOG_IF(INFO, !missing.empty()) << "train.init_partial initializes from the seed " << List(missing);
+  const Shapes unused = Without(stored, wanted);
+  LOG_IF(INFO, !unused.empty()) << "This network has no place for train.init_from's " << List(unused);
+
+  const std::vector<std::string> freeze(config.freeze().begin(), config.freeze().end());
+  Shapes stuck = missing;
+  std::erase_if(stuck, [&](const auto& entry) { return !Selects(freeze, entry.first); });
+  LOG_IF(WARNING, !stuck.empty()) << "train.freeze keeps at their initial values " << List(stuck);
+  return absl::OkStatus();
+}
+
+absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const Network& network,
+                         const Path& run_or_checkpoint, Pieces weights) {
   // That run may be saving just now, and all ranks must take the same checkpoint.
-  ASSIGN_OR_RETURN(const std::string folder, FromRankZero(
-                                                 group,
-                                                 [&]() -> absl::StatusOr<std::string> {
-                                                   const absl::StatusOr<Path> found = FindCheckpoint(run_or_checkpoint);
-                                                   RETURN_IF_ERROR(At(kKey, found.status()));
-                                                   return found->string();
-                                                 }));
-  absl::StatusOr<CheckpointReader> reader = CheckpointReader::Open(folder);
-  const absl::StatusOr<bool> averaged = reader.ok() ? reader->ReadWeightPieces(weights, true) : reader.status();
+  const auto choose = [&]() -> absl::StatusOr<std::string> {
+    const absl::StatusOr<Path> found = FindCheckpoint(run_or_checkpoint);
+    RETURN_IF_ERROR(At(kKey, found.status()));
+    RETURN_IF_ERROR(CheckInitialWeights(config, network, *found));
+    return found->string();
+  };
+  ASSIGN_OR_RETURN(const std::string folder, FromRankZero(group, choose));
+  const absl::StatusOr<bool> averaged = ReadWhatFits(config, folder, std::move(weights));
   RETURN_IF_ERROR(AllReduceStatus(group, At(kKey, averaged.status())));
   LOG(INFO) << "Starting from the " << (*averaged ? "EMA" : "live") << " weights of " << folder << ".";
   return absl::OkStatus();

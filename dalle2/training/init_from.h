@@ -4,11 +4,17 @@
 #include "absl/status/status.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/nn/network.h"
 
 namespace dalle2 {
 
-// Fills this rank's pieces of the weights. All ranks call it.
-absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const Path& run_or_checkpoint,
-                         const Pieces& weights);
+// Whether the network can start from this checkpoint, by its manifest alone. It logs the parameters that would be left
+// out, on both sides.
+absl::Status CheckInitialWeights(const TrainConfig& config, const Network& network, const Path& checkpoint);
+
+// Fills this rank's pieces of the weights. With train.init_partial, it leaves alone those that the checkpoint lacks.
+// All ranks call it.
+absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const Network& network,
+                         const Path& run_or_checkpoint, Pieces weights);
 
 }  // namespace dalle2

@@ -1,11 +1,13 @@
 #include "dalle2/training/memory_estimate.h"
 
 #include <cmath>
+#include <map>
 #include <set>
 #include <span>
 
 #include "dalle2/distributed/parallel/buckets.h"
 #include "dalle2/meta/meta_gpu.h"
+#include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/gpu_peak.h"
 
 namespace dalle2 {
@@ -23,37 +25,60 @@ double Activations(const std::vector<BlockCost>& costs, BlockRange blocks, const
   double kept = 0;
   double largest = 0;
   for (const BlockCost& cost : std::span(costs).subspan(blocks.begin, blocks.end - blocks.begin)) {
-    kept += (config.parallel().recompute() ? cost.output_bytes : cost.kept_bytes).At(micro_batch);
+    kept += (config.parallel().recompute() && cost.runs_backward ? cost.output_bytes : cost.kept_bytes).At(micro_batch);
     largest = std::max(largest, cost.kept_bytes.At(micro_batch));
   }
   return kept * static_cast<double>(in_flight) + largest * (config.parallel().recompute() ? 2 : 1);
 }
 
-double BytesAcross(const Network& network, const std::vector<BlockCost>& costs, size_t cut, int64_t samples) {
+// Of the activations that cross a cut, or of the gradients that come back.
+double BytesAcross(const Network& network, const std::vector<BlockCost>& costs, size_t cut, int64_t samples,
+                   bool gradients) {
   double bytes = 0;
   const std::vector<std::string> names =
       cut < costs.size() ? TensorsCrossingBoundary(network, cut) : std::vector<std::string>();
   for (size_t i = 0; i < cut; ++i) {
+    if (gradients && !costs[i].runs_backward) continue;
     const std::vector<std::string>& writes = network.blocks()[i].writes;
     if (std::ranges::find_first_of(writes, names) != writes.end()) bytes += costs[i].output_bytes.At(samples);
   }
   return bytes;
 }
 
+// Bytes of a stage's parameters, in fp32.
+struct BucketBytes {
+  double trained = 0;
+  double frozen = 0;
+  double in_backward = 0;       // Those of both kinds that backward reads.
+  double largest_trained = 0;   // Of one bucket.
+  double largest_gathered = 0;  // Of the trained and the frozen bucket of the same blocks.
+};
+
+BucketBytes CountBuckets(const Network& network, const Config& config, const MeshShape& shape, BlockRange blocks) {
+  const int64_t bucket_bytes = std::llround(config.parallel().bucket_mib() * (1 << 20));
+  BucketBytes sums;
+  std::map<size_t, double> by_first_block;
+  for (const BucketPlan& plan : PlanBuckets(network, blocks, bucket_bytes, shape.data, FreezingOf(config, network))) {
+    const double bytes = 4 * static_cast<double>(plan.length);
+    (plan.frozen ? sums.frozen : sums.trained) += bytes;
+    if (plan.in_backward) sums.in_backward += bytes;
+    if (!plan.frozen) sums.largest_trained = std::max(sums.largest_trained, bytes);
+    by_first_block[plan.blocks.begin] += bytes;
+    sums.largest_gathered = std::max(sums.largest_gathered, by_first_block[plan.blocks.begin]);
+  }
+  return sums;
+}
+
 MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
                             const MeshShape& shape, BlockRange blocks, int stage, bool casts) {
   const ParallelConfig& parallel = config.parallel();
-  double whole = 0;  // One fp32 copy of the stage's parameters.
-  double bucket = 0;
-  for (const BucketPlan& plan :
-       PlanBuckets(network, blocks, std::llround(parallel.bucket_mib() * (1 << 20)), shape.data)) {
-    whole += 4 * static_cast<double>(plan.length);
-    bucket = std::max(bucket, 4 * static_cast<double>(plan.length));
-  }
+  const BucketBytes bytes = CountBuckets(network, config, shape, blocks);
+  const double whole = bytes.trained;
   const int zero = parallel.zero_stage();
   const bool bitwise = config.train().bitwise();
   const bool offloads = parallel.offload() != ParallelConfig::none;
   const double shard = whole / shape.shards;
+  const double frozen_shard = bytes.frozen / shape.shards;
   const int64_t share = config.train().global_batch_size() / shape.data;
   const int64_t micro_batch = MicroBatchSize(config, shape);
   const int64_t passes = (share + micro_batch - 1) / micro_batch;
@@ -62,29 +87,33 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
   MemoryEstimate estimate;
   const double weights = casts ? 0.5 : 1;             // What the network reads, as a share of fp32.
   const double masters = zero == 3 || casts ? 1 : 0;  // Otherwise they are a part of that, unless they are offloaded.
-  estimate.state = (zero < 3 ? weights * whole : 0) + (zero < 2 && !bitwise ? whole : shard);
-  const double optimizer = shard * (slow_copies + (offloads ? 1 : masters));
+  estimate.state = (zero < 3 ? weights * (whole + bytes.frozen) : 0) + (zero < 2 && !bitwise ? whole : shard);
+  const double optimizer = shard * slow_copies + (shard + frozen_shard) * (offloads ? 1 : masters);
   (parallel.offload() == ParallelConfig::disk ? estimate.disk : offloads ? estimate.host : estimate.state) += optimizer;
   // A block's fresh gradients, those that are on their way, and the weights of this bucket and the next.
-  estimate.buffers = bucket * (weights + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0) +
-                               (zero == 3 ? 2 * weights : 0));
+  estimate.buffers = bytes.largest_trained * (weights + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0));
+  if (zero == 3) estimate.buffers += 2 * weights * bytes.largest_gathered;
   // The simulation has two micro-batches, so one partial sum of train.bitwise, and keeps all state on the device.
   if (bitwise) estimate.buffers += whole / shape.data * std::log2(passes);
   if (bitwise && passes > 2) estimate.unsimulated += whole / shape.data * (std::log2(passes) - 1);
-  if (offloads) estimate.unsimulated -= shard * (slow_copies + masters);
+  if (offloads) estimate.unsimulated -= shard * slow_copies + (shard + frozen_shard) * masters;
   estimate.activations =
       Activations(costs, blocks, config, micro_batch, std::min<int64_t>(shape.stages - stage, passes));
-  if (parallel.offload() != ParallelConfig::disk) estimate.saving = (slow_copies + 1) * whole / shape.data;
+  if (parallel.offload() != ParallelConfig::disk)
+    estimate.saving = ((slow_copies + 1) * whole + bytes.frozen) / shape.data;
 
   const auto others = [](int ranks) { return (ranks - 1.0) / ranks; };
   const double wire = parallel.reduce_in_16_bits() ? 0.5 : 1;
   const double sums = zero >= 2 || bitwise ? static_cast<double>(passes) : 1;
-  const double gathers = weights * (zero == 3 ? 2 * static_cast<double>(passes) : 1);
-  estimate.sent = bitwise ? whole * others(shape.data) * (sums + gathers)
-                          : whole * others(shape.shards) * (wire * sums + gathers) +
+  // Only ZeRO-3 gathers frozen weights in a step.
+  const double gathered =
+      weights * (zero == 3 ? static_cast<double>(passes) * (whole + bytes.frozen + bytes.in_backward) : whole);
+  estimate.sent = bitwise ? others(shape.data) * (sums * whole + gathered)
+                          : others(shape.shards) * (wire * sums * whole + gathered) +
                                 2 * wire * shard * others(shape.data / shape.shards);
-  estimate.sent += static_cast<double>(passes) * (BytesAcross(network, costs, blocks.begin, micro_batch) +
-                                                  BytesAcross(network, costs, blocks.end, micro_batch));
+  estimate.sent +=
+      static_cast<double>(passes) * (BytesAcross(network, costs, blocks.begin, micro_batch, /*gradients=*/true) +
+                                     BytesAcross(network, costs, blocks.end, micro_batch, /*gradients=*/false));
   return estimate;
 }
 

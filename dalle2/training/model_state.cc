@@ -2,13 +2,15 @@
 
 #include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/optim/ema.h"
+#include "dalle2/optim/groups.h"
 
 namespace dalle2 {
 
 int64_t ModelState::Elements(const Config& config, const std::vector<BucketPlan>& plans, int shards) {
-  int64_t length = 0;
-  for (const BucketPlan& plan : plans) length += plan.length / shards;
-  return length * (config.ema().enabled() ? 4 : 3);
+  const int trained_copies = config.ema().enabled() ? 4 : 3;
+  int64_t elements = 0;
+  for (const BucketPlan& plan : plans) elements += plan.length / shards * (plan.frozen ? 1 : trained_copies);
+  return elements;
 }
 
 ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, const Mesh& mesh, at::Device device,
@@ -24,14 +26,20 @@ ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, cons
     second_moments_.push_back(memory_.Zeros(master.numel()));
     if (config.ema().enabled()) averages_.push_back(memory_.ZerosForWeights(master.numel()));
   }
-  if (!memory_.offloaded() && gpu::Uses(gpu::kAdamW, device)) fused_.emplace(FusedSpans());
+  const bool fuses = !memory_.offloaded() && gpu::Uses(gpu::kAdamW, device);
+  const auto group_of = [&](const std::string& name) { return GroupOf(config.optimizer(), name); };
+  for (size_t i = 0; i < store_.masters().size(); ++i)
+    ranges_.push_back(store_.RangesOf(i, /*by_parameter=*/fuses && store_.publishes_in_place(), group_of));
+  if (!fuses) return;
+  for (int group = 0; group < GroupCount(config.optimizer()); ++group) fused_.emplace_back(FusedSpans(group));
 }
 
-std::vector<gpu::FusedAdamW::Span> ModelState::FusedSpans() const {
+std::vector<gpu::FusedAdamW::Span> ModelState::FusedSpans(int group) const {
   const Tensors gradients = store_.gradients();
   std::vector<gpu::FusedAdamW::Span> spans;
   for (size_t i = 0; i < gradients.size(); ++i) {
-    for (const ParameterStore::Range& range : store_.RangesOf(i, store_.publishes_in_place())) {
+    for (const ParameterStore::Range& range : ranges_[i]) {
+      if (range.group != group) continue;
       const auto part = [&](const at::Tensor& shard) { return shard.slice(0, range.begin, range.end); };
       spans.push_back({part(store_.masters()[i]), part(gradients[i]), part(first_moments_[i]), part(second_moments_[i]),
                        has_ema() ? part(averages_[i]) : at::Tensor(), range.copy, range.decays});
@@ -61,38 +69,41 @@ void ModelState::PublishWeights() {
 
 std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& gradients) const {
   std::vector<AdamW::Slice> slices;
-  for (const ParameterStore::Range& range : store_.RangesOf(bucket, /*by_parameter=*/false)) {
+  for (const ParameterStore::Range& range : ranges_[bucket]) {
     const auto part = [&](const at::Tensor& shard) { return shard.slice(0, range.begin, range.end); };
     slices.push_back({part(store_.masters()[bucket]), part(gradients), part(first_moments_[bucket]),
-                      part(second_moments_[bucket]), range.decays});
+                      part(second_moments_[bucket]), range.decays, range.group});
   }
   return slices;
 }
 
 AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
-  if (fused_) {
+  if (!fused_.empty()) {
     UpdateFused(step, lr, decision);
   } else if (memory_.offloaded()) {
     UpdateOnHost(step, lr, decision.OnHost());
   } else {
     UpdateOnDevice(step, lr, decision);
   }
-  if (!fused_ || !store_.publishes_in_place()) store_.Publish();
+  if (fused_.empty() || !store_.publishes_in_place()) store_.PublishUpdate();
   return decision;
 }
 
 void ModelState::UpdateFused(int64_t step, double lr, const AdamW::Decision& decision) {
   const OptimizerConfig& optimizer = config_.optimizer();
-  fused_->Run({.lr = lr,
-               .beta1 = optimizer.beta1(),
-               .beta2 = optimizer.beta2(),
-               .weight_decay = optimizer.weight_decay(),
-               .epsilon = optimizer.eps(),
-               .ema_decay = EmaMovesAt(config_.ema(), step) ? EmaDecay(config_.ema(), step) : 1,
-               .skipped = decision.skipped,
-               .divisor = decision.divisor,
-               .updates = decision.updates});
+  for (int group = 0; group < GroupCount(optimizer); ++group) {
+    const GroupSettings settings = SettingsOf(optimizer, group);
+    fused_[group].Run({.lr = lr * settings.lr_scale,
+                       .beta1 = optimizer.beta1(),
+                       .beta2 = optimizer.beta2(),
+                       .weight_decay = settings.weight_decay,
+                       .epsilon = optimizer.eps(),
+                       .ema_decay = EmaMovesAt(config_.ema(), step) ? EmaDecay(config_.ema(), step) : 1,
+                       .skipped = decision.skipped,
+                       .divisor = decision.divisor,
+                       .updates = decision.updates});
+  }
 }
 
 // All buckets at once, so that AdamW is a few launches.
@@ -111,6 +122,7 @@ void ModelState::UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& 
 // while this one is updated.
 void ModelState::UpdateOnHost(int64_t step, double lr, const AdamW::Decision& decision) {
   const Tensors gradients = store_.gradients();
+  if (gradients.empty()) return;
   const bool averages = EmaMovesAt(config_.ema(), step);
   Download download(gradients[0]);
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -133,11 +145,9 @@ void ModelState::WithEmaWeights(const std::function<void()>& work) {
 }
 
 Pieces ModelState::pieces() const {
-  Pieces all;
-  for (const auto& [prefix, shards] : {std::pair{"weights/", &store_.masters()},
-                                       {"adam_m/", &first_moments_},
-                                       {"adam_v/", &second_moments_},
-                                       {"ema/", &averages_}}) {
+  Pieces all = store_.WeightPieces("weights/");
+  for (const auto& [prefix, shards] :
+       {std::pair{"adam_m/", &first_moments_}, {"adam_v/", &second_moments_}, {"ema/", &averages_}}) {
     if (!shards->empty()) std::ranges::move(store_.PiecesOf(*shards, prefix), std::back_inserter(all));
   }
   return all;

@@ -1,8 +1,8 @@
-// This rank's shards of all that training changes: the weights, Adam's moments and the EMA.
+// This rank's shards of all that training changes: the weights, Adam's moments and the EMA. A frozen parameter has only
+// its weights, which are also its average.
 #pragma once
 
 #include <functional>
-#include <optional>
 #include <vector>
 
 #include "dalle2/distributed/parallel/parameter_store.h"
@@ -21,7 +21,7 @@ class ModelState {
              at::ScalarType precision, StateMemory memory);
 
   ParameterStore& store() { return store_; }
-  bool has_ema() const { return !averages_.empty(); }
+  bool has_ema() const { return config_.ema().enabled(); }
   bool on_disk() const { return memory_.on_disk(); }
 
   // After the master weights have been filled: the average starts as their copy.
@@ -40,7 +40,7 @@ class ModelState {
   const at::Tensor& updates() const { return optimizer_.updates(); }
 
  private:
-  std::vector<gpu::FusedAdamW::Span> FusedSpans() const;
+  std::vector<gpu::FusedAdamW::Span> FusedSpans(int group) const;
   void UpdateFused(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnHost(int64_t step, double lr, const AdamW::Decision& decision);
@@ -54,7 +54,8 @@ class ModelState {
   Tensors first_moments_;
   Tensors second_moments_;
   Tensors averages_;
-  std::optional<gpu::FusedAdamW> fused_;  // If the GPU's kernel updates the state.
+  std::vector<std::vector<ParameterStore::Range>> ranges_;  // Of each trained bucket.
+  std::vector<gpu::FusedAdamW> fused_;  // One for each optimizer group, if the GPU's kernel updates the state.
 };
 
 }  // namespace dalle2

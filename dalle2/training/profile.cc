@@ -107,9 +107,10 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
       MeasureBlocks(task, {job.device.is_cpu() ? job.device : MetaGpu(), job.precision});
 
   std::string text = absl::StrFormat(
-      "Rank 0, over %d steps of %d samples. A step's FLOPs are three times those of its forward pass.\n\n%-44s %14s "
+      "Rank 0, over %d steps of %d samples. A step's FLOPs are three times those of its forward pass%s.\n\n%-44s %14s "
       "%10s %11s %11s %11s %11s %11s\n",
-      steps, share, "Block", "Parameters", "GFLOP", "Forward ms", "Backward ms", "Keeps", "Operations", "Moves");
+      steps, share, task.config.train().freeze().empty() ? "" : ", less what train.freeze saves", "Block", "Parameters",
+      "GFLOP", "Forward ms", "Backward ms", "Keeps", "Operations", "Moves");
   const auto add_row = [&](const std::string& name, const std::string& key, int64_t parameters, double flops,
                            double bytes) {
     const Traffic forward = TrafficOf(timeline, "forward" + key);
@@ -124,7 +125,8 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
   for (auto cost = costs.begin(); const Block& block : task.network.blocks()) {
     int64_t parameters = 0;
     for (const NamedParameter& named : block.parameters) parameters += named.parameter->size();
-    const double flops = 3 * (cost->flops.At(share) + cost->flops.fixed * static_cast<double>(passes - 1));
+    const double flops =
+        cost->step_factor * (cost->flops.At(share) + cost->flops.fixed * static_cast<double>(passes - 1));
     const double bytes = (cost++)->kept_bytes.At(micro_batch);
     add_row(block.name, " " + block.name, parameters, flops, bytes);
     all_flops += flops;

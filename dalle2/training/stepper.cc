@@ -6,6 +6,7 @@
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/block_costs.h"
+#include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/whole_batch.h"
 
 namespace dalle2 {
@@ -34,7 +35,8 @@ absl::StatusOr<std::unique_ptr<Stepper>> Stepper::Create(const Task& task, const
     }
   }
   std::vector<BucketPlan> plans =
-      PlanBuckets(task.network, blocks, static_cast<int64_t>(parallel.bucket_mib() * (1 << 20)), shape.data);
+      PlanBuckets(task.network, blocks, static_cast<int64_t>(parallel.bucket_mib() * (1 << 20)), shape.data,
+                  FreezingOf(config, task.network));
   absl::StatusOr<StateMemory> memory = StateMemory::Create(
       parallel.offload(), job.device, parallel.has_offload_dir() ? Path(parallel.offload_dir()) : run_folder,
       ModelState::Elements(config, plans, shape.shards));
@@ -54,17 +56,20 @@ Stepper::Stepper(const Task& task, const Job& job, Encoder encode, const MeshSha
       blocks_{plans.front().blocks.begin, plans.back().blocks.end},
       state_(task.config, std::move(plans), mesh_, job.device, job.precision, std::move(memory)),
       executor_(task.network, blocks_, mesh_.pipeline, state_.store(),
-                {job.device, job.precision, task.config.parallel().recompute()}),
+                {job.device, job.precision, task.config.parallel().recompute()}, FreezingOf(task.config, task.network)),
       scaler_(job.precision == at::kHalf, job.device) {}
 
 void Stepper::Initialize() {
+  LOG_IF(WARNING, job_.group->rank() == 0 && !task_.config.train().freeze().empty())
+      << "train.freeze is set without train.init_from, so the frozen parameters keep their initial values.";
   state_.store().Initialize(task_.config.seed());
   state_.InitEma();
   state_.PublishWeights();
 }
 
 absl::Status Stepper::Initialize(const std::function<absl::Status(const Pieces&)>& fill) {
-  RETURN_IF_ERROR(fill(state_.store().PiecesOf(state_.store().masters(), "")));
+  if (task_.config.train().init_partial()) state_.store().Initialize(task_.config.seed());
+  RETURN_IF_ERROR(fill(state_.store().WeightPieces("")));
   state_.InitEma();
   state_.PublishWeights();
   return absl::OkStatus();

@@ -38,7 +38,7 @@ class Stepper {
   Communicator& data_group() const { return mesh_.data; }
 
   // Initializes the weights from the seed, or with what `fill` writes. A Piece is the slice of a named tensor that this
-  // rank holds.
+  // rank holds. With train.init_partial, a piece that `fill` leaves alone has its values from the seed.
   void Initialize();
   absl::Status Initialize(const std::function<absl::Status(const Pieces&)>& fill);
   // `fill` gets this rank's pieces of all that a checkpoint holds.

@@ -12,6 +12,7 @@
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/decision.h"
 #include "dalle2/training/evaluator.h"
+#include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/init_from.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/profile.h"
@@ -245,7 +246,7 @@ class Trainer {
              "results will differ from an uninterrupted run's by rounding errors.";
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
       const auto fill = [&](const Pieces& weights) {
-        return LoadWeights(group_, task_.config.train(), ResolveStage(base, options_.folder), weights);
+        return LoadWeights(group_, task_.config.train(), task_.network, ResolveStage(base, options_.folder), weights);
       };
       RETURN_IF_ERROR(stepper_.Initialize(fill));
     } else {
@@ -478,7 +479,7 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
   ASSIGN_OR_RETURN(AgreedData agreed, AgreeOnData(group, options.folder, options.amend, *training_data->data));
   ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *training_data->data));
-  LOG(INFO) << "Training " << WithCommas(task.network.ParameterCount()) << " parameters for "
+  LOG(INFO) << "Training " << DescribeTrainedParameters(task.config, task.network) << " for "
             << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
             << " samples, in " << options.folder.string() << ".";
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,

@@ -35,12 +35,13 @@ void AddByName(const std::vector<std::string>& names, const Tensors& gradients, 
 }  // namespace
 
 Executor::Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
-                   const Options& options)
+                   const Options& options, Freezing freezing)
     : network_(network),
       blocks_(blocks),
       pipeline_(pipeline),
       store_(store),
       options_(options),
+      freezing_(std::move(freezing)),
       incoming_(TensorsCrossingBoundary(network, blocks.begin)),
       outgoing_(TensorsCrossingBoundary(network, blocks.end)),
       outputs_(TensorsCrossingBoundary(network, network.blocks().size())) {
@@ -88,7 +89,8 @@ Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) 
 }
 
 at::Tensor Executor::DetachAsLeaf(const std::string& name, const at::Tensor& value) const {
-  return value.detach().requires_grad_(block_output_names_.contains(name) && value.is_floating_point());
+  const bool needs_gradient = block_output_names_.contains(name) && !freezing_.IsConstant(name);
+  return value.detach().requires_grad_(needs_gradient && value.is_floating_point());
 }
 
 void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) {
@@ -126,11 +128,12 @@ void Executor::Forward(Work made, MicroBatchState& state) const {
     const Block& block = network_.blocks()[i];
     Pass& pass = state.passes.emplace_back(Pass{.inputs = network_.TakeInputs(i, values)});
     for (size_t j = 0; j < pass.inputs.size(); ++j) pass.inputs[j] = DetachAsLeaf(block.reads[j], pass.inputs[j]);
-    const at::AutoGradMode keep_graph(!options_.recompute);
+    const at::AutoGradMode keep_graph(!options_.recompute && freezing_.RunsBackward(i));
     store_.Acquire(i, kForward);
     pass.outputs = RunBlock(i, pass.inputs, work.rng);
     store_.Release(i, kForward);
     for (size_t j = 0; j < pass.outputs.size(); ++j) values[block.writes[j]] = pass.outputs[j];
+    if (!freezing_.RunsBackward(i)) pass = {};
   }
 }
 
@@ -146,15 +149,18 @@ void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
   for (size_t i = blocks_.end; i-- > blocks_.begin; state.passes.pop_back()) {
     Pass& pass = state.passes.back();
     store_.Acquire(i, kBackward);
-    if (options_.recompute) pass.outputs = RunBlock(i, pass.inputs, work.rng);
-    const Tensors gradients = BackwardBlock(i, std::move(pass), state.gradients);
+    Tensors gradients;
+    if (freezing_.RunsBackward(i)) {
+      if (options_.recompute) pass.outputs = RunBlock(i, pass.inputs, work.rng);
+      gradients = BackwardBlock(i, std::move(pass), state.gradients);
+    }
     store_.Release(i, kBackward);
     store_.AddGradients(i, gradients, micro_batch);
   }
 }
 
-// Returns the gradients of the block's parameters. In `gradients`, it removes those of the block's outputs, and adds
-// those of its inputs.
+// Returns the gradients of the block's trained parameters. In `gradients`, it removes those of the block's outputs,
+// and adds those of its inputs.
 Tensors Executor::BackwardBlock(size_t index, Pass pass, TensorMap& gradients) const {
   const Block& block = network_.blocks()[index];
   const TimeSpan span("backward", block.name);
@@ -166,7 +172,9 @@ Tensors Executor::BackwardBlock(size_t index, Pass pass, TensorMap& gradients) c
     outputs.push_back(pass.outputs[j]);
     output_gradients.push_back(gradient.mapped());
   }
-  for (const NamedParameter& named : block.parameters) pass.inputs.push_back(named.parameter->value);
+  for (const NamedParameter& named : block.parameters) {
+    if (!freezing_.IsFrozen(named.name)) pass.inputs.push_back(named.parameter->value);
+  }
   const Tensors found = Differentiate(outputs, output_gradients, pass.inputs);
   AddByName(block.reads, found, gradients);
   return {found.begin() + std::ssize(block.reads), found.end()};

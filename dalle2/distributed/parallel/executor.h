@@ -11,6 +11,7 @@
 #include "dalle2/base/rng.h"
 #include "dalle2/distributed/parallel/parameter_store.h"
 #include "dalle2/distributed/parallel/pipeline.h"
+#include "dalle2/nn/freezing.h"
 
 namespace dalle2 {
 
@@ -29,9 +30,9 @@ class Executor {
     std::function<at::Tensor(const TensorMap&)> loss;
   };
 
-  // `blocks` are those of this rank's stage.
+  // `blocks` are those of this rank's stage. `freezing` is the one that the store's buckets were planned with.
   Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
-           const Options& options);
+           const Options& options, Freezing freezing = {});
 
   // All stages call it, and all get the outputs.
   TensorMap Infer(TensorMap values, const Rng& rng) const;
@@ -42,7 +43,7 @@ class Executor {
   void Accumulate(int count, const std::function<Work(int index)>& make_work);
 
  private:
-  // One block's graph, cut off from its neighbours'.
+  // One block's graph, cut off from its neighbours'. It is empty for a block that backward leaves out.
   struct Pass {
     Tensors inputs;
     Tensors outputs;
@@ -66,6 +67,7 @@ class Executor {
   Communicator& pipeline_;
   ParameterStore& store_;
   Options options_;
+  Freezing freezing_;
   std::set<std::string> block_output_names_;
   std::vector<std::string> incoming_;
   std::vector<std::string> outgoing_;
