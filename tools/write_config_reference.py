@@ -31,7 +31,8 @@ def read(path: Path) -> list[Declaration]:
     found: list[Declaration] = []
     enclosing: list[Declaration] = []
     comment: list[str] = []
-    for line in map(str.strip, path.read_text().splitlines()):
+    # The formatter moves long options to a line of their own.
+    for line in map(str.strip, re.sub(r"\n +\[", " [", path.read_text()).splitlines()):
         if line.startswith("//"):
             comment.append(line[2:].strip())
             continue
