@@ -103,7 +103,11 @@ absl::Status CheckSources(const DataConfig& config, const SampleSpec& spec) {
                        config.has_metadata_url();
   if (has_own && !config.sources().empty())
     return BadInput("data.sources takes the place of data.url and the URLs that go with it. Give one or the other.");
+  if (config.has_split_rule() && !config.sources().empty())
+    return BadInput("data.split_rule goes with data.url. Give each of data.sources a split_rule of its own.");
   for (const DataConfig::Source& source : SourcesOf(config)) {
+    if (const int rows = source.split_rule().boundaries_size(); rows != 0 && rows != 3)
+      return BadInput("data.split_rule has ", rows, " boundaries. Give three, or none.");
     if (spec.image_embed_dim == 0 && !source.image_embeddings_url().empty()) {
       return BadInput(
           "data.image_embeddings_url is set, and the model takes no image embedding. Clear the URL, or set "
@@ -127,6 +131,7 @@ std::vector<DataConfig::Source> SourcesOf(const DataConfig& config) {
   source.set_image_embeddings_url(config.image_embeddings_url());
   source.set_text_embeddings_url(config.text_embeddings_url());
   source.set_metadata_url(config.metadata_url());
+  *source.mutable_split_rule() = config.split_rule();
   return {source};
 }
 

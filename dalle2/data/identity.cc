@@ -108,6 +108,28 @@ std::string LocationOf(const DataConfig::Source& source) {
   return (std::filesystem::absolute(url, error) / "").lexically_normal();
 }
 
+uint64_t Fingerprint(const DataIdentity& identity) {
+  uint64_t hash = 0;
+  for (const DataIdentity::Source& source : identity.sources()) {
+    for (const DataPart& part : source.parts()) hash = Hash(Hash(Hash(hash, part.id()), part.names()), part.bytes());
+  }
+  return hash;
+}
+
+DataConfig WithSplitRules(DataConfig config, const DataIdentity& identity) {
+  for (int i = 0; i < std::min(identity.sources_size(), std::max(config.sources_size(), 1)); ++i) {
+    const DataConfig::SplitRule& rule = identity.sources(i).split_rule();
+    if (rule.ByteSizeLong() == 0) continue;
+    *(config.sources().empty() ? config.mutable_split_rule() : config.mutable_sources(i)->mutable_split_rule()) = rule;
+  }
+  return config;
+}
+
+void ClearSplitRules(DataConfig& config) {
+  config.clear_split_rule();
+  for (DataConfig::Source& source : *config.mutable_sources()) source.clear_split_rule();
+}
+
 absl::StatusOr<DataPart> StampOfFiles(const std::vector<Url>& files, const Storage& storage) {
   DataPart part;
   for (const Url& file : files) {

@@ -46,6 +46,13 @@ int64_t CostOfReading(const DataPart& part);
 // Where a data set is, in a form that is the same from any working folder and holds no credentials.
 std::string LocationOf(const DataConfig::Source& source);
 
+// A hash of the names and sizes of all parts. 0 if the identity is empty.
+uint64_t Fingerprint(const DataIdentity& identity);
+
+// `config`, with the split rule of each source of `identity` that has one.
+DataConfig WithSplitRules(DataConfig config, const DataIdentity& identity);
+void ClearSplitRules(DataConfig& config);
+
 // For a part that is made of whole files. Empty URLs are left out.
 absl::StatusOr<DataPart> StampOfFiles(const std::vector<Url>& files, const Storage& storage);
 absl::StatusOr<uint64_t> DigestOfFiles(const std::vector<Url>& files, const Storage& storage);

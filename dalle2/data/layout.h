@@ -143,6 +143,9 @@ class Layout {
   // Looks for every fault that can be found without reading all of the data.
   virtual absl::Status Check() const { return absl::OkStatus(); }
 
+  // What its splits depend on, apart from each sample's own name. Opened with this rule, more or less of the same data
+  // leaves each sample in its split.
+  virtual DataConfig::SplitRule SplitRule() const { return {}; }
   virtual std::vector<Shard> Shards(Split split) const = 0;
   // The samples of a split, if that is known without reading them. Some may turn out to be unusable.
   virtual std::optional<int64_t> Size(Split /*split*/) const { return std::nullopt; }

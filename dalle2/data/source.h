@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -46,11 +47,13 @@ struct Reading {
   int64_t samples = 0;
   // Next() asks this while it waits, and gives absl::CancelledError if it says so.
   std::function<bool(double seconds_waited)> give_up;
-  // The contents of the data have changed since the cursor was saved, so a lane may find less than it had.
+  // The contents of the data may have changed since the cursor was saved, so a lane may find less than it had.
   bool amended = false;
   // Where to start: the batches consumed so far, and the cursor after the last of them.
   int64_t batches_done = 0;
   DataCursor cursor;
+  // If the batch size has changed: the first n batches held `sample_offset` + n * global_batch samples.
+  int64_t sample_offset = 0;
 };
 
 class Dataset {
@@ -68,9 +71,16 @@ class Dataset {
   virtual absl::Status Check() const = 0;
 
   // Compares the data with what it was when a checkpoint was saved, and describes each change. It then leaves the
-  // present identity in `identity`, which is empty for a new run. It may read small data through, so one rank calls it.
+  // present identity in `identity`, which is empty for a new run. A source with no location there is not compared. One
+  // whose order cannot go on after a change loses its order_batch. It may read small data through, so one rank calls
+  // it.
   virtual absl::StatusOr<std::vector<std::string>> Identify(DataIdentity& identity) const = 0;
-  // All ranks pass that on before they count or open the data. Without it, tars are taken to be uncounted.
+  // Whether the training shards are those that `cursor` was saved on. Older checkpoints know no more of their data.
+  virtual bool HasShardsOf(const DataCursor& cursor) const = 0;
+  // The rule by which the data was split when `cursor` was saved, if the cursor shows that. It does if shards were only
+  // added at the end. An empty rule means that the splits need none.
+  virtual std::optional<DataConfig::SplitRule> SplitRuleOf(const DataCursor& cursor) const = 0;
+  // All ranks pass the identity on before they count or open the data. Without it, tars are taken to be uncounted.
   virtual void UseIdentity(const DataIdentity& identity) = 0;
   // What the user should know about the order of training samples on this many ranks.
   virtual std::vector<std::string> DescribeOrder(int64_t global_batch, int ranks) const = 0;

@@ -31,7 +31,13 @@ double PlaceOfPath(std::string_view path) {
   return SplitPlace(Hash(Hash(0, path.substr(0, name)), path.substr(name)));
 }
 
-FileSplits::FileSplits(std::vector<uint64_t> ids, const DataConfig::Splits& splits) : splits_(splits) {
+FileSplits::FileSplits(std::vector<uint64_t> ids, const DataConfig::Splits& splits, const DataConfig::SplitRule& rule,
+                       int index)
+    : splits_(splits) {
+  if (index < rule.whole_files_size()) {
+    whole_files_ = rule.whole_files(index);
+    return;
+  }
   std::ranges::sort(ids);
   ids.erase(std::ranges::unique(ids).begin(), ids.end());
   whole_files_ = ids.size() >= kFilesToSplitWhole;
@@ -44,6 +50,12 @@ FileSplits::FileSplits(std::vector<uint64_t> ids, const DataConfig::Splits& spli
 
 Split FileSplits::Of(uint64_t id, std::string_view key) const {
   return SplitAt(SplitPlace(whole_files_ ? id : Hash(id, key)), splits_);
+}
+
+DataConfig::SplitRule FileSplits::Rule() const {
+  DataConfig::SplitRule rule;
+  rule.add_whole_files(whole_files_);
+  return rule;
 }
 
 bool RowSplits::Has(Split split, int64_t row) const {

@@ -23,12 +23,16 @@ double PlaceOfPath(std::string_view path);
 // The splits of a data set that is stored in files of many samples, such as tars.
 class FileSplits {
  public:
-  // `ids` has the Shard::split_id of each file.
-  FileSplits(std::vector<uint64_t> ids, const DataConfig::Splits& splits);
+  // `ids` has the Shard::split_id of each file. Their number decides whole_files(), unless `rule` has a value at
+  // `index`.
+  FileSplits(std::vector<uint64_t> ids, const DataConfig::Splits& splits, const DataConfig::SplitRule& rule,
+             int index = 0);
 
   // Whether all samples of a file are in one split.
   bool whole_files() const { return whole_files_; }
   Split Of(uint64_t id, std::string_view key) const;
+  // The rule that keeps these splits, whichever files are added or removed.
+  DataConfig::SplitRule Rule() const;
 
  private:
   DataConfig::Splits splits_;

@@ -15,6 +15,18 @@ namespace {
 
 constexpr int64_t kWindowBytes = 1 << 30;
 constexpr int64_t kBytesToCount = 1 << 30;
+constexpr int64_t kBytesOfDroppedSample = 8 << 10;  // A guess.
+
+uint64_t HashShards(uint64_t before, const std::vector<Shard>& shards) {
+  for (const Shard& shard : shards) before = Hash(before, shard.id);
+  return before;
+}
+
+// Lanes that read uncounted tars can keep their places when the contents of those tars change.
+bool OrderSurvives(const Layout& layout, const DataIdentity::Source& before, const DataIdentity::Source& now) {
+  return !layout.can_seek() && before.shard_samples().empty() && now.shard_samples().empty() &&
+         std::ranges::equal(before.parts(), now.parts(), {}, &DataPart::id, &DataPart::id);
+}
 
 class LaneDataset : public Dataset {
  public:
@@ -39,21 +51,36 @@ class LaneDataset : public Dataset {
   absl::StatusOr<std::vector<std::string>> Identify(DataIdentity& identity) const override {
     std::vector<std::string> changes;
     for (int i = 0; i < std::ssize(collection_.layouts); ++i) {
-      const Layout& layout = *collection_.layouts[i];
-      const std::string location = LocationOf(SourcesOf(config_)[i]);
-      if (i == identity.sources_size()) {
-        ASSIGN_OR_RETURN(*identity.add_sources(), TakeCensus(layout, location, *collection_.context));
-        continue;
-      }
-      DataIdentity::Source& source = *identity.mutable_sources(i);
-      ASSIGN_OR_RETURN(const std::vector<std::string> found,
-                       ChangesSinceCensus(layout, location, *collection_.context, source));
-      if (found.empty()) continue;
+      if (i == identity.sources_size()) identity.add_sources();
+      ASSIGN_OR_RETURN(const std::vector<std::string> found, IdentifySource(i, *identity.mutable_sources(i)));
       for (const std::string& change : found)
         changes.push_back(config_.sources().empty() ? change : absl::StrCat("data.sources[", i, "]: ", change));
-      ASSIGN_OR_RETURN(source, TakeCensus(layout, location, *collection_.context));
     }
     return changes;
+  }
+
+  bool HasShardsOf(const DataCursor& cursor) const override {
+    uint64_t fingerprint = 0;
+    for (const std::unique_ptr<Layout>& layout : collection_.layouts)
+      fingerprint = HashShards(fingerprint, layout->Shards(Split::kTrain));
+    return !cursor.has_fingerprint() || cursor.fingerprint() == fingerprint;
+  }
+
+  std::optional<DataConfig::SplitRule> SplitRuleOf(const DataCursor& cursor) const override {
+    const auto has_rule = [](const std::unique_ptr<Layout>& layout) { return layout->SplitRule().ByteSizeLong() > 0; };
+    if (std::ranges::none_of(collection_.layouts, has_rule)) return DataConfig::SplitRule();
+    if (collection_.layouts.size() > 1 || collection_.layouts[0]->can_seek()) return std::nullopt;
+    for (const bool whole_files : {false, true}) {
+      DataConfig::SplitRule rule;
+      rule.add_whole_files(whole_files);
+      const FileSplits splits({}, config_.splits(), rule);
+      std::vector<Shard> shards = collection_.layouts[0]->Shards(Split::kAll);
+      std::erase_if(shards,
+                    [&](const Shard& shard) { return whole_files && splits.Of(shard.split_id, "") != Split::kTrain; });
+      shards.resize(std::min<size_t>(shards.size(), cursor.shards()));
+      if (HashShards(0, shards) == cursor.fingerprint()) return rule;
+    }
+    return std::nullopt;
   }
 
   void UseIdentity(const DataIdentity& identity) override { identity_ = identity; }
@@ -91,7 +118,7 @@ class LaneDataset : public Dataset {
         if (count.samples == 0) continue;
       }
       ASSIGN_OR_RETURN(plans.emplace_back(), PlanFor(source, reading));
-      for (const Shard& shard : plans.back().shards) fingerprint = Hash(fingerprint, shard.id);
+      fingerprint = HashShards(fingerprint, plans.back().shards);
       shards += std::ssize(plans.back().shards);
     }
     if (plans.empty()) return BadInput("no source has a sample in that split.");
@@ -101,9 +128,7 @@ class LaneDataset : public Dataset {
               ? "other training shards or images than when the checkpoint was saved"
               : absl::StrCat("other training shards (", shards, ") than when the checkpoint was saved (",
                              reading.cursor.shards(), ")");
-      return BadInput("data.url has ", what,
-                      ". --amend cannot add or remove any. Point it at the same data, or "
-                      "start a new run in another --output_dir with train.init_from.");
+      return BadInput("data.url has ", what, ". Restore the data, or add --amend to go on with it.");
     }
     Reading start = reading;
     start.cursor.set_fingerprint(fingerprint);
@@ -118,6 +143,26 @@ class LaneDataset : public Dataset {
   std::string SkippedSummary() const override { return collection_.context->skipped.Summary(); }
 
  private:
+  absl::StatusOr<std::vector<std::string>> IdentifySource(int index, DataIdentity::Source& source) const {
+    const Layout& layout = *collection_.layouts[index];
+    const std::string location = LocationOf(SourcesOf(config_)[index]);
+    std::vector<std::string> changes;
+    if (source.has_location()) {
+      ASSIGN_OR_RETURN(changes, ChangesSinceCensus(layout, location, *collection_.context, source));
+    }
+    if (!source.has_location() || !changes.empty()) {
+      ASSIGN_OR_RETURN(DataIdentity::Source census, TakeCensus(layout, location, *collection_.context));
+      if (source.has_order_batch() && (changes.empty() || OrderSurvives(layout, source, census))) {
+        census.set_order_step(source.order_step());
+        census.set_order_batch(source.order_batch());
+        if (source.edited() || !changes.empty()) census.set_edited(true);
+      }
+      source = std::move(census);
+    }
+    *source.mutable_split_rule() = layout.SplitRule();
+    return changes;
+  }
+
   // The samples of each training shard of a source of tars. None if they were not counted.
   std::span<const int64_t> CountedSamples(int source) const {
     if (source >= identity_.sources_size()) return {};
@@ -178,14 +223,21 @@ class LaneDataset : public Dataset {
                      .resample = config_.resample() && reading.training,
                      .reads_ahead = reading.samples == 0,
                      .amended = reading.amended};
+    if (reading.training && source < identity_.sources_size()) {
+      const DataIdentity::Source& order = identity_.sources(source);
+      if (order.has_order_batch()) plan.global_batch = order.order_batch();
+      if (order.order_step() > 0) plan.seed = Hash(plan.seed, order.order_step());
+      plan.first_batch = order.order_step();
+      plan.amended = plan.amended || order.edited();
+    }
     const auto shards = std::ssize(plan.shards);
     if (shards == 0) return BadInput(layout.Describe(), " has no sample in that split. Change data.splits.");
     if (reading.training && config_.lanes() > shards)
       return BadInput("data.lanes is ", config_.lanes(), ", and there are ", shards, " training shards. Lower it.");
     const bool is_version_1 = config_.order_version() == 1;
     const int64_t usual = is_version_1 || !reading.training
-                              ? std::clamp<int64_t>(std::bit_ceil<uint64_t>(reading.global_batch / 8), 32, 256)
-                              : UsualLanes(reading.global_batch);
+                              ? std::clamp<int64_t>(std::bit_ceil<uint64_t>(plan.global_batch / 8), 32, 256)
+                              : UsualLanes(plan.global_batch);
     plan.lanes =
         reading.exactly > 0 ? 1 : static_cast<int>(std::min(config_.has_lanes() ? config_.lanes() : usual, shards));
     // Two windows of each lane are in memory: the one in use and the next.

@@ -37,7 +37,8 @@ class LaneSource : public Source {
           if (saved.index() == start.index()) start = saved;
         }
         // Older checkpoints do not have this count.
-        if (!start.has_read()) start.set_read(reading_.batches_done * reading_.global_batch / plan.lanes);
+        if (!start.has_read())
+          start.set_read((reading_.batches_done - plan.first_batch) * reading_.global_batch / plan.lanes);
         lanes_.try_emplace(start.index(), plan, start,
                            [this](std::function<void()> task) { readers_.run(std::move(task)); });
       }
@@ -123,10 +124,10 @@ class LaneSource : public Source {
       pending.batch.tensors[keys::kCaption] = at::zeros({share_, kCaptionBytes}, at::kChar);
     const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
-      const int64_t ordinal = number * reading_.global_batch + slot;
+      const int64_t ordinal = reading_.sample_offset + number * reading_.global_batch + slot;
       const LanePlan& plan = PlanOf(ordinal);
-      const auto lane =
-          lanes_.find(plan.source * kMostLanes + LaneOfSlot(slot, number, reading_.global_batch, plan.lanes));
+      const int lane_index = LaneOfSlot(slot, number - plan.first_batch, reading_.global_batch, plan.lanes);
+      const auto lane = lanes_.find(plan.source * kMostLanes + lane_index);
       if (lane == lanes_.end()) continue;
       // A lane that also feeds a neighbour moves on for its slots too, but only our own are decoded.
       ASSIGN_OR_RETURN(const Lane::Pick pick, lane->second.Take());

@@ -22,7 +22,8 @@ struct LanePlan {
   int source = 0;  // Its place in a mix.
   double weight = 1;
   uint64_t seed = 0;
-  int64_t global_batch = 1;
+  int64_t first_batch = 0;   // Batches that the run had taken when this order began.
+  int64_t global_batch = 1;  // At that time. A later batch size fills its slots from the same lanes.
   int lanes = 1;
   int64_t window_samples = 1;
   int64_t window_bytes = 1;

@@ -121,9 +121,10 @@ class TableReader : public ShardReader {
 
 class ParquetLayout : public Layout {
  public:
-  ParquetLayout(std::vector<Table> tables, std::shared_ptr<const KeyedRows> embeddings, std::string location,
-                const ReadPlan& plan, const DataContext& context)
+  ParquetLayout(std::vector<Table> tables, FileSplits splits, std::shared_ptr<const KeyedRows> embeddings,
+                std::string location, const ReadPlan& plan, const DataContext& context)
       : tables_(std::move(tables)),
+        splits_(std::move(splits)),
         embeddings_(std::move(embeddings)),
         location_(std::move(location)),
         plan_(plan),
@@ -134,6 +135,7 @@ class ParquetLayout : public Layout {
                         tables_.size() == 1 ? "" : "s");
   }
   const ReadPlan& read_plan() const override { return plan_; }
+  DataConfig::SplitRule SplitRule() const override { return splits_.Rule(); }
 
   std::vector<FrozenModel> Frozen() const override {
     return embeddings_ == nullptr ? Layout::Frozen() : MakersOf({embeddings_->stored()});
@@ -199,16 +201,18 @@ class ParquetLayout : public Layout {
 
  private:
   const std::vector<Table> tables_;
+  const FileSplits splits_;
   const std::shared_ptr<const KeyedRows> embeddings_;  // May be null.
   const std::string location_;
   const ReadPlan plan_;
   const DataContext& context_;
 };
 
-void AssignSplits(const DataConfig::Splits& config, std::vector<Table>& tables) {
+FileSplits AssignSplits(const DataConfig::Splits& config, const DataConfig::SplitRule& rule,
+                        std::vector<Table>& tables) {
   std::vector<uint64_t> ids(tables.size());
   std::ranges::transform(tables, ids.begin(), [](const Table& table) { return table.source.split_id; });
-  const FileSplits splits(ids, config);
+  const FileSplits splits(ids, config, rule);
   for (Table& table : tables) {
     std::vector<Split> of_rows(splits.whole_files() ? 0 : table.file->rows());
     for (int64_t row = 0; row < std::ssize(of_rows); ++row)
@@ -216,6 +220,27 @@ void AssignSplits(const DataConfig::Splits& config, std::vector<Table>& tables) 
     table.splits =
         splits.whole_files() ? RowSplits(splits.Of(table.source.split_id, "")) : RowSplits(std::move(of_rows));
   }
+  return splits;
+}
+
+// Takes the rows that fail the filter's tests of fields out of each table's splits.
+absl::Status SelectByFields(const DataConfig::Source& source, const DataContext& context, std::vector<Table>& tables) {
+  const auto read = [&](int64_t part, const Storage& storage, const MetadataSource::Visit& visit) -> absl::Status {
+    ASSIGN_OR_RETURN(const ParquetFile file, ParquetFile::Open(tables[part].source.url, storage));
+    ParquetFields fields = ParquetFields::Named(file, context.filter.FieldsToRead());
+    for (int64_t row = 0; row < file.rows(); ++row) {
+      ASSIGN_OR_RETURN(const SampleMetadata metadata, fields.Read(row));
+      visit(metadata, [&] { return absl::StrCat("row ", row, " of ", file.url()); });
+    }
+    return absl::OkStatus();
+  };
+  const MetadataSource rows = {
+      .config = source, .holder = "a column", .other_fields = NumericColumns(*tables[0].file), .read = read};
+  std::vector<int64_t> sizes(tables.size());
+  std::ranges::transform(tables, sizes.begin(), [](const Table& table) { return table.file->rows(); });
+  ASSIGN_OR_RETURN(auto passes, SelectSamples(rows, sizes, FilterScope::kFields, context));
+  for (size_t i = 0; i < tables.size(); ++i) tables[i].splits.KeepOnly(std::move(passes[i]));
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -243,8 +268,10 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenParquetLayout(const DataConfig::Sour
       context.NoteUnread(absl::StrCat("the images in the column ", column.name,
                                       " are not read. data.picture_extension chooses the column"));
   }
-  AssignSplits(context.config.splits(), tables);
-  return std::make_unique<ParquetLayout>(std::move(tables), std::move(embeddings), LocationOf(source), plan, context);
+  const FileSplits splits = AssignSplits(context.config.splits(), source.split_rule(), tables);
+  if (context.filter.needs_fields()) RETURN_IF_ERROR(SelectByFields(source, context, tables));
+  return std::make_unique<ParquetLayout>(std::move(tables), splits, std::move(embeddings), LocationOf(source), plan,
+                                         context);
 }
 
 }  // namespace dalle2

@@ -23,15 +23,17 @@ namespace {
 class RowLayout : public Layout {
  public:
   // With `split_by_range`, the files' own splits are not set.
-  RowLayout(std::vector<RowFiles> files, bool split_by_range, const ReadPlan& plan, std::vector<FrozenModel> frozen,
-            const DataContext& context)
+  RowLayout(std::vector<RowFiles> files, bool split_by_range, DataConfig::SplitRule rule, const ReadPlan& plan,
+            std::vector<FrozenModel> frozen, const DataContext& context)
       : files_(std::move(files)),
         split_by_range_(split_by_range),
+        rule_(std::move(rule)),
         plan_(plan),
         frozen_(std::move(frozen)),
         context_(context) {
     for (const RowFiles& file : files_) rows_ += file.rows;
     if (context.config.has_max_rows()) rows_ = std::min(rows_, context.config.max_rows());
+    if (split_by_range_ && rule_.boundaries().empty()) CutIntoRanges();
   }
 
   std::string Describe() const override { return absl::StrCat(WithCommas(rows_), " rows of embeddings"); }
@@ -44,31 +46,20 @@ class RowLayout : public Layout {
                              [this](int64_t i) { return ReadRows(files_[i], {}, 0, plan_, context_).status(); });
   }
 
+  DataConfig::SplitRule SplitRule() const override { return rule_; }
+
   std::vector<Shard> Shards(Split split) const override {
-    const auto [begin, end] = Range(split);
-    // Enough for the most lanes, and of equal length within a file.
-    const int64_t most = std::clamp<int64_t>((end - begin) / 256, 64, 1 << 17);
     std::vector<Shard> shards;
-    for (int64_t i = 0, before = 0; i < std::ssize(files_); before += files_[i++].rows) {
-      const int64_t first = std::max<int64_t>(begin - before, 0);
-      const int64_t rows = std::min(end - before, files_[i].rows) - first;
-      for (int64_t part = 0, parts = (rows + most - 1) / most; part < parts; ++part) {
-        Shard shard = {.name = files_[i].image.name(),
-                       .split = split,
-                       .file = i,
-                       .begin = first + rows * part / parts,
-                       .end = first + rows * (part + 1) / parts};
-        shard.id = Hash(Hash(files_[i].number, shard.begin), shard.end);
-        shard.samples = files_[i].splits.Count(split, shard.begin, shard.end);
-        if (shard.samples > 0) shards.push_back(shard);
-      }
-    }
+    for (const auto& [begin, end] : Ranges(split)) AddShards(split, begin, end, shards);
     return shards;
   }
 
   std::optional<int64_t> Size(Split split) const override {
-    if (split_by_range_ || split == Split::kAll) return Range(split).second - Range(split).first;
     int64_t samples = 0;
+    if ((split_by_range_ || split == Split::kAll) && context_.filter.empty()) {
+      for (const auto& [begin, end] : Ranges(split)) samples += end - begin;
+      return samples;
+    }
     for (const Shard& shard : Shards(split)) samples += shard.samples;
     return samples;
   }
@@ -125,20 +116,65 @@ class RowLayout : public Layout {
     const RowFiles& files = files_[part.file];
     return {files.image, files.text, plan_.always_tokens ? files.metadata : Url()};
   }
-  // The rows that may be in a split. By range, training takes the first rows and testing the last, as in
-  // DALLE2-pytorch.
-  std::pair<int64_t, int64_t> Range(Split split) const {
-    if (!split_by_range_) return {0, rows_};
+
+  void AddShards(Split split, int64_t begin, int64_t end, std::vector<Shard>& shards) const {
+    // Enough for the most lanes, and of equal length within a file.
+    const int64_t most = std::clamp<int64_t>((end - begin) / 256, 64, 1 << 17);
+    for (int64_t i = 0, before = 0; i < std::ssize(files_); before += files_[i++].rows) {
+      const int64_t first = std::max<int64_t>(begin - before, 0);
+      const int64_t rows = std::min(end - before, files_[i].rows) - first;
+      for (int64_t part = 0, parts = (rows + most - 1) / most; part < parts; ++part) {
+        Shard shard = {.name = files_[i].image.name(),
+                       .split = split,
+                       .file = i,
+                       .begin = first + rows * part / parts,
+                       .end = first + rows * (part + 1) / parts};
+        shard.id = Hash(Hash(files_[i].number, shard.begin), shard.end);
+        if (const std::optional<uint64_t> selection = files_[i].selection) shard.id = Hash(shard.id, *selection);
+        shard.samples = files_[i].splits.Count(split, shard.begin, shard.end);
+        if (shard.samples > 0) shards.push_back(shard);
+      }
+    }
+  }
+
+  // Training takes the first rows and testing the last, as in DALLE2-pytorch. The boundaries name their files, so they
+  // stay between the same rows when other files come or go.
+  void CutIntoRanges() {
     const DataConfig::Splits& splits = context_.config.splits();
     const int64_t val = std::llround(splits.train() * static_cast<double>(rows_));
     const int64_t test = std::max<int64_t>(rows_ - std::llround(splits.test() * static_cast<double>(rows_)), val);
-    if (split == Split::kVal) return {val, test};
-    if (split == Split::kTest) return {test, rows_};
-    return {0, split == Split::kTrain ? val : rows_};
+    for (int64_t row : {val, test, rows_}) {
+      size_t file = 0;
+      while (file + 1 < files_.size() && row > files_[file].rows) row -= files_[file++].rows;
+      DataConfig::SplitRule::Row& boundary = *rule_.add_boundaries();
+      boundary.set_file(files_[file].number);
+      boundary.set_row(row);
+    }
+  }
+
+  int64_t RowsBefore(const DataConfig::SplitRule::Row& boundary) const {
+    int64_t rows = 0;
+    for (const RowFiles& file : files_) {
+      if (file.number < boundary.file()) rows += file.rows;
+      if (file.number == boundary.file()) rows += std::min(file.rows, boundary.row());
+    }
+    return std::clamp<int64_t>(rows, 0, rows_);
+  }
+
+  // The rows that may be in a split, as ranges [begin, end).
+  std::vector<std::pair<int64_t, int64_t>> Ranges(Split split) const {
+    if (!split_by_range_ || split == Split::kAll) return {{0, rows_}};
+    const int64_t val = RowsBefore(rule_.boundaries(0));
+    const int64_t test = std::max(RowsBefore(rule_.boundaries(1)), val);
+    const int64_t added = std::max(RowsBefore(rule_.boundaries(2)), test);
+    if (split == Split::kVal) return {{val, test}};
+    if (split == Split::kTest) return {{test, added}};
+    return {{0, val}, {added, rows_}};
   }
 
   const std::vector<RowFiles> files_;
   const bool split_by_range_;
+  DataConfig::SplitRule rule_;
   const ReadPlan plan_;
   const std::vector<FrozenModel> frozen_;
   const DataContext& context_;
@@ -182,8 +218,9 @@ void WarnOfGaps(const std::map<int64_t, Url>& found, const DataContext& context)
                    missing > 1 ? absl::StrCat(", and so are ", missing - 1, " more of that series") : ""));
 }
 
-// Gives each row the split that its sample has in the data that it was made of.
-absl::Status AssignSplits(const StoredEmbeddings& stored, const DataContext& context, std::vector<RowFiles>& files) {
+// Gives each row the split that its sample has in the data that it was made of. It completes `rule`.
+absl::Status AssignSplits(const StoredEmbeddings& stored, const DataContext& context, DataConfig::SplitRule& rule,
+                          std::vector<RowFiles>& files) {
   const DataConfig::Splits& config = context.config.splits();
   std::map<int64_t, const EmbedRecord::Part*> parts;
   std::vector<std::vector<uint64_t>> ids(stored.record.locations_size());
@@ -193,7 +230,10 @@ absl::Status AssignSplits(const StoredEmbeddings& stored, const DataContext& con
   }
   std::vector<FileSplits> of_sources;
   of_sources.reserve(ids.size());
-  for (const std::vector<uint64_t>& of_source : ids) of_sources.emplace_back(of_source, config);
+  for (int source = 0; source < std::ssize(ids); ++source) {
+    of_sources.emplace_back(ids[source], config, rule, source);
+    if (source == rule.whole_files_size()) rule.add_whole_files(of_sources.back().whole_files());
+  }
   return ForEachInParallel(std::ssize(files), kWaitingThreads, [&](int64_t i) -> absl::Status {
     RowFiles& file = files[i];
     if (!parts.contains(file.number))
@@ -268,15 +308,18 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenRowLayout(const DataConfig::Source& 
                       " holds no Parquet files. Set data.metadata_url.");
   }
   const bool has_keys = files[0].image.parent().name() == "img_emb" && !stored.record.parts().empty();
-  const bool split_by_range = !has_keys || stored.record.order_version() == 1 || context.config.order_version() == 1;
-  if (!split_by_range) RETURN_IF_ERROR(AssignSplits(stored, context, files));
+  DataConfig::SplitRule rule = source.split_rule();
+  const bool split_by_range = !has_keys || !rule.boundaries().empty() || stored.record.order_version() == 1 ||
+                              context.config.order_version() == 1;
+  if (!split_by_range) RETURN_IF_ERROR(AssignSplits(stored, context, rule, files));
+  if (!context.filter.empty()) RETURN_IF_ERROR(SelectRows(source, context, files));
   if (stored.record.has_format() && stored.record.order_version() < context.config.order_version()) {
     context.NoteUnread(absl::StrCat(
         stored.folder,
         " does not record the splits of its samples, so the prior may train on images that "
         "other stages hold out. Before a new run, repeat its `dalle2 embed` command with data.order_version=2"));
   }
-  return std::make_unique<RowLayout>(std::move(files), split_by_range, plan, MakersOf({stored}), context);
+  return std::make_unique<RowLayout>(std::move(files), split_by_range, rule, plan, MakersOf({stored}), context);
 }
 
 }  // namespace dalle2

@@ -21,13 +21,13 @@ std::vector<uint64_t> SplitIds(const std::vector<TarFiles>& tars) {
 class TarLayout : public Layout {
  public:
   TarLayout(std::vector<TarFiles> tars, const ReadPlan& plan, std::vector<StoredEmbeddings> stored,
-            std::string location, const DataContext& context)
+            const DataConfig::Source& source, const DataContext& context)
       : tars_(std::move(tars)),
         plan_(plan),
         stored_(std::move(stored)),
-        location_(std::move(location)),
+        location_(LocationOf(source)),
         context_(context),
-        splits_(SplitIds(tars_), context.config.splits()),
+        splits_(SplitIds(tars_), context.config.splits(), source.split_rule()),
         digests_(tars_.size()) {}
 
   std::string Describe() const override {
@@ -45,6 +45,8 @@ class TarLayout : public Layout {
     for (const StoredEmbeddings& stored : stored_) RETURN_IF_ERROR(stored.CheckMadeOf(*this, location_, context_));
     return CheckRowsOfFirstTar();
   }
+
+  DataConfig::SplitRule SplitRule() const override { return splits_.Rule(); }
 
   std::vector<Shard> Shards(Split split) const override {
     std::vector<Shard> shards;
@@ -170,6 +172,21 @@ absl::Status FindText(const DataConfig::Source& source, const DataContext& conte
   return absl::OkStatus();
 }
 
+// `tars` have no embeddings attached yet.
+absl::Status CheckTarsHaveFields(const DataConfig::Source& source, const std::vector<TarFiles>& tars,
+                                 const DataContext& context) {
+  const ReadPlan plan = {{.channels = 0, .metadata = true}};
+  const auto read = [&](int64_t part, const Storage& /*storage*/, const MetadataSource::Visit& visit) -> absl::Status {
+    ASSIGN_OR_RETURN(const auto reader, ReadTar(tars[part], plan, context, {.filtered = false}));
+    for (;;) {
+      ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
+      if (!record) return absl::OkStatus();
+      visit(record->metadata, [&] { return record->name; });
+    }
+  };
+  return CheckFieldsExist({.config = source, .holder = "a .json member", .read = read}, std::ssize(tars), context);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& source, const SampleSpec& wanted,
@@ -181,6 +198,7 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& 
     return BadInput("data.metadata_url goes with a folder of embeddings, and data.url has shards. Clear it.");
   std::vector<TarFiles> tars;
   for (const ShardFile& file : *files) tars.push_back({.tar = file});
+  if (context.filter.needs_fields()) RETURN_IF_ERROR(CheckTarsHaveFields(source, tars, context));
   RETURN_IF_ERROR(FindImageEmbeds(source, context, tars, plan));
   RETURN_IF_ERROR(FindText(source, context, tars, plan));
   std::vector<StoredEmbeddings> stored;
@@ -189,7 +207,7 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenTarLayout(const DataConfig::Source& 
     if (file.empty() || (!stored.empty() && stored.back().folder.text() == file.parent().text())) continue;
     ASSIGN_OR_RETURN(stored.emplace_back(), StoredEmbeddings::Open(file.parent(), context.storage));
   }
-  return std::make_unique<TarLayout>(std::move(tars), plan, std::move(stored), LocationOf(source), context);
+  return std::make_unique<TarLayout>(std::move(tars), plan, std::move(stored), source, context);
 }
 
 }  // namespace dalle2
