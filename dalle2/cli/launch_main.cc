@@ -18,14 +18,18 @@
 #include "dalle2/families/make_task.h"
 #include "dalle2/io/transport/hub.h"
 #include "dalle2/recipes/load_config.h"
+#include "dalle2/recipes/recipe_of_run.h"
 #include "dalle2/recipes/recipe_run.h"
+#include "dalle2/training/branch.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/score_sheet.h"
 #include "gflags/gflags.h"
 
-DEFINE_string(config, "", "The training config. Default: the demo.");
+DEFINE_string(config, "", "The training config. Default: the run's own, or else the demo.");
 DEFINE_string(output_dir, "", "A folder that all nodes share. Default: runs/NAME, after the config.");
 DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
+DEFINE_bool(amend, false, "Resume with another optimizer, EMA, batch size or data, and record the change.");
+DEFINE_string(from, "", "Branch from this checkpoint into --output_dir. It may change what --amend may.");
 DEFINE_string(site, "generic", "aws_p4d, juwels_booster, juwels_v100, generic, or a file like those in configs/sites.");
 DEFINE_string(image, "", "The .sif to run. Default: the image that this runs in, or else this program itself.");
 DEFINE_int32(nodes, 1, "Nodes.");
@@ -160,6 +164,12 @@ absl::Status ChooseProgram(const std::vector<Recipe::Stage>& stages, SlurmJob& j
   job.program = {"/opt/dalle2/bin/dalle2", "train"};
   job.folders = {job.working_folder, job.output_dir};
   if (Exists(FLAGS_config)) AddFoldersOf(Path(FLAGS_config), job.folders);  // Otherwise it is built in.
+  // A branch copies its history from the run that holds the checkpoint.
+  if (const absl::StatusOr<Path> parent = FindCheckpoint(FLAGS_from); parent.ok() && !FLAGS_from.empty()) {
+    const Path checkpoint = Absolute(*parent);
+    const bool is_in_run = checkpoint.parent_path().filename() == "checkpoints";
+    AddFoldersOf(is_in_run ? checkpoint.parent_path().parent_path() : checkpoint, job.folders);
+  }
   for (const Recipe::Stage& stage : stages) RETURN_IF_ERROR(AddFoldersOf(stage.config(), job.folders));
   // Binding these would hide the program.
   std::erase_if(job.folders, [](const Path& folder) {
@@ -171,8 +181,8 @@ absl::Status ChooseProgram(const std::vector<Recipe::Stage>& stages, SlurmJob& j
 // Finds now what would otherwise be found after hours in the queue.
 absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
-  ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(output_dir));
-  RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, earlier, ranks, output_dir));
+  RETURN_IF_ERROR(
+      CheckConfigOfRun(task.config, ranks, {.folder = output_dir, .amend = FLAGS_amend, .from = FLAGS_from}));
   if (!config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(CheckCheckpointsAreThere(output_dir));
   if (!NeedsSampleCount(config.train())) WarnIfItCannotLearn(config, Plan(task.config, 0).last_step());
   const bool later =
@@ -209,7 +219,8 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
   overrides.insert(overrides.begin(), site.overrides().begin(), site.overrides().end());
   if (site.gpus_per_node() > 0) overrides.insert(overrides.begin(), "train.device=cuda");
   Strings notes;
-  ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipe(FLAGS_config, overrides, notes));
+  ASSIGN_OR_RETURN(const Recipe recipe,
+                   LoadRecipeOfRun(FLAGS_config, {.folder = FLAGS_output_dir, .from = FLAGS_from}, overrides, notes));
   ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, FLAGS_stage));
   RETURN_IF_ERROR(CheckStages(recipe, stages));
   for (const std::string& note : notes) LOG(WARNING) << note;
@@ -228,6 +239,8 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
   RETURN_IF_ERROR(ChooseProgram(stages, job));
   if (!FLAGS_stage.empty()) job.arguments.push_back("--stage=" + FLAGS_stage);
   if (!FLAGS_config.empty()) job.arguments.push_back("--config=" + FLAGS_config);
+  if (FLAGS_amend) job.arguments.emplace_back("--amend");
+  if (!FLAGS_from.empty()) job.arguments.push_back("--from=" + FLAGS_from);
   job.arguments.push_back("--output_dir=" + job.output_dir.string());
   job.arguments.insert(job.arguments.end(), overrides.begin(), overrides.end());
   ASSIGN_OR_RETURN(const std::string script, SlurmScript(site, job));

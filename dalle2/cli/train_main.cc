@@ -8,18 +8,21 @@
 #include "dalle2/distributed/platform/local_ranks.h"
 #include "dalle2/recipes/dry_run.h"
 #include "dalle2/recipes/load_config.h"
+#include "dalle2/recipes/recipe_of_run.h"
 #include "dalle2/recipes/recipe_run.h"
 #include "dalle2/training/trainer.h"
 #include "gflags/gflags.h"
 
-DEFINE_string(config, "", "Protobuf text, or a DALLE2-pytorch JSON config. Default: the demo.");
+DEFINE_string(config, "", "Protobuf text, or a DALLE2-pytorch JSON config. Default: the run's own, or else the demo.");
 DEFINE_string(config_file, "", "The same as --config.");
 DEFINE_string(config_path, "", "The same as --config.");
 DEFINE_string(output_dir, "", "Where checkpoints, metrics and grids go. Default: runs/NAME, after the config.");
 DEFINE_string(stage, "", "Train only this stage of a recipe or a cascade.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
 DEFINE_int64(max_steps, 0, "Save and stop at this step, without changing the schedule.");
-DEFINE_bool(amend, false, "Resume although the contents of the shards, images or captions have changed.");
+DEFINE_bool(amend, false, "Resume with another optimizer, EMA, batch size or data, and record the change.");
+DEFINE_string(from, "", "Branch from this checkpoint into --output_dir. It may change what --amend may.");
+DEFINE_string(replay, "", "Train this run again into --output_dir, with its amendments at the same steps.");
 DEFINE_bool(flops_profiler, false, "Save and stop after 200 steps, and print where their time and memory went.");
 DEFINE_string(trace, "", "--flops_profiler: also write a Chrome trace to this file.");
 DEFINE_bool(dry_run, false, "Check the config, and predict each rank's memory and traffic. It reads no data.");
@@ -34,6 +37,8 @@ constexpr std::string_view kHelp = R"(Trains a model. The same command again res
 
 Usage:    dalle2 train [--config=FILE] [--output_dir=DIR] [flags] [key=value ...]
 Example:  dalle2 train --config=decoder.json --output_dir=runs/a --nproc=8 optimizer.lr=2e-4
+          dalle2 train --output_dir=runs/a --amend optimizer.lr=1e-4
+          dalle2 train --from=runs/a/checkpoints/step_5000 --output_dir=runs/b optimizer.lr=5e-5
 
 A recipe is a config that trains several models in turn, such as a prior and then a decoder. Each is a stage.
 key=value overrides any field of dalle2/config/config.proto, and STAGE:key=value that of one stage of a recipe.
@@ -55,6 +60,8 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   if (FlagIsSet("max_steps") && FLAGS_max_steps < 1) return BadInput("--max_steps must be at least 1.");
   if ((FlagIsSet("ranks") || FlagIsSet("device_gib")) && (!FLAGS_dry_run || FLAGS_ranks < 0 || FLAGS_device_gib < 0))
     return BadInput("--ranks and --device_gib go with --dry_run, and must be above 0.");
+  if ((FlagIsSet("from") && FLAGS_from.empty()) || (FlagIsSet("replay") && FLAGS_replay.empty()))
+    return BadInput("--from and --replay need a path.");
   if (!FLAGS_trace.empty() && !FLAGS_flops_profiler) return BadInput("--trace needs --flops_profiler.");
   if (FLAGS_flops_profiler && FLAGS_dry_run)
     return BadInput("--flops_profiler runs real training steps, so it cannot be used with --dry_run.");
@@ -63,9 +70,18 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   ASSIGN_OR_RETURN(const World world, WorldFromEnvironment(CurrentEnvironment()));
   ASSIGN_OR_RETURN(const Path file, ConfigFile());
   if (IsSameFile(FLAGS_trace, file)) return BadInput("--trace would write over the config. Give another name.");
-  const Path folder = FLAGS_output_dir.empty() ? DefaultRunFolder(file) : Path(FLAGS_output_dir);
+  RunOptions options = {.folder = FLAGS_output_dir,
+                        .max_steps = FLAGS_max_steps,
+                        .amend = FLAGS_amend,
+                        .from = FLAGS_from,
+                        .replay = FLAGS_replay,
+                        .build = BuildIdentity(),
+                        .profile = FLAGS_flops_profiler,
+                        .trace = FLAGS_trace,
+                        .stop_requested = [] { return StopRequested().load(); }};
   std::vector<std::string> notes;
-  ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipe(file, overrides, notes));
+  ASSIGN_OR_RETURN(const Recipe recipe, LoadRecipeOfRun(file, options, overrides, notes));
+  if (options.folder.empty()) options.folder = DefaultRunFolder(file);
   ASSIGN_OR_RETURN(const std::vector<Recipe::Stage> stages, StagesToRun(recipe, FLAGS_stage));
   RETURN_IF_ERROR(CheckStages(recipe, stages));
   if (FLAGS_list_parameters) {
@@ -80,19 +96,12 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
   }
   if (FLAGS_dry_run) {
     for (const Recipe::Stage& stage : stages)
-      RETURN_IF_ERROR(DryRun(recipe, stage, folder / stage.name(),
-                             FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
+      RETURN_IF_ERROR(
+          DryRun(recipe, stage, options, FLAGS_ranks > 0 ? FLAGS_ranks : world.size * FLAGS_nproc, FLAGS_device_gib));
     return kExitDone;
   }
 
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, stages[0].config()));
-  const RunOptions options = {.folder = folder,
-                              .max_steps = FLAGS_max_steps,
-                              .amend = FLAGS_amend,
-                              .build = BuildIdentity(),
-                              .profile = FLAGS_flops_profiler,
-                              .trace = FLAGS_trace,
-                              .stop_requested = [] { return StopRequested().load(); }};
   ASSIGN_OR_RETURN(const Ending ending, TrainStages(recipe, stages, job, options));
   // The other ranks wait, or `srun --wait` would kill rank 0 soon after they have left.
   if (ending == Ending::kDone && FLAGS_stage.empty())

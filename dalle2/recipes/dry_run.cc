@@ -14,6 +14,7 @@
 #include "dalle2/families/make_task.h"
 #include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/meta/meta_gpu.h"
+#include "dalle2/training/branch.h"
 #include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/init_from.h"
 #include "dalle2/training/memory_estimate.h"
@@ -84,7 +85,7 @@ void SuggestLayout(const GpuMemoryEstimator& estimator, const ParallelConfig& gi
 }
 
 // A dry run is often made on another machine, or before there is data. So what depends on files is only a warning.
-absl::Status CheckWithoutData(Config unresolved, const Config& config, const Path& run_folder, int ranks) {
+absl::Status CheckWithoutData(Config unresolved, const Config& config, const RunOptions& options, int ranks) {
   const auto warn_if = [](const absl::Status& status) {
     LOG_IF(WARNING, !status.ok()) << "as it is, the run would not start here: " << status.message();
   };
@@ -95,15 +96,14 @@ absl::Status CheckWithoutData(Config unresolved, const Config& config, const Pat
       if (!absl::StrContains(url, "***")) RETURN_IF_ERROR(At(WithoutCredentials(url), Url::Parse(url).status()));
     }
   }
-  if (config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(Mirror::Open(config, run_folder).status());
+  if (config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(Mirror::Open(config, options.folder).status());
   for (const auto& [key, run] :
        {std::pair{"train.init_from", config.train().init_from()}, {"encoder.vae", config.encoder().vae()}}) {
     if (!run.empty() && !run.starts_with("stage:")) warn_if(At(key, FindCheckpoint(run).status()));
   }
   if (config.encoder().has_tokenizer())
     warn_if(At("encoder.tokenizer", File::OpenToRead(config.encoder().tokenizer()).status()));
-  const absl::StatusOr<std::optional<Config>> earlier = ConfigOfRun(run_folder);
-  warn_if(earlier.ok() ? ResolveAndCheckConfig(unresolved, *earlier, ranks, run_folder) : earlier.status());
+  warn_if(CheckConfigOfRun(unresolved, ranks, options));
   if (!NeedsSampleCount(config.train())) WarnIfItCannotLearn(config, Plan(config, 0).last_step());
   return absl::OkStatus();
 }
@@ -117,13 +117,14 @@ void WarnIfInitialWeightsDoNotFit(const Task& task) {
 
 }  // namespace
 
-absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, const Path& run_folder, int ranks,
+absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, RunOptions options, int ranks,
                     double device_gib) {
+  options.folder /= stage.name();
   ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
   const Config given = task.config;
   RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, std::nullopt, ranks, ""));
   const Config& config = task.config;
-  RETURN_IF_ERROR(CheckWithoutData(given, config, run_folder, ranks));
+  RETURN_IF_ERROR(CheckWithoutData(given, config, options, ranks));
   WarnIfInitialWeightsDoNotFit(task);
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   // The simulated GPU runs the kernels that a real one would.

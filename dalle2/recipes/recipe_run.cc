@@ -7,6 +7,7 @@
 #include "dalle2/families/make_task.h"
 #include "dalle2/sampling/generate.h"
 #include "dalle2/sampling/image_output.h"
+#include "dalle2/training/branch.h"
 #include "dalle2/training/run_folder.h"
 
 namespace dalle2 {
@@ -93,8 +94,8 @@ absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recip
     for (const Recipe::Stage& stage : stages) {
       ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), at::kCPU));
       const Path folder = options.folder / stage.name();
-      ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
-      RETURN_IF_ERROR(InStage(stage, ResolveAndCheckConfig(task.config, earlier, job.group->size(), folder)));
+      const RunOptions own = {.folder = folder, .amend = options.amend};
+      RETURN_IF_ERROR(InStage(stage, CheckConfigOfRun(task.config, job.group->size(), own)));
       RETURN_IF_ERROR(InStage(stage, FetchMetricNetworks(stage.config(), folder).status()));
     }
     return WriteRecipe(options.folder, recipe);

@@ -40,6 +40,10 @@ absl::Status TrainOnThreads(const Path& config_file, const Path& folder, const A
       ranks = std::stoi(std::string(argument));
     } else if (absl::ConsumePrefix(&argument, "--max_steps=")) {
       options.max_steps = std::stoi(std::string(argument));
+    } else if (absl::ConsumePrefix(&argument, "--from=")) {
+      options.from = argument;
+    } else if (absl::ConsumePrefix(&argument, "--replay=")) {
+      options.replay = argument;
     } else if (argument == "--amend") {
       options.amend = true;
     } else {

@@ -12,8 +12,8 @@ namespace dalle2 {
 // Each rank computes on one thread.
 void OnRanks(int ranks, const Config& config, const std::function<void(const Job&)>& work);
 
-// As `train` does with these arguments, which may have --nproc=N, --max_steps=N, --amend and overrides. Returns rank
-// 0's status.
+// As `train` does with these arguments, which may have --nproc=N, --max_steps=N, --amend, --from, --replay and
+// overrides. Returns rank 0's status.
 absl::Status TrainOnThreads(const Path& config_file, const Path& folder, const Arguments& arguments);
 
 }  // namespace dalle2

@@ -47,6 +47,12 @@ void PlateauMonitor::Resume(const MonitorState& saved) {
   if (saved.has_lr_scale()) state_.set_lr_scale(saved.lr_scale());
 }
 
+void PlateauMonitor::ForgetGains() {
+  state_.clear_gain();
+  state_.set_stale(0);
+  state_.set_plateau(0);
+}
+
 bool PlateauMonitor::Observe(int64_t step, double value) {
   if (step <= state_.last_step()) return false;
   const double cost = higher_is_better_ ? -value : value;

@@ -14,6 +14,8 @@ class PlateauMonitor {
 
   // If the metric is another now, only the learning rate carries over.
   void Resume(const MonitorState& saved);
+  // After an amendment, earlier measurements say nothing of whether the run still gains. The learning rate stays.
+  void ForgetGains();
   // A step that it has seen changes nothing. Returns whether the rate was lowered.
   bool Observe(int64_t step, double value);
 

@@ -37,7 +37,7 @@ void WarnIfItCannotLearn(const Config& config, int64_t last_step) {
   LOG_IF(WARNING, optimizer.lr() > 0 && optimizer.min_lr() == 0 && decay_steps > 0 && last_step > decay_steps)
       << "the learning rate is 0 after step " << decay_steps
       << ", which is optimizer.cosine_decay_steps, so the run learns nothing from there to step " << last_step
-      << ". For a longer schedule, start a new run with train.init_from.";
+      << ". Raise that key, with --amend if the run has begun.";
   LOG_IF(WARNING, optimizer.lr() > 0 && optimizer.half_life_steps() > 0 && optimizer.min_lr() == 0 &&
                       static_cast<double>(last_step) > 30 * optimizer.half_life_steps())
       << "optimizer.half_life_steps halves the learning rate over 30 times before step " << last_step
@@ -46,17 +46,17 @@ void WarnIfItCannotLearn(const Config& config, int64_t last_step) {
 
 bool NeedsSampleCount(const TrainConfig& train) { return !train.has_steps() && !train.has_epoch_samples(); }
 
-Plan::Plan(const Config& config, int64_t train_samples)
-    : config_(config), epoch_samples_(0), last_step_(config.train().steps()) {
+Plan::Plan(const Config& config, int64_t train_samples, int64_t sample_offset)
+    : config_(config), sample_offset_(sample_offset), epoch_samples_(0), last_step_(config.train().steps()) {
   const TrainConfig& train = config.train();
   if (train.has_steps()) return;
   epoch_samples_ = train.has_epoch_samples() ? train.epoch_samples() : train_samples;
-  last_step_ = (epoch_samples_ * train.epochs() + train.global_batch_size() - 1) / train.global_batch_size();
+  const int64_t samples = std::max<int64_t>(epoch_samples_ * train.epochs() - sample_offset, 0);
+  last_step_ = (samples + train.global_batch_size() - 1) / train.global_batch_size();
 }
 
 bool Plan::Passes(int64_t step, int64_t samples) const {
-  const int64_t batch = config_.train().global_batch_size();
-  return samples > 0 && step * batch / samples > (step - 1) * batch / samples;
+  return samples > 0 && Samples(step) / samples > Samples(step - 1) / samples;
 }
 
 bool Plan::Saves(int64_t step) const {
@@ -91,7 +91,8 @@ bool Plan::Scores(int64_t step) const {
 
 bool Plan::SamplesGrid(int64_t step) const {
   const GridConfig& grid = config_.grid();
-  return grid.pictures() > 0 && Evaluates(step, grid.has_every_steps(), grid.every_steps());
+  const bool has_images = grid.pictures() > 0 || !grid.prompts().empty();
+  return has_images && Evaluates(step, grid.has_every_steps(), grid.every_steps());
 }
 
 }  // namespace dalle2

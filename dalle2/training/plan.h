@@ -19,10 +19,12 @@ bool NeedsSampleCount(const TrainConfig& train);
 
 class Plan {
  public:
-  // `train_samples` matters only if NeedsSampleCount.
-  Plan(const Config& config, int64_t train_samples);
+  // `train_samples` matters only if NeedsSampleCount. `sample_offset` is as in Phase.
+  Plan(const Config& config, int64_t train_samples, int64_t sample_offset = 0);
 
   int64_t last_step() const { return last_step_; }
+  // Of the steps up to this one.
+  int64_t Samples(int64_t step) const { return sample_offset_ + step * config_.train().global_batch_size(); }
 
   bool Logs(int64_t step) const { return step % config_.log().every_steps() == 0; }
   bool Saves(int64_t step) const;
@@ -36,6 +38,7 @@ class Plan {
   bool Evaluates(int64_t step, bool has_cadence, int64_t every_steps) const;
 
   Config config_;
+  int64_t sample_offset_;
   int64_t epoch_samples_;  // 0 if the run is counted in steps.
   int64_t last_step_;
 };

@@ -4,13 +4,18 @@
 #include <sys/stat.h>
 
 #include <cerrno>
+#include <random>
 
 #include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
+#include "dalle2/checkpoint/amendments.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/config/differences.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/config/resolved.h"
 #include "dalle2/distributed/parallel/mesh.h"
 #include "dalle2/io/transport/url.h"
 #include "dalle2/tracking/run_events.h"
@@ -19,7 +24,6 @@ namespace dalle2 {
 namespace {
 
 constexpr std::string_view kSavedName = ".saved_step";
-constexpr std::string_view kConfigName = "resolved_config.textproto";
 
 bool HasContents(const Path& path) {
   std::error_code error;
@@ -58,6 +62,22 @@ absl::StatusOr<File> LockFileIn(const Path& folder, std::string_view flag) {
     return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another ", flag, ".");
   LOG(WARNING) << "the file system of " << folder.string() << " has no locks, so nothing keeps a second job out of it.";
   return lock;
+}
+
+absl::Status CheckMayResume(const Config& earlier, const Config& config, const Path& folder, bool amend) {
+  std::vector<std::string> fixed;
+  std::vector<std::string> amendable;
+  for (const Difference& difference : Differences(earlier, config)) {
+    if (!difference.may_change) (difference.may_amend ? amendable : fixed).push_back(difference.Describe());
+  }
+  if (!fixed.empty()) {
+    return BadInput(folder.string(), " holds a run with another config (", absl::StrJoin(fixed, "; "),
+                    "), and neither --amend nor --from can change that. Undo the change, or start a new run in another "
+                    "--output_dir. train.init_from lets it start from these weights.");
+  }
+  if (amend || amendable.empty()) return absl::OkStatus();
+  return BadInput(folder.string(), " holds a run with another config (", absl::StrJoin(amendable, "; "),
+                  "). Add --amend to go on with the change, or undo it to resume as before.");
 }
 
 }  // namespace
@@ -130,20 +150,24 @@ absl::Status KeepNullGpuApart(const Path& folder, bool holds_results, bool on_nu
 
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder) {
   ASSIGN_OR_RETURN(const std::optional<Manifest> manifest, NewestManifest(folder));
+  ASSIGN_OR_RETURN(const Amendments amendments, ReadAmendments(folder, manifest));
+  if (!amendments.empty() && (!manifest || amendments.back().step() >= manifest->step()))
+    return amendments.back().after();
   if (manifest) return manifest->config();
   ASSIGN_OR_RETURN(const std::vector<int64_t> steps, CheckpointHistory(folder).Steps());
   if (steps.empty() && !HasContents(folder / "metrics.jsonl") && !HasContents(folder / "samples")) return std::nullopt;
-  if (!Exists(folder / kConfigName)) {
-    return BadInput(folder.string(), " holds results, and no ", kConfigName,
+  if (!Exists(folder / kResolvedConfigName)) {
+    return BadInput(folder.string(), " holds results, and no ", kResolvedConfigName,
                     " that says whose. Give another --output_dir.");
   }
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / kConfigName));
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / kResolvedConfigName));
   Config config;
-  RETURN_IF_ERROR(ParseText(text, (folder / kConfigName).string(), config));
+  RETURN_IF_ERROR(ParseResolved(text, (folder / kResolvedConfigName).string(), config));
   return config;
 }
 
-absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder) {
+absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder,
+                                   bool amend) {
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   ranks = shape.data;
   TrainConfig& train = *config.mutable_train();
@@ -158,10 +182,7 @@ absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier
     // An imported run has not been started on any ranks yet.
     if (!earlier->train().has_global_batch_size())
       earlier->mutable_train()->set_global_batch_size(train.global_batch_size());
-    if (const std::vector<std::string> differences = LastingDifferences(*earlier, config); !differences.empty()) {
-      return BadInput(folder.string(), " holds a run with another config (", absl::StrJoin(differences, "; "),
-                      "). Give another --output_dir, or undo the change to resume.");
-    }
+    RETURN_IF_ERROR(CheckMayResume(*earlier, config, folder, amend));
   }
   if (train.global_batch_size() % ranks != 0) {
     return BadInput("train.global_batch_size is ", train.global_batch_size(), ", which ", ranks,
@@ -170,9 +191,12 @@ absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier
   return absl::OkStatus();
 }
 
-absl::Status WriteResolvedConfig(const Path& folder, Config config) {
-  RewriteUrls(config, WithoutCredentials);
-  return WriteFileAtomically(folder / kConfigName, PrintText(config));
+std::string NewRunId() { return absl::StrFormat("%08x%08x", std::random_device()(), std::random_device()()); }
+
+absl::Status WriteResolvedConfig(const Path& folder, Config given, Config resolved) {
+  RewriteUrls(given, WithoutCredentials);
+  RewriteUrls(resolved, WithoutCredentials);
+  return WriteFileAtomically(folder / kResolvedConfigName, PrintResolved(given, resolved));
 }
 
 }  // namespace dalle2

@@ -9,6 +9,8 @@
 
 namespace dalle2 {
 
+inline constexpr std::string_view kResolvedConfigName = "resolved_config.textproto";
+
 // Only one job writes to a folder. The lock lasts until it is destroyed, or the process ends in any way.
 class RunFolderLock {
  public:
@@ -38,14 +40,20 @@ absl::Status CheckCheckpointsAreThere(const Path& folder);
 // Notes a save for that check.
 void NoteSavedStep(const Path& folder, int64_t step);
 
-// The config of the run that the folder holds, if that has got as far as logging or saving a step.
+// The config of the run that the folder holds, after its last amendment, if it has got as far as logging or saving a
+// step.
 absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 
 // Sets data.order_version, and the global batch size if the config gives it by rank. Then it checks that the parallel
-// layout works on `ranks`, and that the config may resume a run that had the config `earlier`. `folder` names that run
-// in errors.
-absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder);
+// layout works on `ranks`, and that the config may resume a run that had the config `earlier`. With `amend`, the keys
+// that are marked may_amend may differ too. `folder` names that run in errors.
+absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder,
+                                   bool amend = false);
 
-absl::Status WriteResolvedConfig(const Path& folder, Config config);
+// A run's name in trackers.
+std::string NewRunId();
+
+// `given` is the config as the user wrote it. What `resolved` adds to that goes into the file as comments.
+absl::Status WriteResolvedConfig(const Path& folder, Config given, Config resolved);
 
 }  // namespace dalle2

@@ -1,8 +1,6 @@
 #include "dalle2/training/run_record.h"
 
-#include <random>
-
-#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/io/transport/url.h"
@@ -29,15 +27,16 @@ nlohmann::json AsJson(const google::protobuf::Message& message) {
 
 }  // namespace
 
-absl::Status RunRecord::Open(int64_t step, int64_t last_step, const std::string& build, const std::string& run_id,
-                             const PlateauMonitor& monitor) {
+absl::Status RunRecord::Open(const Config& last_config, int64_t step, int64_t last_step, const std::string& build,
+                             const std::string& run_id, const PlateauMonitor& monitor) {
   return OnRankZero(*job_.group, [&]() -> absl::Status {
     // A run that resumes has one already, and its disk may be full for now.
-    if (const absl::Status written = WriteResolvedConfig(folder_, config_); step == 0) RETURN_IF_ERROR(written);
+    if (const absl::Status written = WriteResolvedConfig(folder_, given_, last_config); step == 0)
+      RETURN_IF_ERROR(written);
     const bool has_logged = step == 0 && MetricsReader(folder_).Read(/*to_the_end=*/true, [](const LoggedStep&) {});
     ASSIGN_OR_RETURN(log_, MetricsLog::Open(folder_ / "metrics.jsonl", step));
     run_id_ = run_id.empty() && has_logged ? TextOf(RunEvents(folder_).Last("start"), "run_id") : run_id;
-    if (run_id_.empty()) run_id_ = absl::StrFormat("%08x%08x", std::random_device()(), std::random_device()());
+    if (run_id_.empty()) run_id_ = NewRunId();
     Config shown = config_;
     RewriteUrls(shown, WithoutCredentials);
     nlohmann::json start = {{"run_id", run_id_},
@@ -79,6 +78,19 @@ void RunRecord::AddCaptions(int64_t step, const std::vector<std::string>& captio
 void RunRecord::AddRemark(int64_t step, const std::string& text) {
   LOG(INFO) << text;
   if (log_) AddEvent(folder_, "remark", step, {{"text", text}});
+}
+
+void RunRecord::AddAmendment(const Amendment& amendment) {
+  const std::string text = absl::StrJoin(amendment.changes(), "; ");
+  LOG(INFO) << "Amended after step " << amendment.step() << ": " << text << ".";
+  if (!log_) return;
+  // A job that is killed before its next save makes the same amendment again.
+  const RunEvents events(folder_);
+  const auto is_the_same = [&](const nlohmann::json& event) {
+    return TextOf(event, "event") == "amend" && TextOf(event, "step") == absl::StrCat(amendment.step()) &&
+           TextOf(event, "text") == text;
+  };
+  if (std::ranges::none_of(events.all(), is_the_same)) AddEvent(folder_, "amend", amendment.step(), {{"text", text}});
 }
 
 void RunRecord::AddKernelWarnings(int64_t step) {

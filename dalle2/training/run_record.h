@@ -16,12 +16,14 @@ namespace dalle2 {
 
 class RunRecord {
  public:
-  RunRecord(const Config& config, const Job& job, Path folder)
-      : config_(config), job_(job), folder_(std::move(folder)) {}
+  // `given` is `config` as the user wrote it.
+  RunRecord(const Config& config, const Config& given, const Job& job, Path folder)
+      : config_(config), given_(given), job_(job), folder_(std::move(folder)) {}
 
-  // The run goes on after `step`. `run_id` is that of its checkpoint, if it has one.
-  absl::Status Open(int64_t step, int64_t last_step, const std::string& build, const std::string& run_id,
-                    const PlateauMonitor& monitor);
+  // The run goes on after `step`. `run_id` is that of its checkpoint, if it has one. `last_config` is the config
+  // after the run's last amendment, which a replay has yet to reach.
+  absl::Status Open(const Config& last_config, int64_t step, int64_t last_step, const std::string& build,
+                    const std::string& run_id, const PlateauMonitor& monitor);
   bool HasEvaluation(int64_t step) const;
   // Until then, the line of that step may be written anew.
   void StartTracker();
@@ -29,7 +31,8 @@ class RunRecord {
   void AddStep(int64_t step, Metrics metrics);
   void AddEvaluation(int64_t step, const Metrics& metrics);
   void AddCaptions(int64_t step, const std::vector<std::string>& captions);
-  // Also logs it.
+  // These two also log it.
+  void AddAmendment(const Amendment& amendment);
   void AddRemark(int64_t step, const std::string& text);
   // Puts the job's into the report. The log already has them.
   void AddKernelWarnings(int64_t step);
@@ -51,6 +54,7 @@ class RunRecord {
 
  private:
   const Config& config_;
+  const Config& given_;
   const Job& job_;
   Path folder_;
   std::string run_id_;

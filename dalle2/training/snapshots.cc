@@ -29,8 +29,10 @@ Manifest Merged(Manifest manifest, const std::vector<std::string>& parts) {
   return manifest;
 }
 
-absl::StatusOr<Manifest> Load(const Path& folder, const Pieces& state) {
+absl::StatusOr<Manifest> Load(const Path& folder, Pieces state) {
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(folder));
+  if (!reader.manifest().config().ema().enabled())
+    std::erase_if(state, [](const Piece& piece) { return piece.name.starts_with("ema/"); });
   RETURN_IF_ERROR(reader.ReadPieces(state));
   return reader.manifest();
 }

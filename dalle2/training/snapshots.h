@@ -41,7 +41,7 @@ class Saver {
 };
 
 // Fills `state` from the newest checkpoint that is whole, and sets newer, damaged ones aside. Returns nothing if there
-// is no checkpoint, and an error if all are damaged.
+// is no checkpoint, and an error if all are damaged. If the checkpoint has no EMA, those pieces are left as they are.
 absl::StatusOr<std::optional<Manifest>> LoadSnapshot(Communicator& group, const CheckpointHistory& history,
                                                      const Pieces& state);
 

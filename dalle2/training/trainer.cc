@@ -10,6 +10,7 @@
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
+#include "dalle2/training/data_changes.h"
 #include "dalle2/training/decision.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/fine_tuning.h"
@@ -49,48 +50,61 @@ bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && c
 
 class Trainer {
  public:
-  Trainer(const Task& task, const Job& job, const RunOptions& options, const TrainingData& training_data,
-          AgreedData agreed, Plan plan, PlateauMonitor monitor, Stepper& stepper, Claim& claim)
+  // It trains one phase. `last_config` is that of the run's last phase.
+  Trainer(const Task& task, const Config& last_config, const Job& job, const RunOptions& options,
+          const TrainingData& training_data, Phase phase, Plan plan, PlateauMonitor monitor, Stepper& stepper,
+          Claim& claim)
       : task_(task),
+        last_config_(last_config),
         job_(job),
         group_(*job.group),
         options_(options),
         data_(*training_data.data),
         frozen_(training_data.frozen),
-        agreed_(std::move(agreed)),
+        phase_(std::move(phase)),
         claim_(claim),
         plan_(std::move(plan)),
         monitor_(std::move(monitor)),
-        record_(task.config, job, options.folder),
+        record_(task.config, task.given, job, options.folder),
         checkpoints_(group_, options.folder, claim),
         stepper_(stepper),
         skips_(stepper.data_group(), task.config.data().max_skipped_share()),
         evaluator_(task, job, training_data, stepper_, [this] { return stopping_ || options_.stop_requested(); }) {}
 
-  absl::StatusOr<Ending> Run() {
-    const absl::StatusOr<Ending> ending = TakeSteps();
+  // Returns nothing if the job goes on with another phase.
+  absl::StatusOr<std::optional<Ending>> Run() {
+    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadState());
+    // The newest checkpoint was damaged, and an older one may be of an earlier phase.
+    if (step_ != phase_.step) return std::nullopt;
+    const absl::StatusOr<Ending> ending = TakeSteps(saved);
     if (!CheckFolder().ok()) {
       record_.Abandon();
       return ending;
     }
-    const bool done = ending.ok() && *ending == Ending::kDone;
+    const bool goes_on =
+        ending.ok() && !stopping_ && step_ == EndOfPhase() && step_ != options_.max_steps && !options_.profile;
+    const bool done = ending.ok() && *ending == Ending::kDone && !goes_on;
     std::string text = done ? "Done." : "Stopped at --max_steps.";
+    if (goes_on) text = "Saved before an amendment.";
     if (stopping_) text = "Stopped by a signal.";
     record_.Close(step_, {ending.ok() ? text : absl::StrCat("Failed: ", ending.status().message()), done,
                           stopping_ || !ending.ok(), evaluation_interrupted_});
+    if (goes_on) return std::nullopt;
     return ending;
   }
 
  private:
-  absl::StatusOr<Ending> TakeSteps() {
-    RETURN_IF_ERROR(Start());
+  absl::StatusOr<Ending> TakeSteps(const std::optional<Manifest>& saved) {
+    RETURN_IF_ERROR(Start(saved));
     first_step_ = step_ + 1;
-    stop_at_ = options_.max_steps > 0 ? std::min(options_.max_steps, plan_.last_step()) : plan_.last_step();
+    stop_at_ = std::min(plan_.last_step(), EndOfPhase());
+    if (options_.max_steps > 0) stop_at_ = std::min(stop_at_, options_.max_steps);
     if (options_.profile) stop_at_ = std::min(stop_at_, step_ + kProfiledSteps);
     if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
     const bool is_over = step_ >= stop_at_ || monitor_.out_of_patience();
     LOG_IF(INFO, is_over) << "No step is left to take.";
     if (!is_over && !options_.why_frozen.empty()) return AllReduceStatus(group_, BadInput(options_.why_frozen));
+    if (!is_over) RETURN_IF_ERROR(evaluator_.PreparePrompts());
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size(), group_.rank() == 0);
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
@@ -106,6 +120,8 @@ class Trainer {
   }
 
   absl::Status CheckFolder() const { return claim_.lock ? claim_.lock->Check() : absl::OkStatus(); }
+
+  int64_t EndOfPhase() const { return phase_.NextAmendment() == nullptr ? INT64_MAX : phase_.NextAmendment()->step(); }
 
   bool EndsEarly() const { return stopping_ || monitor_.out_of_patience(); }
 
@@ -153,7 +169,7 @@ class Trainer {
             .last_step = stop_at_,
             .stopping = stopping_,
             .save_due = save_due_,
-            .has_grid = task_.generate != nullptr,
+            .has_grid = evaluator_.has_grid(),
             .has_scores = HasScores()};
   }
 
@@ -200,7 +216,7 @@ class Trainer {
     return options_.trace.empty() ? absl::OkStatus() : At("--trace", WriteTrace(options_.trace, *timeline_));
   }
 
-  bool GridIsDue() const { return task_.generate && plan_.SamplesGrid(step_); }
+  bool GridIsDue() const { return evaluator_.has_grid() && plan_.SamplesGrid(step_); }
 
   // Scores are the metrics of generated images, such as FID.
   bool HasScores() const { return !ConfiguredScores(task_.config.evaluate()).empty(); }
@@ -224,7 +240,9 @@ class Trainer {
     return options_.stop_requested() && seconds_waited > (CurrentState().CanStopBeforeStep() ? 0 : 5);
   }
 
-  absl::Status Start() {
+  // Fills the model and the optimizer, from the newest checkpoint that is whole if there is one, and returns its
+  // manifest.
+  absl::StatusOr<std::optional<Manifest>> LoadState() {
     std::optional<Manifest> saved;
     RETURN_IF_ERROR(stepper_.Load([&](const Pieces& state) -> absl::Status {
       ASSIGN_OR_RETURN(saved, LoadSnapshot(group_, checkpoints_.history(), state));
@@ -232,18 +250,7 @@ class Trainer {
     }));
     if (saved) {
       saved_step_ = step_ = saved->step();
-      cursor_ = saved->cursor();
-      // Older checkpoints do not have these counts.
-      skips_.Resume(
-          {cursor_.has_read() ? cursor_.read() : step_ * task_.config.train().global_batch_size(), cursor_.skipped()});
-      monitor_.Resume(saved->monitor());
-      RETURN_IF_ERROR(AllReduceStatus(
-          group_, MergeFrozen(FrozenOf(*saved), "the checkpoint was trained with", "the run now has", frozen_)));
-      LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
-      LOG_IF(WARNING, group_.rank() == 0 && saved->config().train().bitwise() &&
-                          BitwiseSettings(saved->config()) != BitwiseSettings(task_.config))
-          << "train.bitwise, micro_batch_size, threads, precision, kernels or parallel.bucket_mib has changed, so the "
-             "results will differ from an uninterrupted run's by rounding errors.";
+      if (stepper_.has_ema() && !saved->config().ema().enabled()) stepper_.RestartEma();
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
       const auto fill = [&](const Pieces& weights) {
         return LoadWeights(group_, task_.config.train(), task_.network, ResolveStage(base, options_.folder), weights);
@@ -252,6 +259,28 @@ class Trainer {
     } else {
       stepper_.Initialize();
     }
+    return saved;
+  }
+
+  absl::Status Resume(const Manifest& saved) {
+    cursor_ = CursorOfPhase(phase_, saved.cursor());
+    // Older checkpoints do not have these counts.
+    skips_.Resume({cursor_.has_read() ? cursor_.read() : plan_.Samples(step_), cursor_.skipped()});
+    monitor_.Resume(saved.monitor());
+    if (phase_.NewAmendment() != nullptr) monitor_.ForgetGains();
+    RETURN_IF_ERROR(AllReduceStatus(
+        group_, MergeFrozen(FrozenOf(saved), "the checkpoint was trained with", "the run now has", frozen_)));
+    LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
+    LOG_IF(WARNING, group_.rank() == 0 && saved.config().train().bitwise() &&
+                        BitwiseSettings(saved.config()) != BitwiseSettings(task_.config))
+        << "train.bitwise, micro_batch_size, threads, precision, kernels or parallel.bucket_mib has changed, so the "
+           "results will differ from an uninterrupted run's by rounding errors.";
+    return absl::OkStatus();
+  }
+
+  absl::Status Start(const std::optional<Manifest>& saved) {
+    if (saved) RETURN_IF_ERROR(Resume(*saved));
+    stepper_.set_sample_offset(plan_.Samples(0));
     absl::StatusOr<std::unique_ptr<Source>> source =
         data_.Open({.global_batch = task_.config.train().global_batch_size(),
                     .rank = stepper_.data_group().rank(),
@@ -260,12 +289,15 @@ class Trainer {
                     .give_up = [this](double seconds) { return GivesUpOnData(seconds); },
                     .amended = options_.amend,
                     .batches_done = step_,
-                    .cursor = cursor_});
+                    .cursor = cursor_,
+                    .sample_offset = plan_.Samples(0)});
     RETURN_IF_ERROR(AllReduceStatus(group_, source.status()));
     source_ = *std::move(source);
-    RETURN_IF_ERROR(record_.Open(step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
+    RETURN_IF_ERROR(
+        record_.Open(last_config_, step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     record_.AddKernelWarnings(step_);
-    if (!agreed_.amendment.empty()) record_.AddRemark(step_, agreed_.amendment + " The run goes on with it.");
+    RETURN_IF_ERROR(OnRankZero(group_, [this] { return WriteAmendments(options_.folder, phase_.amendments); }));
+    if (phase_.NewAmendment() != nullptr) record_.AddAmendment(*phase_.NewAmendment());
     // A signal or a fault may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))
       RETURN_IF_ERROR(EvaluateIfDue(plan_.Validates(step_)));
@@ -282,7 +314,7 @@ class Trainer {
     const Progress::Speed speed = progress_->Measure(step_);
     progress_->Print(loss, outcome_.lr, speed, /*always=*/step_ == first_step_ || step_ == stop_at_);
     if (logs) {
-      Metrics metrics = {{"samples", step_ * task_.config.train().global_batch_size()},
+      Metrics metrics = {{"samples", plan_.Samples(step_)},
                          {"loss", loss},
                          {"lr", outcome_.lr},
                          {"grad_norm", values[1].item<double>()},
@@ -317,7 +349,6 @@ class Trainer {
 
   // Runs the evaluations that are due. If early stopping ends the run, it also runs the final ones.
   absl::Status RunEvaluations(bool validates, Metrics& metrics) {
-    const Config& config = task_.config;
     if (validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
     if (ScoresAreDue()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
     RETURN_IF_ERROR(WatchForPlateau(metrics));
@@ -325,7 +356,7 @@ class Trainer {
     if (last && HasScores() && !ScoresAreDue()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
     if (last && !validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
     if (last) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kTest, metrics));
-    const bool writes_grid = GridIsDue() || (last && task_.generate && config.grid().pictures() > 0);
+    const bool writes_grid = GridIsDue() || (last && evaluator_.has_grid());
     if (writes_grid) RETURN_IF_ERROR(evaluator_.WriteGrid(GridFile(options_.folder, step_)));
     record_.AddCaptions(step_, evaluator_.grid_captions());
     LOG(INFO) << "step " << step_ << Headlines(metrics)
@@ -398,7 +429,7 @@ class Trainer {
     const SkipCount skips = skips_.Total();
     manifest.mutable_cursor()->set_read(skips.read);
     manifest.mutable_cursor()->set_skipped(skips.skipped);
-    *manifest.mutable_data() = agreed_.identity;
+    phase_.AddTo(manifest);
     saved_step_ = step_;
     save_due_ = false;
     // A background save first copies the state. The last save blocks instead, since no step follows it. So does the
@@ -424,12 +455,13 @@ class Trainer {
   }
 
   const Task& task_;
+  const Config& last_config_;
   const Job& job_;
   Communicator& group_;
   const RunOptions& options_;
   const Dataset& data_;
   std::vector<FrozenModel> frozen_;
-  const AgreedData agreed_;
+  const Phase phase_;
   const Claim& claim_;
   const Plan plan_;
   PlateauMonitor monitor_;
@@ -460,6 +492,29 @@ class Trainer {
   Stopwatch since_validation_;
 };
 
+absl::StatusOr<std::optional<Ending>> TrainPhase(Task& task, const Config& last_config, const Job& job,
+                                                 const RunOptions& options, Claim& claim) {
+  Communicator& group = *job.group;
+  Phase phase;
+  ASSIGN_OR_RETURN(const TrainingData training_data, BeginPhase(last_config, group, options, task, phase));
+  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, phase, *training_data.data));
+  LOG(INFO) << "Training " << DescribeTrainedParameters(task.config, task.network) << " for "
+            << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
+            << " samples, in " << options.folder.string() << ".";
+  ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,
+                   Stepper::Create(task, job, training_data.encode, options.folder));
+  if (group.rank() == 0) {
+    WarnIfItCannotLearn(task.config, plan.last_step());
+    const int64_t batch = task.config.train().global_batch_size();
+    for (const std::string& note : training_data.data->DescribeOrder(batch, stepper->data_group().size()))
+      LOG(INFO) << note;
+  }
+  ASSIGN_OR_RETURN(PlateauMonitor monitor, PlateauMonitor::Create(task));
+  return Trainer(task, last_config, job, options, training_data, std::move(phase), std::move(plan), std::move(monitor),
+                 *stepper, claim)
+      .Run();
+}
+
 }  // namespace
 
 absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& options) {
@@ -473,27 +528,12 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   // The rank's name is put before each such message.
   RETURN_IF_ERROR(AllReduceStatus(group, same_build));
   Claim claim;
-  RETURN_IF_ERROR(ClaimFolder(job, options.folder, task.config, claim));
-  RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(options.folder); }));
-  const absl::StatusOr<TrainingData> training_data = task.open_data(task.config.data(), options.folder, group);
-  RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
-  ASSIGN_OR_RETURN(AgreedData agreed, AgreeOnData(group, options.folder, options.amend, *training_data->data));
-  ASSIGN_OR_RETURN(Plan plan, MakePlan(group, task.config, *training_data->data));
-  LOG(INFO) << "Training " << DescribeTrainedParameters(task.config, task.network) << " for "
-            << WithCommas(plan.last_step()) << " steps of " << task.config.train().global_batch_size()
-            << " samples, in " << options.folder.string() << ".";
-  ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,
-                   Stepper::Create(task, job, training_data->encode, options.folder));
-  if (group.rank() == 0) {
-    WarnIfItCannotLearn(task.config, plan.last_step());
-    const int64_t batch = task.config.train().global_batch_size();
-    for (const std::string& note : training_data->data->DescribeOrder(batch, stepper->data_group().size()))
-      LOG(INFO) << note;
+  Config last_config = task.config;
+  RETURN_IF_ERROR(ClaimFolder(job, options, last_config, claim));
+  for (;; task = task.remake(job.device)) {
+    ASSIGN_OR_RETURN(const std::optional<Ending> ending, TrainPhase(task, last_config, job, options, claim));
+    if (ending) return *ending;
   }
-  ASSIGN_OR_RETURN(PlateauMonitor monitor, PlateauMonitor::Create(task));
-  return Trainer(task, job, options, *training_data, std::move(agreed), std::move(plan), std::move(monitor), *stepper,
-                 claim)
-      .Run();
 }
 
 }  // namespace dalle2

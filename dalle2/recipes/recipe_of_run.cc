@@ -1,0 +1,59 @@
+#include "dalle2/recipes/recipe_of_run.h"
+
+#include "dalle2/base/status.h"
+#include "dalle2/checkpoint/history.h"
+#include "dalle2/checkpoint/recipe_folder.h"
+#include "dalle2/config/resolved.h"
+#include "dalle2/recipes/load_config.h"
+#include "dalle2/training/branch.h"
+#include "dalle2/training/run_folder.h"
+
+namespace dalle2 {
+namespace {
+
+bool HasOrigin(const RunOptions& options) { return !options.from.empty() || !options.replay.empty(); }
+
+// A checkpoint's config has the derived defaults written out, and the file of its run tells which they are. Without
+// that file they stay, which changes nothing in this run.
+void RemoveDerivedValues(const RunOptions& options, Config& config) {
+  const Path parent = options.from.empty() ? options.replay : FindCheckpoint(options.from).value_or("") / "../..";
+  const Path file = parent / kResolvedConfigName;
+  RemoveDerived(ReadFile(file).value_or(""), file.string(), config).IgnoreError();
+}
+
+absl::StatusOr<Recipe> Load(const Path& file, const RunOptions& options, const std::vector<std::string>& overrides,
+                            std::vector<std::string>& notes) {
+  const Path& folder = options.folder;
+  if (!file.empty() || folder.empty()) return LoadRecipe(file, overrides, notes);
+  if (Exists(folder / kRecipeName)) return LoadRecipe(folder / kRecipeName, overrides, notes);
+  // If the folder cannot be read, claiming it will say why.
+  std::optional<Config> config = ConfigOfRun(folder).value_or(std::nullopt);
+  // This file also has the keys that may change on any resume, as the last job had them.
+  if (Exists(folder / kResolvedConfigName) && (config || !HasOrigin(options)))
+    return LoadRecipe(folder / kResolvedConfigName, overrides, notes);
+  if (!config) {
+    ASSIGN_OR_RETURN(config, InheritedConfig(options));
+    if (config) RemoveDerivedValues(options, *config);
+  }
+  if (!config) return LoadRecipe("", overrides, notes);
+  Recipe recipe;
+  *recipe.add_stage()->mutable_config() = *config;
+  RETURN_IF_ERROR(OverrideStages(overrides, recipe));
+  return recipe;
+}
+
+}  // namespace
+
+absl::StatusOr<Recipe> LoadRecipeOfRun(const Path& file, const RunOptions& options,
+                                       const std::vector<std::string>& overrides, std::vector<std::string>& notes) {
+  const std::string_view flag = options.from.empty() ? "--replay" : "--from";
+  if (HasOrigin(options) && options.folder.empty()) return BadInput(flag, " needs a new folder. Give --output_dir.");
+  ASSIGN_OR_RETURN(Recipe recipe, Load(file, options, overrides, notes));
+  if (HasOrigin(options) && !IsSingleConfig(recipe)) {
+    return BadInput(flag, " makes a single run, and ", file.empty() ? "--output_dir holds" : "--config is",
+                    " a recipe. Give a new --output_dir and no --config: the run has its config.");
+  }
+  return recipe;
+}
+
+}  // namespace dalle2
