@@ -35,6 +35,11 @@ constexpr std::string_view kMemoryCures =
     "parallel.zero_stage or parallel.offload. `train --dry_run --device_gib=N` (with train.device=cpu for a CPU run) "
     "finds a layout that fits.";
 
+std::map<std::string, std::vector<std::string>>& ListFlagValues() {
+  static std::map<std::string, std::vector<std::string>> values;
+  return values;
+}
+
 Flags FlagsOf(const Command& command) {
   Flags flags;
   gflags::GetAllFlags(&flags);
@@ -117,7 +122,11 @@ absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, cons
     if (gflags::SetCommandLineOption(name.c_str(), value.c_str()).empty()) {
       return BadInput("--", name, " takes a value of type ", flag->type, ", not '", value, "'.");
     }
-    settings.push_back(absl::StrCat("--", name, "=", value));
+    if (std::ranges::count(command.list_flags, name) > 0) {
+      ListFlagValues()[name].push_back(value);
+    } else {
+      settings.push_back(absl::StrCat("--", name, "=", value));
+    }
   }
   WarnOfRepeats(settings);
   return rest;
@@ -170,6 +179,8 @@ void RunCommand(const Command& command, int argc, char** argv) {
 }
 
 bool FlagIsSet(const char* name) { return !gflags::GetCommandLineFlagInfoOrDie(name).is_default; }
+
+std::vector<std::string> FlagValues(const std::string& name) { return ListFlagValues()[name]; }
 
 std::string BuildIdentity() {
   const std::string gpu =

@@ -7,16 +7,24 @@
 #include "dalle2/base/status.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/config/suggestions.h"
 #include "dalle2/sampling/generate.h"
 #include "dalle2/sampling/image_output.h"
+#include "dalle2/sampling/image_size.h"
+#include "dalle2/sampling/sampler_settings.h"
 #include "dalle2/text/encoding.h"
 #include "gflags/gflags.h"
 
 DEFINE_string(checkpoint, "", "A recipe's folder, or A,B,...: runs' folders, for their newest, or checkpoints/step_N.");
-DEFINE_string(out, "", "A folder for N.png, a .png, or a .npy of [images, channels, size, size]. Default: a new .png.");
-DEFINE_string(prompt, "", "The text to generate images of.");
+DEFINE_string(out, "",
+              "A folder for N.png, a .png, or a .npy of [images, channels, height, width]. Default: a new .png.");
+DEFINE_string(prompt, "", "The text to generate images of. Give it again for more prompts.");
+DEFINE_string(negative_prompt, "", "A text that guidance moves away from. Give it once, or once for each prompt.");
 DEFINE_string(prompts, "", "A text file with a prompt on each line.");
-DEFINE_string(image, "", "An image to generate variations of.");
+DEFINE_string(image, "", "An image to generate variations of, or with --strength to start from.");
+DEFINE_string(strength, "",
+              "Start from --image, --inpaint or --upsample, and take this share of the steps. Less keeps more of it.");
+DEFINE_string(size, "", "The images' WIDTHxHEIGHT in pixels. Default: the size that the last stage was trained on.");
 DEFINE_string(upsample, "", "An image for the upsamplers to enlarge.");
 DEFINE_string(inpaint, "", "An image to inpaint. It needs --mask.");
 DEFINE_string(mask, "", "An image that is white where --inpaint is to be repainted, and black elsewhere.");
@@ -39,7 +47,6 @@ DEFINE_string(image_embeds, "", "A .npy of [rows, image_embed_dim], in place of 
 DEFINE_string(text_embeds, "", "A .npy of [rows, dim] for the prior, in place of prompts.");
 DEFINE_string(text_encodings, "", "A .npy of [rows, tokens, dim], in place of prompts.");
 DEFINE_string(init_noise, "", "A .npy with the first stage's noise for each image, in place of the seed's.");
-#include "dalle2/sampling/sampler_settings.h"
 
 namespace dalle2 {
 namespace {
@@ -71,6 +78,17 @@ absl::StatusOr<std::vector<T>> Numbers(std::string_view flag, std::string_view l
   return numbers;
 }
 
+bool IsForSampling(std::string_view key) { return KeyHasOption(key, *Config::descriptor(), "for_sample"); }
+
+absl::Status NotForSampling(std::string_view text, Cascade& cascade) {
+  std::vector<const google::protobuf::Message*> configs;
+  for (const Cascade::Stage* stage : cascade.stages()) configs.push_back(&stage->config);
+  const std::string_view key = text.substr(0, text.find('='));
+  const std::string hint = key == text || configs.empty() ? "" : SuggestKey(key, configs, IsForSampling);
+  return BadInput("'", text, "' has no meaning for sampling.",
+                  hint.empty() ? " Put quotes around a prompt. See --help." : hint);
+}
+
 // Applies the overrides of samplers to the cascade, and the others to `own`.
 absl::Status Override(Strings overrides, Cascade& cascade, Config& own) {
   const std::string best_of =
@@ -86,8 +104,7 @@ absl::Status Override(Strings overrides, Cascade& cascade, Config& own) {
   }
   Strings of_stages;
   for (const std::string& text : overrides) {
-    if (!KeyHasOption(text, *Config::descriptor(), "for_sample"))
-      return BadInput("'", text, "' has no meaning for sampling. Put quotes around a prompt. See --help.");
+    if (!IsForSampling(text)) return NotForSampling(text, cascade);
     const auto* section = Config::descriptor()->FindFieldByName(text.substr(0, text.find_first_of(".=")));
     const bool is_of_a_model = section->containing_oneof() != nullptr;
     if (is_of_a_model) {
@@ -100,13 +117,18 @@ absl::Status Override(Strings overrides, Cascade& cascade, Config& own) {
   return CheckBounds(own);
 }
 
-absl::StatusOr<Strings> Prompts() {
-  if (FLAGS_prompts.empty()) {
-    if (FLAGS_prompt.empty()) return Strings();
-    const DecodedText decoded = DecodeText(FLAGS_prompt);
-    LOG_IF(WARNING, decoded.errors > 0) << "--prompt has bytes that are not UTF-8. Use a UTF-8 terminal.";
-    return Strings{decoded.text};
+Strings TextsOf(const std::string& flag) {
+  Strings texts;
+  for (const std::string& value : FlagValues(flag)) {
+    const DecodedText decoded = DecodeText(value);
+    LOG_IF(WARNING, decoded.errors > 0) << "--" << flag << " has bytes that are not UTF-8. Use a UTF-8 terminal.";
+    texts.push_back(decoded.text);
   }
+  return texts;
+}
+
+absl::StatusOr<Strings> Prompts() {
+  if (FLAGS_prompts.empty()) return TextsOf("prompt");
   if (!FLAGS_prompt.empty()) return BadInput("give --prompt or --prompts, and not both.");
   const absl::StatusOr<std::string> bytes = ReadFile(FLAGS_prompts);
   RETURN_IF_ERROR(At("--prompts", bytes.status()));
@@ -119,9 +141,17 @@ absl::StatusOr<Strings> Prompts() {
   return Strings(lines.begin(), lines.end());
 }
 
-// After the prompt, and never that of a file that exists.
+absl::StatusOr<std::optional<ImageSize>> Size() {
+  if (FLAGS_size.empty()) return std::nullopt;
+  const absl::StatusOr<ImageSize> size = ParseImageSize(FLAGS_size);
+  RETURN_IF_ERROR(At("--size", size.status()));
+  return *size;
+}
+
+// After the first prompt, and never that of a file that exists.
 Path NewFileName() {
-  std::string words = FLAGS_prompt.substr(0, 60);
+  const Strings prompts = FlagValues("prompt");
+  std::string words = prompts.empty() ? "" : prompts[0].substr(0, 60);
   std::ranges::replace_if(words, [](char c) { return !absl::ascii_isalnum(c); }, ' ');
   std::string stem = absl::StrJoin(absl::StrSplit(words, ' ', absl::SkipEmpty()), "_");
   if (stem.empty()) stem = "sample";
@@ -138,7 +168,12 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
   Config own;
   RETURN_IF_ERROR(Override(overrides, cascade, own));
   ASSIGN_OR_RETURN(const Strings prompts, Prompts());
+  ASSIGN_OR_RETURN(const std::vector<double> strengths,
+                   Numbers<double>("--strength", FLAGS_strength, absl::SimpleAtod));
+  if (strengths.empty() && !FLAGS_strength.empty()) return BadInput("--strength has no number. Give one, such as 0.6.");
+  ASSIGN_OR_RETURN(const std::optional<ImageSize> size, Size());
   const GenerationRequest request = {.prompts = prompts,
+                                     .negative_prompts = TextsOf("negative_prompt"),
                                      .variations_of = FLAGS_image,
                                      .upsample = FLAGS_upsample,
                                      .prime = FLAGS_prime,
@@ -148,6 +183,8 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
                                      .text_embeds = FLAGS_text_embeds,
                                      .text_encodings = FLAGS_text_encodings,
                                      .init_noise = FLAGS_init_noise,
+                                     .strengths = strengths,
+                                     .size = size,
                                      .count = FLAGS_count,
                                      .batch_size = FLAGS_batch_size,
                                      .inpaint_repeats = FLAGS_inpaint_repeats,
@@ -157,7 +194,7 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
   ASSIGN_OR_RETURN(const GenerationInputs inputs, GenerationInputs::Read(request, cascade));
   const bool has_prior_flags = !FLAGS_prior_steps.empty() || !FLAGS_prior_cond_scale.empty() ||
                                (!FLAGS_best_of.empty() && !RanksImages(cascade));
-  if (!cascade.prior && has_prior_flags)
+  if (!cascade.prior && !inputs.negative_prior && has_prior_flags)
     return BadInput("the prior does not run for these inputs. Leave its flags out.");
   ASSIGN_OR_RETURN(const std::vector<int> steps, Numbers<int>("--steps", FLAGS_steps, absl::SimpleAtoi));
   ASSIGN_OR_RETURN(const std::vector<double> scales,
@@ -181,5 +218,5 @@ absl::StatusOr<int> RunSample(const Strings& overrides) {
 }  // namespace dalle2
 
 int main(int argc, char** argv) {
-  dalle2::RunCommand({"sample", dalle2::kHelp, __FILE__, dalle2::RunSample}, argc, argv);
+  dalle2::RunCommand({"sample", dalle2::kHelp, __FILE__, dalle2::RunSample, {"prompt", "negative_prompt"}}, argc, argv);
 }

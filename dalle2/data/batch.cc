@@ -10,6 +10,17 @@ std::vector<std::string> CaptionsOf(const TensorMap& batch) {
   return captions;
 }
 
+TensorMap NegativeOf(const TensorMap& batch) {
+  TensorMap negative;
+  for (const auto& [from, to] : {std::pair{keys::kNegativeTokens, keys::kTokens},
+                                 {keys::kNegativeImageEmbed, keys::kImageEmbed},
+                                 {keys::kNegativeTextEmbed, keys::kTextEmbed},
+                                 {keys::kNegativeTextEncodings, keys::kTextEncodings}}) {
+    if (batch.contains(from)) negative[to] = batch.at(from);
+  }
+  return negative;
+}
+
 TensorMap ToModelInput(const TensorMap& batch, at::Device device) {
   TensorMap input = batch;
   input.erase(keys::kCaption);

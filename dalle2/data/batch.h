@@ -39,6 +39,16 @@ inline constexpr const char* kInpaintKeep = "inpaint_keep";    // bool [samples,
 inline constexpr const char* kPrimeImage = "prime_image";      // The image whose top DALL-E 1 continues.
 inline constexpr const char* kPrimeTokens = "prime_tokens";    // Its VAE codes.
 inline constexpr const char* kRankerTokens = "ranker_tokens";  // The prompt, for the CLIP that ranks candidates.
+inline constexpr const char* kStartImage =
+    "start_image";  // The image that a sampler starts from, at its output's size.
+inline constexpr const char* kStartLatent = "start_latent";  // The same, for a latent decoder.
+
+// Of a negative prompt. Each has the shape of the prompt's own, and guidance uses it in place of no condition.
+
+inline constexpr const char* kNegativeTokens = "negative_tokens";
+inline constexpr const char* kNegativeImageEmbed = "negative_image_embed";
+inline constexpr const char* kNegativeTextEmbed = "negative_text_embed";
+inline constexpr const char* kNegativeTextEncodings = "negative_text_encodings";
 
 }  // namespace keys
 
@@ -46,6 +56,9 @@ inline constexpr int64_t kCaptionBytes = 1024;
 
 // Empty if the batch has none. Training batches never do.
 std::vector<std::string> CaptionsOf(const TensorMap& batch);
+
+// What the batch has of a negative prompt, under the keys of an ordinary prompt. Empty if it has none.
+TensorMap NegativeOf(const TensorMap& batch);
 
 // Converts a batch from the loader for a model: moves it to the device, makes images float and channels-first, counts
 // the tokens and drops the captions.

@@ -21,19 +21,21 @@ at::Tensor Renoise(const Sampler& sampler, const at::Tensor& x, const Scales& no
 
 }  // namespace
 
-InpaintCondition InpaintCondition::Of(const TensorMap& batch, int64_t size, int repeats) {
+InpaintCondition InpaintCondition::Of(const TensorMap& batch, at::IntArrayRef size, int repeats) {
   if (!batch.contains(keys::kInpaintImage)) return {};
-  const auto resized = [&](const char* name) {
-    return at::upsample_nearest2d(batch.at(name).to(at::kFloat), {size, size});
-  };
+  const auto resized = [&](const char* name) { return at::upsample_nearest2d(batch.at(name).to(at::kFloat), size); };
   return {resized(keys::kInpaintImage) * 2 - 1, resized(keys::kInpaintKeep) > 0, repeats};
 }
 
 at::Tensor SampleLoop(const Sampler& sampler, const Denoiser& denoiser, const at::Tensor& start,
-                      const NoiseSource& noise, const InpaintCondition& inpaint) {
-  at::Tensor x = start * sampler.start_scale;
-  at::Tensor x0 = at::zeros_like(x);
+                      const NoiseSource& noise, const InpaintCondition& inpaint, const StartImage& image) {
   const auto level = [&](double time) { return sampler.level(time, start); };
+  const int64_t steps = sampler.steps();
+  const int64_t first = image.values.defined() ? steps - StepsAtStrength(steps, image.strength) : 0;
+  CHECK(!image.values.defined() || (first >= 0 && first < steps));
+  at::Tensor x = image.values.defined() ? level(sampler.grid[first].time).AddNoise(image.values, start)
+                                        : start * sampler.start_scale;
+  at::Tensor x0 = at::zeros_like(x);
   const auto denoise = [&](const at::Tensor& noisy, double time) {
     const NoiseLevel at_time = level(time);
     const at::Tensor output = denoiser(at_time.NetworkInput(noisy), at_time.condition, x0);
@@ -41,9 +43,8 @@ at::Tensor SampleLoop(const Sampler& sampler, const Denoiser& denoiser, const at
     return Estimate{output, x0};
   };
 
-  const size_t steps = sampler.grid.size() - 1;
-  for (size_t i = 0; i < steps; ++i) {
-    const GridPoint* before = i == 0 ? nullptr : &sampler.grid[i - 1];
+  for (int64_t i = first; i < steps; ++i) {
+    const GridPoint* before = i == first ? nullptr : &sampler.grid[i - 1];
     const GridPoint& now = sampler.grid[i];
     const GridPoint& next = sampler.grid[i + 1];
     const at::Tensor before_x0 = x0;  // NOLINT(performance-unnecessary-copy-initialization): denoise replaces x0.

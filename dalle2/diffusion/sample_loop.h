@@ -12,6 +12,7 @@
 
 #include "dalle2/base/torch.h"
 #include "dalle2/diffusion/noise_level.h"
+#include "dalle2/diffusion/sample_options.h"
 
 namespace dalle2 {
 
@@ -58,6 +59,8 @@ struct SolverStep {
 using Solver = std::function<at::Tensor(const SolverStep&)>;
 
 struct Sampler {
+  int64_t steps() const { return std::ssize(grid) - 1; }
+
   std::vector<GridPoint> grid;  // From the noisiest level to the end: one point more than there are steps.
   // The schedule: the level at a time, for each sample of `like`.
   std::function<NoiseLevel(double time, const at::Tensor& like)> level;
@@ -76,20 +79,28 @@ struct Sampler {
 // The part of an image that is given, for inpainting by RePaint (Lugmayr et al., 2022).
 struct InpaintCondition {
   // From the batch's inpaint_image and inpaint_keep, if it has them.
-  static InpaintCondition Of(const TensorMap& batch, int64_t size, int repeats);
+  static InpaintCondition Of(const TensorMap& batch, at::IntArrayRef size, int repeats);
 
   at::Tensor values;
   at::Tensor mask;  // bool. True where the values are kept.
   int repeats = 1;  // Passes over each step.
 };
 
-// Denoises `start`, which is standard noise.
+// What the loop starts from in place of pure noise, as in SDEdit (Meng et al., 2022). It is noised to the level of the
+// first step that is taken.
+struct StartImage {
+  at::Tensor values;
+  double strength = 1;  // The share of the steps that are taken: the last ones.
+};
+
+// Denoises `start`, which is standard noise, or else `image` with that noise added.
 at::Tensor SampleLoop(const Sampler& sampler, const Denoiser& denoiser, const at::Tensor& start,
-                      const NoiseSource& noise, const InpaintCondition& inpaint = {});
+                      const NoiseSource& noise, const InpaintCondition& inpaint = {}, const StartImage& image = {});
 
 // Classifier-free guidance (Ho and Salimans, 2022), with both passes in one batch. `network` gets `kept`, followed by
 // `dropped` unless `scale` is 1, and with them `noisy`, `time` and, if it is asked for, `self_cond`. Of the guidance
-// that lies along the kept output, the share `keep_parallel` is used (Sadat et al., 2024).
+// that lies along the kept output, the share `keep_parallel` is used (Sadat et al., 2024). With a negative prompt,
+// `dropped` holds that prompt's conditions.
 Denoiser GuidedDenoiser(std::function<TensorMap(const TensorMap&)> network, const TensorMap& kept,
                         const TensorMap& dropped, double scale, bool self_cond, double keep_parallel = 1);
 

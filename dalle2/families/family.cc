@@ -16,7 +16,7 @@ void Family::Encode(const Vae& vae, TensorMap& batch) const {
   if (batch.contains(keys::kImage)) batch[keys::kImageTokens] = vae.Tokenize(batch[keys::kImage]);
 }
 
-absl::StatusOr<Generator> Family::MakeGenerator(at::Device /*device*/, int /*inpaint_repeats*/) const {
+absl::StatusOr<Generator> Family::MakeGenerator(at::Device /*device*/, const SampleOptions& /*options*/) const {
   return BadInput("this model generates nothing. Give --checkpoint one that does.");
 }
 

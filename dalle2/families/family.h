@@ -11,6 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/data/layout.h"
+#include "dalle2/diffusion/sample_options.h"
 #include "dalle2/model/vae/vae.h"
 #include "dalle2/training/task.h"
 
@@ -46,6 +47,7 @@ struct SamplingTraits {
   bool follows_prior = false;  // It may come after a prior.
   bool is_diffusion = false;   // It has denoising steps, and starts from noise.
   bool can_be_guided = false;  // Classifier-free guidance has a condition to drop.
+  double cond_scale = 1;       // The config's guidance scale. 1 is no guidance.
   // If not 0, it generates that many candidates for each image, and a CLIP picks the nearest to the prompt.
   int clip_candidates = 0;
 };
@@ -55,6 +57,7 @@ struct Generator {
   Network network;
   // Gives a result for each sample of the batch: an image embedding, an image, or what Family::Decode makes one of.
   std::function<at::Tensor(const TensorMap& batch, const Rng& rng, const InferFn& infer)> generate;
+  int64_t steps = 0;  // The denoising steps of an image model's sampler, from pure noise.
 };
 
 // A family with one config. The config need not be valid: MakeTask and MakeGenerator check it.
@@ -85,10 +88,11 @@ class Family {
   // Sampling.
 
   virtual SamplingTraits Traits() const = 0;
-  // `inpaint_repeats` is RePaint's number of passes over each step.
-  virtual absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const;
+  virtual absl::StatusOr<Generator> MakeGenerator(at::Device device, const SampleOptions& options) const;
   // Of the noise that a diffusion model starts one sample from.
-  virtual std::vector<int64_t> NoiseShape() const { return {}; }
+  virtual std::vector<int64_t> NoiseShape(const SampleOptions& /*options*/) const { return {}; }
+  // It can generate any image whose sides are multiples of this. 0 if it has only the size that it was trained on.
+  virtual absl::StatusOr<int64_t> SideMultiple() const { return 0; }
   // `overridden` is the config after some of its keys that are marked for_sample were set. Setting a key turns its
   // section on, and this undoes or refuses that where the model was trained without the section.
   virtual absl::Status SettleSamplingKeys(Config& /*overridden*/) const { return absl::OkStatus(); }

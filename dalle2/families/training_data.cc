@@ -6,9 +6,16 @@
 #include "dalle2/encoders/open_data.h"
 #include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/registry.h"
+#include "dalle2/sampling/grid_prompts.h"
 
 namespace dalle2 {
 namespace {
+
+absl::StatusOr<std::unique_ptr<Dataset>> OpenDataset(const DataConfig& data, const SampleSpec& spec,
+                                                     const std::shared_ptr<Catalog>& catalog, uint64_t seed) {
+  ASSIGN_OR_RETURN(Collection collection, Collection::Open(data, spec, catalog));
+  return MakeDataset(std::move(collection), seed);
+}
 
 absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family>& family, const Path& run_folder,
                                               Communicator& group) {
@@ -39,13 +46,19 @@ absl::StatusOr<TrainingData> OpenTrainingData(const std::shared_ptr<const Family
               << (given.always_tokens ? "captions " : "") << "as they are read.";
   }
   ASSIGN_OR_RETURN(training_data.extractor, LoadMetricNetworks(config, run_folder));
+  training_data.prompt_inputs = [family, encoders, frozen = opened.frozen, run_folder](const Job& job) {
+    return GridPromptInputs(*family, encoders, frozen, run_folder, job);
+  };
   // Captions take room in the shuffle's windows, so reading them for training too could change its order.
-  if (config.evaluate().has_clip_score() && !given.reads_captions()) {
+  if (!given.reads_captions()) {
     SampleSpec more = given;
     more.captions = true;
-    ASSIGN_OR_RETURN(Collection captioned, Collection::Open(opened.collection.context->config, more,
-                                                            opened.collection.context->storage.options().catalog));
-    ASSIGN_OR_RETURN(training_data.captioned, MakeDataset(std::move(captioned), config.seed()));
+    const DataContext& context = *opened.collection.context;
+    training_data.open_captioned =
+        std::bind_front(OpenDataset, context.config, more, context.storage.options().catalog, config.seed());
+  }
+  if (config.evaluate().has_clip_score() && training_data.open_captioned) {
+    ASSIGN_OR_RETURN(training_data.captioned, training_data.open_captioned());
   }
   ASSIGN_OR_RETURN(training_data.data, MakeDataset(std::move(opened.collection), config.seed()));
   return training_data;

@@ -45,6 +45,10 @@ absl::Status Compare(const std::vector<FrozenModel>& loaded, std::vector<FrozenM
 
 absl::StatusOr<Cascade> Cascade::Open(const std::string& list) {
   ASSIGN_OR_RETURN(const std::vector<Path> folders, FindCheckpoints(list));
+  return OpenCheckpoints(folders);
+}
+
+absl::StatusOr<Cascade> Cascade::OpenCheckpoints(const std::vector<Path>& folders) {
   Cascade cascade;
   using Role = SamplingTraits::Role;
   // In their order: the base model, and then the upsamplers by size.

@@ -29,6 +29,7 @@ struct Cascade {
   // `list` is as FindCheckpoints takes it. Of two checkpoints for one place, the later one counts. It is an error if
   // they read text differently, or if an upsampler takes another size than the stage before draws.
   static absl::StatusOr<Cascade> Open(const std::string& list);
+  static absl::StatusOr<Cascade> OpenCheckpoints(const std::vector<Path>& folders);
 
   // The prior, then the decoders.
   std::vector<Stage*> stages();

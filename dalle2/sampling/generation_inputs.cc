@@ -1,54 +1,12 @@
 #include "dalle2/sampling/generation_inputs.h"
 
-#include <span>
-
-#include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/batch.h"
-#include "dalle2/data/transform.h"
-#include "dalle2/io/formats/npy.h"
-#include "dalle2/training/stepper.h"
+#include "dalle2/sampling/image_size.h"
+#include "dalle2/sampling/input_files.h"
 
 namespace dalle2 {
 namespace {
-
-// An array of [rows, row_shape...], in which a size of -1 is free. A single row may come without its first dimension.
-absl::StatusOr<at::Tensor> ReadRows(std::string_view flag, const Path& path, const std::vector<int64_t>& row_shape) {
-  absl::StatusOr<NpyArray> array = ReadNpy(path);
-  RETURN_IF_ERROR(At(flag, array.status()));
-  std::vector<int64_t> shape = array->shape;
-  if (shape.size() == row_shape.size()) shape.insert(shape.begin(), 1);
-  const auto fits = [](int64_t size, int64_t wanted) { return wanted < 0 || size == wanted; };
-  if (shape.empty() || array->values.empty() || !std::ranges::equal(std::span(shape).subspan(1), row_shape, fits)) {
-    return BadInput(flag, ": ", path.string(), " has shape ", FormatShape(array->shape),
-                    ", and this model needs rows of ", absl::StrReplaceAll(FormatShape(row_shape), {{"-1", "tokens"}}),
-                    ".");
-  }
-  at::Tensor rows = at::from_blob(array->values.data(), shape).clone();
-  if (const at::Tensor bad = ~rows.isfinite().flatten(1).all(1); bad.any().item<bool>()) {
-    return BadInput(flag, ": row ", bad.nonzero()[0].item<int64_t>(), " of ", path.string(),
-                    " is not finite. Remove it.");
-  }
-  return rows;
-}
-
-// The image's centre, [1, channels, size, size] in [0, 1].
-absl::StatusOr<at::Tensor> ReadPicture(std::string_view flag, const Path& path, int channels, int size,
-                                       bool for_clip = false) {
-  if (path.extension() == ".npy" && !for_clip) return ReadRows(flag, path, {channels, size, size});
-  const absl::StatusOr<std::string> bytes = ReadFile(path);
-  RETURN_IF_ERROR(At(flag, bytes.status()));
-  const at::Tensor pixels = at::empty({1, size, size, channels}, at::kByte);
-  DataConfig fit;
-  fit.set_image_size(size);
-  const absl::StatusOr<EncodedImage> image = EncodedImage::Open(*bytes);
-  absl::Status status = image.status();
-  if (status.ok())
-    status = for_clip ? FitForClip(*image, size, pixels.data_ptr<uint8_t>())
-                      : FitPicture(*image, fit, channels, std::nullopt, pixels.data_ptr<uint8_t>());
-  if (!status.ok()) return BadInput(flag, ": ", path.string(), ": ", status.message(), ".");
-  return ToModelInput({{keys::kImage, pixels}}, at::kCPU).at(keys::kImage);
-}
 
 // The longest of each kind that a stage takes.
 SampleSpec Needs(Cascade& cascade) {
@@ -65,9 +23,14 @@ SampleSpec Needs(Cascade& cascade) {
   return needs;
 }
 
-absl::Status ChooseStages(const GenerationRequest& request, Cascade& cascade) {
+// Whether --image is given for its embedding alone.
+bool MakesVariations(const GenerationRequest& request) {
+  return !request.variations_of.empty() && request.strengths.empty();
+}
+
+absl::Status ChooseStages(const GenerationRequest& request, Cascade& cascade, GenerationInputs& inputs) {
   if (request.inpaint.empty() != request.mask.empty()) return BadInput("--inpaint and --mask go together.");
-  if (!request.variations_of.empty() && !request.image_embeds.empty())
+  if (MakesVariations(request) && !request.image_embeds.empty())
     return BadInput("--image and --image_embeds say the same. Give one.");
   if (!request.prompts.empty() && (!request.text_embeds.empty() || !request.text_encodings.empty()))
     return BadInput("give prompts, or else --text_embeds and --text_encodings.");
@@ -85,10 +48,11 @@ absl::Status ChooseStages(const GenerationRequest& request, Cascade& cascade) {
   }
   const bool has_text = !request.prompts.empty() || !request.text_embeds.empty();
   const int64_t length = Needs(cascade).image_embed_dim;
-  if (length == 0 || !request.variations_of.empty() || !request.image_embeds.empty() || !has_text)
-    cascade.prior.reset();
-  if (!cascade.prior) return absl::OkStatus();
-  const int64_t prior_length = cascade.prior->family()->Inputs().sample.image_embed_dim;
+  if (length > 0 && !request.negative_prompts.empty()) inputs.negative_prior = cascade.prior;
+  if (length == 0 || MakesVariations(request) || !request.image_embeds.empty() || !has_text) cascade.prior.reset();
+  const std::optional<Cascade::Stage>& prior = cascade.prior ? cascade.prior : inputs.negative_prior;
+  if (!prior) return absl::OkStatus();
+  const int64_t prior_length = prior->family()->Inputs().sample.image_embed_dim;
   if (prior_length == length) return absl::OkStatus();
   return BadInput("the prior's embeddings have length ", prior_length, ", and the decoder takes ", length,
                   ". Give stages of one CLIP.");
@@ -107,79 +71,137 @@ absl::Status ReadArrays(const GenerationRequest& request, const SampleSpec& need
   return read(keys::kTextEncodings, "--text_encodings", request.text_encodings, {-1, needs.text_encoding_dim});
 }
 
-absl::Status ReadPictures(const GenerationRequest& request, const Cascade& cascade, GenerationInputs& inputs) {
+// The size in this request of an image that had `trained_side` pixels in training.
+ImageSize SizeOf(const GenerationRequest& request, const Cascade& cascade, int64_t trained_side) {
+  return request.size ? ScaledSize(cascade, *request.size, trained_side) : ImageSize{trained_side, trained_side};
+}
+
+absl::Status ChooseOptions(const GenerationRequest& request, const Cascade& cascade, GenerationInputs& inputs) {
+  if (request.size) RETURN_IF_ERROR(At("--size", CheckImageSize(cascade, *request.size)));
+  const std::vector<double>& strengths = request.strengths;
+  if (!strengths.empty() && cascade.decoders.empty()) return BadInput("--strength needs a decoder in --checkpoint.");
+  if (!strengths.empty() && !cascade.decoders[0].traits().is_diffusion)
+    return BadInput("--strength is for diffusion models. DALL-E 1 has --prime.");
+  if (strengths.size() > 1 && strengths.size() != cascade.decoders.size()) {
+    return BadInput("--strength takes one value, or one for each of the ", cascade.decoders.size(),
+                    " decoder stages that run.");
+  }
+  for (const double strength : strengths) {
+    const bool in_range = strength > 0 && strength <= 1;
+    if (!in_range) return BadInput("--strength is ", strength, ". It must be above 0, and at most 1.");
+  }
+  for (size_t i = 0; i < cascade.decoders.size(); ++i) {
+    const Cascade::Stage& stage = cascade.decoders[i];
+    SampleOptions& options = inputs.options[&stage];
+    options.inpaint_repeats = request.inpaint_repeats;
+    options.size = SizeOf(request, cascade, stage.size());
+    if (i < strengths.size()) options.strength = strengths[i];
+  }
+  return absl::OkStatus();
+}
+
+// Of the stage's images.
+int Channels(const Cascade::Stage& stage, const GenerationInputs& inputs) {
+  const std::shared_ptr<const FrozenVae>& vae = inputs.vaes.at(&stage);
+  return vae == nullptr ? stage.family()->Inputs().sample.channels : static_cast<int>(vae->shape().channels);
+}
+
+absl::Status ReadImages(const GenerationRequest& request, const Cascade& cascade, GenerationInputs& inputs) {
   TensorMap& rows = inputs.rows;
-  const auto channels = [&](const Cascade::Stage& stage) {
-    const std::shared_ptr<const FrozenVae>& vae = inputs.vaes.at(&stage);
-    return vae == nullptr ? stage.family()->Inputs().sample.channels : static_cast<int>(vae->shape().channels);
-  };
   if (!request.upsample.empty()) {
-    ASSIGN_OR_RETURN(
-        rows[keys::kLowresImage],
-        ReadPicture("--upsample", request.upsample, channels(cascade.decoders[0]), cascade.decoders[0].from_size()));
+    const Cascade::Stage& first = cascade.decoders[0];
+    ASSIGN_OR_RETURN(rows[keys::kLowresImage], ReadImage("--upsample", request.upsample, Channels(first, inputs),
+                                                         SizeOf(request, cascade, first.from_size())));
   }
   if (!request.prime.empty()) {
     if (cascade.decoders.empty() || cascade.decoders[0].traits().is_diffusion)
       return BadInput("--prime is for DALL-E 1. A diffusion model has --inpaint.");
-    ASSIGN_OR_RETURN(rows[keys::kPrimeImage],
-                     ReadPicture("--prime", request.prime, channels(cascade.decoders[0]), cascade.decoders[0].size()));
+    const Cascade::Stage& first = cascade.decoders[0];
+    ASSIGN_OR_RETURN(rows[keys::kPrimeImage], ReadImage("--prime", request.prime, Channels(first, inputs),
+                                                        SizeOf(request, cascade, first.size())));
   }
   if (request.inpaint.empty()) return absl::OkStatus();
   if (std::ranges::any_of(inputs.vaes, [](const auto& entry) { return entry.second != nullptr; }))
     return BadInput("--inpaint needs stages that work on pixels, and one has a VAE. DALL-E 1 has --prime.");
-  const Config& last = cascade.decoders.back().config;
-  ASSIGN_OR_RETURN(rows[keys::kInpaintImage], ReadPicture("--inpaint", request.inpaint,
-                                                          channels(cascade.decoders.back()), last.data().image_size()));
-  ASSIGN_OR_RETURN(const at::Tensor mask, ReadPicture("--mask", request.mask, 1, last.data().image_size()));
+  const Cascade::Stage& last = cascade.decoders.back();
+  const ImageSize size = SizeOf(request, cascade, last.size());
+  ASSIGN_OR_RETURN(rows[keys::kInpaintImage], ReadImage("--inpaint", request.inpaint, Channels(last, inputs), size));
+  ASSIGN_OR_RETURN(const at::Tensor mask, ReadImage("--mask", request.mask, 1, size));
   rows[keys::kInpaintKeep] = mask < 0.5;
   if (rows[keys::kInpaintKeep].all().item<bool>())
     return BadInput("--mask is all dark. Make it white where the image is to be repainted.");
   return absl::OkStatus();
 }
 
-at::Tensor Tokenized(const std::vector<std::string>& prompts, const Tokenizer& tokenizer, int64_t length) {
-  at::Tensor tokens = at::empty({std::ssize(prompts), length}, at::kLong);
-  for (int64_t i = 0; i < tokens.size(0); ++i) {
-    const bool whole = tokenizer.Encode(prompts[i], {tokens[i].data_ptr<int64_t>(), static_cast<size_t>(length)});
-    LOG_IF(WARNING, !whole) << "prompt " << i + 1 << " is cut to " << length << " tokens.";
+absl::Status ChooseStartImage(const GenerationRequest& request, const Cascade& cascade, GenerationInputs& inputs) {
+  if (request.strengths.empty()) return absl::OkStatus();
+  TensorMap& rows = inputs.rows;
+  if (!request.variations_of.empty()) {
+    const Cascade::Stage& last = cascade.decoders.back();
+    ASSIGN_OR_RETURN(rows[keys::kStartImage], ReadImage("--image", request.variations_of, Channels(last, inputs),
+                                                        SizeOf(request, cascade, last.size())));
+  } else if (!request.inpaint.empty() || !request.upsample.empty()) {
+    rows[keys::kStartImage] = rows.at(request.inpaint.empty() ? keys::kLowresImage : keys::kInpaintImage);
+  } else {
+    return BadInput("--strength needs an image to start from. Give --image, --inpaint or --upsample.");
   }
-  return tokens;
+  return absl::OkStatus();
+}
+
+absl::Status CheckNegativePrompts(const GenerationRequest& request, const SampleSpec& needs, bool has_prior) {
+  const size_t count = request.negative_prompts.size();
+  if (count > 1 && count != request.prompts.size()) {
+    return BadInput("there are ", count, " negative prompts for ", request.prompts.size(),
+                    " prompts. Give --negative_prompt once, or once for each prompt.");
+  }
+  if (count == 0 || has_prior || ReadsText(needs)) return absl::OkStatus();
+  return BadInput("no stage that runs reads a prompt. Leave --negative_prompt out",
+                  needs.image_embed_dim > 0 ? ", or add a prior to --checkpoint." : ".");
 }
 
 absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& cascade, const SampleSpec& needs,
                               GenerationInputs& inputs) {
-  const bool lacks_embed = needs.image_embed_dim > 0 && !cascade.prior && request.image_embeds.empty();
-  Path picture = request.variations_of;
-  if (!picture.empty() && !lacks_embed) return BadInput("no stage takes the embedding of --image. Leave it out.");
+  const bool embeds_prompt = request.text_embed_replaces_prior && needs.image_embed_dim > 0;
+  const bool lacks_embed =
+      needs.image_embed_dim > 0 && !cascade.prior && request.image_embeds.empty() && !embeds_prompt;
+  if (MakesVariations(request) && !lacks_embed)
+    return BadInput(
+        "no stage takes the embedding of --image. Leave it out, or add --strength to start from the image.");
+  Path picture = lacks_embed ? request.variations_of : Path();
   // An image that is worked on can also say what it shows.
   if (picture.empty() && lacks_embed) picture = request.inpaint.empty() ? request.upsample : request.inpaint;
   if (picture.empty() && lacks_embed) {
     return BadInput("this decoder needs --image_embeds (a .npy whose last dimension is ", needs.image_embed_dim,
                     "), or --image, or --prompt with a prior in --checkpoint.");
   }
-  if (!request.prompts.empty() && needs.text_embed_dim + needs.text_encoding_dim == 0 && !needs.always_tokens)
+  if (!request.prompts.empty() && !ReadsText(needs) && !embeds_prompt)
     return BadInput(
-        "no stage that runs reads a prompt. Add a prior to --checkpoint, and give no --image or --image_embeds.");
-  if (request.prompts.empty() && picture.empty()) return absl::OkStatus();
+        "no stage that runs reads a prompt. Add a prior to --checkpoint, and give no --image_embeds, and --image only "
+        "with --strength.");
+  RETURN_IF_ERROR(CheckNegativePrompts(request, needs, inputs.negative_prior.has_value()));
+  if (request.prompts.empty() && request.negative_prompts.empty() && picture.empty()) return absl::OkStatus();
 
   ASSIGN_OR_RETURN(inputs.text_encoders, cascade.LoadTextEncoders(request.encoder, needs));
   const SampleSpec& encoded = inputs.text_encoders.spec;
   if (!picture.empty()) {
-    ASSIGN_OR_RETURN(inputs.rows[keys::kClipImage],
-                     ReadPicture("--image", picture, 3, encoded.clip_image_size, /*for_clip=*/true));
+    ASSIGN_OR_RETURN(inputs.rows[keys::kClipImage], ReadImageForClip("--image", picture, encoded.clip_image_size));
+  }
+  if (!request.negative_prompts.empty()) {
+    inputs.rows[keys::kNegativeTokens] =
+        TokenizePrompts(request.negative_prompts, *encoded.tokenizer, encoded.context_length, "negative prompt");
   }
   if (request.prompts.empty()) return absl::OkStatus();
-  inputs.rows[keys::kTokens] = Tokenized(request.prompts, *encoded.tokenizer, encoded.context_length);
+  inputs.rows[keys::kTokens] = TokenizePrompts(request.prompts, *encoded.tokenizer, encoded.context_length);
   if (cascade.decoders.empty() || cascade.decoders[0].traits().clip_candidates <= 1) return absl::OkStatus();
   absl::StatusOr<std::shared_ptr<const FrozenClip>> ranker = cascade.LoadAnyClip(request.encoder);
   RETURN_IF_ERROR(At("--best_of", ranker.status()));
   inputs.ranker = *std::move(ranker);
   inputs.rows[keys::kRankerTokens] =
-      Tokenized(request.prompts, inputs.ranker->tokenizer(), inputs.ranker->config().text().context_length());
+      TokenizePrompts(request.prompts, inputs.ranker->tokenizer(), inputs.ranker->config().text().context_length());
   return absl::OkStatus();
 }
 
-absl::Status CountPictures(const GenerationRequest& request, const Family& first, GenerationInputs& inputs) {
+absl::Status CountPictures(const GenerationRequest& request, const Cascade::Stage& first, GenerationInputs& inputs) {
   int64_t conditions = 1;
   for (const auto& [name, rows] : inputs.rows) {
     if (rows.size(0) != 1 && conditions != 1 && rows.size(0) != conditions)
@@ -189,8 +211,10 @@ absl::Status CountPictures(const GenerationRequest& request, const Family& first
   }
   inputs.pictures = conditions * request.count;
   if (request.init_noise.empty()) return absl::OkStatus();
-  if (!first.Traits().is_diffusion) return BadInput("--init_noise is for diffusion models. Leave it out.");
-  ASSIGN_OR_RETURN(inputs.init_noise, ReadRows("--init_noise", request.init_noise, first.NoiseShape()));
+  if (!first.traits().is_diffusion) return BadInput("--init_noise is for diffusion models. Leave it out.");
+  const SampleOptions options = inputs.options.contains(&first) ? inputs.options.at(&first) : SampleOptions();
+  ASSIGN_OR_RETURN(inputs.init_noise,
+                   ReadRows("--init_noise", request.init_noise, first.family()->NoiseShape(options)));
   if (inputs.rows.empty() && request.count == 1) inputs.pictures = inputs.init_noise.size(0);
   if (inputs.init_noise.size(0) == inputs.pictures) return absl::OkStatus();
   return BadInput("--init_noise has ", inputs.init_noise.size(0), " rows, and there are ", inputs.pictures,
@@ -199,15 +223,31 @@ absl::Status CountPictures(const GenerationRequest& request, const Family& first
 
 }  // namespace
 
+bool ReadsText(const SampleSpec& spec) {
+  return spec.text_embed_dim + spec.text_encoding_dim > 0 || spec.always_tokens;
+}
+
+at::Tensor TokenizePrompts(const std::vector<std::string>& prompts, const Tokenizer& tokenizer, int64_t length,
+                           std::string_view called) {
+  at::Tensor tokens = at::empty({std::ssize(prompts), length}, at::kLong);
+  for (int64_t i = 0; i < tokens.size(0); ++i) {
+    const bool whole = tokenizer.Encode(prompts[i], {tokens[i].data_ptr<int64_t>(), static_cast<size_t>(length)});
+    LOG_IF(WARNING, !whole) << called << " " << i + 1 << " is cut to " << length << " tokens.";
+  }
+  return tokens;
+}
+
 absl::StatusOr<GenerationInputs> GenerationInputs::Read(const GenerationRequest& request, Cascade& cascade) {
-  RETURN_IF_ERROR(ChooseStages(request, cascade));
-  const SampleSpec needs = Needs(cascade);
   GenerationInputs inputs;
+  RETURN_IF_ERROR(ChooseStages(request, cascade, inputs));
+  RETURN_IF_ERROR(ChooseOptions(request, cascade, inputs));
+  const SampleSpec needs = Needs(cascade);
   RETURN_IF_ERROR(ReadArrays(request, needs, inputs.rows));
   for (const Cascade::Stage* stage : cascade.stages()) {
     ASSIGN_OR_RETURN(inputs.vaes[stage], cascade.LoadVae(*stage, request.encoder));
   }
-  RETURN_IF_ERROR(ReadPictures(request, cascade, inputs));
+  RETURN_IF_ERROR(ReadImages(request, cascade, inputs));
+  RETURN_IF_ERROR(ChooseStartImage(request, cascade, inputs));
   RETURN_IF_ERROR(AddEncoderInputs(request, cascade, needs, inputs));
   if (request.prompts.empty() && needs.always_tokens) return BadInput("this model needs --prompt.");
   if (request.prompts.empty() && needs.text_embed_dim > 0 && request.text_embeds.empty())
@@ -217,7 +257,7 @@ absl::StatusOr<GenerationInputs> GenerationInputs::Read(const GenerationRequest&
     LOG(INFO) << "There is no prompt, so the decoder samples without its text.";
     inputs.rows[keys::kTextEncodings] = at::zeros({1, 1, needs.text_encoding_dim});
   }
-  RETURN_IF_ERROR(CountPictures(request, *cascade.stages()[0]->family(), inputs));
+  RETURN_IF_ERROR(CountPictures(request, *cascade.stages()[0], inputs));
   return inputs;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -12,8 +13,10 @@ namespace dalle2 {
 
 struct GenerationRequest {
   std::vector<std::string> prompts;
-  // Image files. The last four may also be .npy files of [rows, channels, size, size] in [0, 1].
-  Path variations_of;
+  std::vector<std::string> negative_prompts;  // One for all prompts, or one for each.
+  // Image files. Unless CLIP is to embed them, they may also be .npy files of [rows, channels, height, width] in [0,
+  // 1].
+  Path variations_of;  // With `strengths`, the image to start from.
   Path upsample;
   Path prime;
   Path inpaint;
@@ -23,6 +26,12 @@ struct GenerationRequest {
   Path text_embeds;
   Path text_encodings;
   Path init_noise;  // Of the first stage. It has a row for each image.
+
+  // If there are any, the first image stage or each of them starts from `variations_of`, `inpaint` or `upsample`.
+  std::vector<double> strengths;
+  std::optional<ImageSize> size;  // Of the final images.
+  // With no prior, a decoder gets CLIP's embedding of the prompt in place of an image's.
+  bool text_embed_replaces_prior = false;
 
   int64_t count = 1;  // Images for each condition.
   int64_t batch_size = 16;
@@ -41,7 +50,17 @@ struct GenerationInputs {
   int64_t pictures = 0;
   Encoders text_encoders;  // If `rows` has something for them.
   std::map<const Cascade::Stage*, std::shared_ptr<const FrozenVae>> vaes;
+  std::map<const Cascade::Stage*, SampleOptions> options;  // Of each image stage.
+  // Makes the negative prompt's image embedding, even if the prompt's own comes from an image or a file.
+  std::optional<Cascade::Stage> negative_prior;
   std::shared_ptr<const FrozenClip> ranker;  // Picks among a stage's candidates. It reads `ranker_tokens`.
 };
+
+// Whether a model that wants `spec` reads a prompt itself, and not only through an image embedding.
+bool ReadsText(const SampleSpec& spec);
+
+// A row of tokens for each prompt. It warns of those that are cut.
+at::Tensor TokenizePrompts(const std::vector<std::string>& prompts, const Tokenizer& tokenizer, int64_t length,
+                           std::string_view called = "prompt");
 
 }  // namespace dalle2

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/formats/npy.h"
@@ -79,6 +80,12 @@ std::map<std::string, std::string> ImageOutput::Notes(int64_t first, int64_t cou
   if (count == 1) notes["index"] = absl::StrCat(first);
   for (int64_t i = first; i < first + count && !request_->prompts.empty(); i += request_->count)
     absl::StrAppend(&notes["prompt"], i == first ? "" : "\n", PromptOf(i));
+  const std::vector<std::string>& negatives = request_->negative_prompts;
+  if (!negatives.empty()) {
+    notes["negative_prompt"] =
+        count == 1 ? negatives[first / request_->count % negatives.size()] : absl::StrJoin(negatives, "\n");
+  }
+  if (!request_->strengths.empty()) notes["strength"] = absl::StrJoin(request_->strengths, ",");
   return notes;
 }
 

@@ -17,7 +17,18 @@ at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns);
 // The same, with a label under each image.
 at::Tensor MakeLabelledGrid(const at::Tensor& pictures, const std::vector<std::string>& labels, int64_t columns);
 
-// Each row of `real`, and under it the same row of `drawn`.
-at::Tensor MakeComparisonGrid(const at::Tensor& real, const at::Tensor& drawn);
+// What a run shows of its model. Either half may be missing.
+struct SampleGrid {
+  at::Tensor real;
+  at::Tensor generated;               // One for each real image.
+  std::vector<std::string> captions;  // One for each real image, or none.
+
+  at::Tensor prompted;
+  std::vector<std::string> prompts;  // One for each prompted image.
+};
+
+// Rows of real images, each above a row of the generated ones, and then the prompted images with labels. The file also
+// has the note of grid_cells.h.
+absl::Status WriteSampleGrid(const Path& path, const SampleGrid& grid);
 
 }  // namespace dalle2

@@ -5,6 +5,7 @@
 #include "dalle2/data/sample.h"
 #include "dalle2/tracking/pictures.h"
 #include "dalle2/tracking/progress.h"
+#include "dalle2/training/grid_inputs.h"
 #include "dalle2/training/whole_batch.h"
 
 namespace dalle2 {
@@ -213,13 +214,36 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
   return absl::OkStatus();
 }
 
+absl::Status Evaluator::PreparePrompts() {
+  if (prompt_inputs_ || task_.config.grid().prompts().empty()) return absl::OkStatus();
+  // Rank 0 alone runs the encoders and the earlier stages, so the inputs do not depend on the number of ranks.
+  TensorMap inputs;
+  RETURN_IF_ERROR(LongWorkOnRankZero(*job_.group, [&] {
+    const absl::StatusOr<TensorMap> made = training_data_.prompt_inputs(job_);
+    inputs = made.value_or(TensorMap());
+    return At("grid.prompts", made.status());
+  }));
+  prompt_inputs_ = BroadcastBatch(*job_.group, inputs);
+  return absl::OkStatus();
+}
+
+bool Evaluator::has_grid() const {
+  const GridConfig& grid = task_.config.grid();
+  const bool has_prompts = prompt_inputs_ ? !prompt_inputs_->empty() : !grid.prompts().empty();
+  return task_.generate && (grid.pictures() > 0 || has_prompts);
+}
+
 std::vector<std::string> Evaluator::grid_captions() const {
-  return grid_samples_ ? CaptionsOf(*grid_samples_) : std::vector<std::string>();
+  std::vector<std::string> captions = sample_captions_;
+  if (prompt_inputs_ && !prompt_inputs_->empty())
+    std::ranges::copy(task_.config.grid().prompts(), std::back_inserter(captions));
+  return captions;
 }
 
 // From the test split, or from the first other one that has enough.
-absl::StatusOr<TensorMap> Evaluator::GridSamples() {
+absl::Status Evaluator::ReadGridSamples() {
   const int64_t pictures = task_.config.grid().pictures();
+  if (pictures == 0 || !grid_samples_.empty()) return absl::OkStatus();
   Reading reading = {.global_batch = pictures, .training = false, .exactly = pictures, .samples = pictures};
   for (const Split split : {Split::kTest, Split::kVal}) {
     ASSIGN_OR_RETURN(const Dataset::Count count, CountTogether(*job_.group, data_, split, pictures));
@@ -227,26 +251,44 @@ absl::StatusOr<TensorMap> Evaluator::GridSamples() {
     reading.split = split;
     break;
   }
-  ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, data_.Open(reading));
-  ASSIGN_OR_RETURN(const Batch batch, source->Next());
-  return batch.tensors;
+  const absl::StatusOr<TensorMap> samples = FirstBatch(data_, reading);
+  RETURN_IF_ERROR(AllReduceStatus(*job_.group, samples.status()));
+  grid_samples_ = *samples;
+  sample_captions_ = CaptionsOf(grid_samples_);
+  if (!training_data_.open_captioned) return absl::OkStatus();
+  return LongWorkOnRankZero(*job_.group, [&] {
+    const absl::StatusOr<std::vector<std::string>> captions =
+        FindCaptions(training_data_, reading, grid_samples_.at(keys::kImage));
+    LOG_IF(INFO, !captions.ok()) << "The grid's images have no captions: " << captions.status().message();
+    sample_captions_ = captions.value_or(std::vector<std::string>());
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<at::Tensor> Evaluator::GenerateTogether(const TensorMap& batch, std::string_view purpose) {
+  Communicator& group = stepper_.data_group();
+  // All ranks generate equally many, so that they stay in step. Those past the end are thrown away.
+  TensorMap own;
+  for (const auto& [name, tensor] : batch) own[name] = ShareOf(group, tensor);
+  ASSIGN_OR_RETURN(const at::Tensor drawn, Generate(own, purpose, group.rank() * own.begin()->second.size(0)));
+  return GatherBatch(group, {{"drawn", drawn}}).at("drawn").slice(0, 0, batch.begin()->second.size(0));
 }
 
 absl::Status Evaluator::WriteGrid(const Path& path) {
-  if (!grid_samples_) {
-    const absl::StatusOr<TensorMap> samples = GridSamples();
-    RETURN_IF_ERROR(AllReduceStatus(*job_.group, samples.status()));
-    grid_samples_ = *samples;
+  RETURN_IF_ERROR(PreparePrompts());
+  if (!has_grid()) return absl::OkStatus();
+  RETURN_IF_ERROR(ReadGridSamples());
+  SampleGrid grid = {.captions = sample_captions_};
+  if (!grid_samples_.empty()) {
+    grid.real = ToModelInput(grid_samples_, at::kCPU).at(keys::kImage);
+    ASSIGN_OR_RETURN(grid.generated, GenerateTogether(grid_samples_, "grid"));
   }
-  Communicator& group = stepper_.data_group();
-  const at::Tensor real = ToModelInput(*grid_samples_, at::kCPU).at(keys::kImage);
-  // All ranks draw equally many, so that they stay in step. Those past the end are thrown away.
-  TensorMap own;
-  for (const auto& [name, tensor] : *grid_samples_) own[name] = ShareOf(group, tensor);
-  ASSIGN_OR_RETURN(const at::Tensor drawn, Generate(own, "grid", group.rank() * own.at(keys::kImage).size(0)));
-  const at::Tensor joined = GatherBatch(group, {{"drawn", drawn}}).at("drawn");
+  if (prompt_inputs_ && !prompt_inputs_->empty()) {
+    grid.prompts = {task_.config.grid().prompts().begin(), task_.config.grid().prompts().end()};
+    ASSIGN_OR_RETURN(grid.prompted, GenerateTogether(*prompt_inputs_, "grid prompts"));
+  }
   if (job_.group->rank() != 0) return absl::OkStatus();
-  const absl::Status written = WritePicture(path, MakeComparisonGrid(real, joined.slice(0, 0, real.size(0))));
+  const absl::Status written = WriteSampleGrid(path, grid);
   LOG_IF(WARNING, !written.ok()) << "the grid is lost: " << written.message();
   return absl::OkStatus();
 }

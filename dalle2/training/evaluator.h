@@ -37,8 +37,12 @@ class Evaluator {
   // Adds those of the evaluate section, of images that the averaged weights draw.
   absl::Status AddScores(Metrics& metrics);
 
+  // Works out what the model reads for grid.prompts, once. WriteGrid would do it too, but a mistake should show sooner.
+  absl::Status PreparePrompts();
+  // Whether a grid would have any image.
+  bool has_grid() const;
   absl::Status WriteGrid(const Path& path);
-  // Of its images, once one has been written. None if the model reads no captions.
+  // Of its held-out images and then of its prompts, once one has been written.
   std::vector<std::string> grid_captions() const;
 
  private:
@@ -50,7 +54,9 @@ class Evaluator {
   // A value for each sample of this rank's share. It may add the whole batch's predictions to a list.
   absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::EncodedBatch>& parts, int64_t number,
                                     std::vector<TensorMap>* predictions);
-  absl::StatusOr<TensorMap> GridSamples();
+  absl::Status ReadGridSamples();
+  // An image for each row of a batch that all ranks have whole. All get them, on the host.
+  absl::StatusOr<at::Tensor> GenerateTogether(const TensorMap& batch, std::string_view purpose);
 
   const Task& task_;
   const Job& job_;
@@ -60,7 +66,9 @@ class Evaluator {
   std::function<bool()> should_stop_;
   std::map<std::pair<Split, int64_t>, Dataset::Count> counts_;  // Up to a limit.
   std::optional<ScoreSheet> sheet_;
-  std::optional<TensorMap> grid_samples_;
+  TensorMap grid_samples_;
+  std::vector<std::string> sample_captions_;  // Of those, on rank 0.
+  std::optional<TensorMap> prompt_inputs_;
 };
 
 }  // namespace dalle2

@@ -46,7 +46,8 @@ void Evaluate(const Task& task, Stepper& stepper, const TensorMap& batch, int64_
   const bool validates = config.validation().samples() > 0;
   const bool scores = !ConfiguredScores(config.evaluate()).empty();
   const int64_t ranks = stepper.data_group().size();
-  const int64_t in_grid = task.generate ? (config.grid().pictures() + ranks - 1) / ranks : 0;
+  const int64_t grid_images = std::max(config.grid().pictures(), config.grid().prompts_size());
+  const int64_t in_grid = task.generate ? (grid_images + ranks - 1) / ranks : 0;
   const int64_t micro_batch = config.train().micro_batch_size();
   const int64_t held = validates || scores ? share : in_grid;
   if (held == 0) return;

@@ -10,6 +10,7 @@
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/data/source.h"
+#include "dalle2/distributed/job.h"
 #include "dalle2/distributed/parallel/executor.h"
 #include "dalle2/io/file.h"
 #include "dalle2/metrics/feature_extractor.h"
@@ -29,6 +30,10 @@ struct TrainingData {
   FeatureExtractor extractor;
   // The same samples with their captions, if the extractor needs those and `data` lacks them.
   std::unique_ptr<Dataset> captioned;
+  // Opens the same for a grid. It is not set if `data` has captions.
+  std::function<absl::StatusOr<std::unique_ptr<Dataset>>()> open_captioned;
+  // What the model reads for each of grid.prompts, on the host. Empty if it cannot be prompted. One rank calls it.
+  std::function<absl::StatusOr<TensorMap>(const Job& job)> prompt_inputs;
   std::vector<FrozenModel> frozen;  // That `encode` runs, or that made the stored embeddings.
 };
 

@@ -83,10 +83,12 @@ void DalleFamily::Encode(const Vae& vae, TensorMap& batch) const {
 }
 
 SamplingTraits DalleFamily::Traits() const {
-  return {.can_be_guided = true, .clip_candidates = config().dalle().sampler().best_of()};
+  return {.can_be_guided = config().dalle().null_cond_prob() > 0,
+          .cond_scale = config().dalle().sampler().cond_scale(),
+          .clip_candidates = config().dalle().sampler().best_of()};
 }
 
-absl::StatusOr<Generator> DalleFamily::MakeGenerator(at::Device /*device*/, int /*inpaint_repeats*/) const {
+absl::StatusOr<Generator> DalleFamily::MakeGenerator(at::Device /*device*/, const SampleOptions& /*options*/) const {
   ASSIGN_OR_RETURN(const DalleConfig resolved, ResolveDalle(config().dalle()));
   return Generator{BuildDalle(resolved), std::bind_front(&Dalle::Generate, Dalle(resolved))};
 }

@@ -15,7 +15,7 @@ class DalleFamily : public Family {
   absl::Status CheckTokenizer(const Tokenizer& tokenizer) const override;
   void Encode(const Vae& vae, TensorMap& batch) const override;
   SamplingTraits Traits() const override;
-  absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const override;
+  absl::StatusOr<Generator> MakeGenerator(at::Device device, const SampleOptions& options) const override;
   const PythonFormat& Python() const override;
 };
 

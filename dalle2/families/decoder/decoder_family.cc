@@ -5,6 +5,7 @@
 #include "dalle2/families/decoder/decoder_format.h"
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/lowres.h"
+#include "dalle2/model/unet/options.h"
 #include "dalle2/model/unet/unet.h"
 
 namespace dalle2 {
@@ -19,6 +20,9 @@ void RemarkOnLengths(const DecoderConfig& config, const TensorMap& batch) {
                     ? ", and are scaled to 1. decoder.normalize_image_embeds=false keeps them as they are."
                     : ", and are used as they are. decoder.normalize_image_embeds=true scales them to 1.");
 }
+
+// The pixels on each side of one place of the U-Net's input.
+int64_t Stride(const DecoderConfig& config) { return config.has_latent() ? config.latent().stride() : 1; }
 
 }  // namespace
 
@@ -65,14 +69,16 @@ void DecoderFamily::Encode(const Vae& vae, TensorMap& batch) const {
   const DecoderConfig& decoder = config().decoder();
   const double scale = decoder.latent().scale();
   if (batch.contains(keys::kImage)) batch[keys::kLatent] = vae.Latent(batch[keys::kImage]) * scale;
+  if (batch.contains(keys::kStartImage)) batch[keys::kStartLatent] = vae.Latent(batch[keys::kStartImage]) * scale;
   if (!decoder.has_upsampler()) return;
   // When sampling, the small image comes from the stage before.
   const auto& upsampler = decoder.upsampler();
   const at::Tensor small = batch.contains(keys::kLowresImage)
                                ? batch[keys::kLowresImage]
                                : ShrinkPictures(batch.at(keys::kImage), upsampler.from_size(), upsampler.nearest());
-  const int64_t size = config().data().image_size();
-  batch[keys::kLowresLatent] = vae.Latent(at::upsample_nearest2d(small, {size, size})) * scale;
+  const auto enlarged = [&](int64_t side) { return side * config().data().image_size() / upsampler.from_size(); };
+  const at::Tensor large = at::upsample_nearest2d(small, {enlarged(small.size(2)), enlarged(small.size(3))});
+  batch[keys::kLowresLatent] = vae.Latent(large) * scale;
 }
 
 at::Tensor DecoderFamily::Decode(const Vae& vae, const at::Tensor& generated) const {
@@ -83,23 +89,30 @@ SamplingTraits DecoderFamily::Traits() const {
   return {.from_size = config().decoder().upsampler().from_size(),
           .follows_prior = true,
           .is_diffusion = true,
-          .can_be_guided = CanBeGuided(config().decoder())};
+          .can_be_guided = CanBeGuided(config().decoder()),
+          .cond_scale = config().decoder().sampler().cond_scale()};
 }
 
-absl::StatusOr<Generator> DecoderFamily::MakeGenerator(at::Device device, int inpaint_repeats) const {
+absl::StatusOr<Generator> DecoderFamily::MakeGenerator(at::Device device, const SampleOptions& options) const {
   const int64_t size = config().data().image_size();
   ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder, Decoder::Create(config().decoder(), size, device));
   const auto generate = [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     // Each stage of a cascade has its own noise.
-    return decoder->Generate(batch, decoder->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
+    return decoder->Generate(batch, decoder->config().has_upsampler() ? rng.Fork(size) : rng, infer, options);
   };
-  return Generator{BuildUnet(decoder->config().unet()), generate};
+  return Generator{BuildUnet(decoder->config().unet()), generate, decoder->SamplingSteps()};
 }
 
-std::vector<int64_t> DecoderFamily::NoiseShape() const {
+std::vector<int64_t> DecoderFamily::NoiseShape(const SampleOptions& options) const {
   const DecoderConfig& decoder = config().decoder();
-  const int64_t size = config().data().image_size() / (decoder.has_latent() ? decoder.latent().stride() : 1);
-  return {decoder.unet().channels(), size, size};
+  const int64_t trained = config().data().image_size();
+  const ImageSize size = options.size.value_or(ImageSize{trained, trained});
+  return {decoder.unet().channels(), size.height / Stride(decoder), size.width / Stride(decoder)};
+}
+
+absl::StatusOr<int64_t> DecoderFamily::SideMultiple() const {
+  ASSIGN_OR_RETURN(const UnetConfig unet, ResolveUnet(config().decoder().unet()));
+  return SizeMultiple(unet) * Stride(config().decoder());
 }
 
 absl::Status DecoderFamily::SettleSamplingKeys(Config& overridden) const {

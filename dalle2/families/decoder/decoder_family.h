@@ -15,8 +15,9 @@ class DecoderFamily : public Family {
   void Encode(const Vae& vae, TensorMap& batch) const override;
   at::Tensor Decode(const Vae& vae, const at::Tensor& generated) const override;
   SamplingTraits Traits() const override;
-  absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const override;
-  std::vector<int64_t> NoiseShape() const override;
+  absl::StatusOr<Generator> MakeGenerator(at::Device device, const SampleOptions& options) const override;
+  std::vector<int64_t> NoiseShape(const SampleOptions& options) const override;
+  absl::StatusOr<int64_t> SideMultiple() const override;
   absl::Status SettleSamplingKeys(Config& overridden) const override;
   const PythonFormat& Python() const override;
 };

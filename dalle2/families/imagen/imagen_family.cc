@@ -4,6 +4,7 @@
 #include "dalle2/families/imagen/imagen_format.h"
 #include "dalle2/model/imagen/imagen.h"
 #include "dalle2/model/imagen/unet.h"
+#include "dalle2/model/unet/options.h"
 
 namespace dalle2 {
 
@@ -30,22 +31,30 @@ absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
 SamplingTraits ImagenFamily::Traits() const {
   return {.from_size = config().imagen().upsampler().from_size(),
           .is_diffusion = true,
-          .can_be_guided = CanBeGuided(config().imagen())};
+          .can_be_guided = CanBeGuided(config().imagen()),
+          .cond_scale = config().imagen().sampler().cond_scale()};
 }
 
-absl::StatusOr<Generator> ImagenFamily::MakeGenerator(at::Device /*device*/, int inpaint_repeats) const {
+absl::StatusOr<Generator> ImagenFamily::MakeGenerator(at::Device /*device*/, const SampleOptions& options) const {
   const int64_t size = config().data().image_size();
   ASSIGN_OR_RETURN(const std::shared_ptr<const Imagen> imagen, Imagen::Create(config().imagen(), size));
   const auto generate = [=](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     // Each stage of a cascade has its own noise.
-    return imagen->Generate(batch, imagen->config().has_upsampler() ? rng.Fork(size) : rng, infer, inpaint_repeats);
+    return imagen->Generate(batch, imagen->config().has_upsampler() ? rng.Fork(size) : rng, infer, options);
   };
-  return Generator{BuildImagenUnet(imagen->config()), generate};
+  return Generator{BuildImagenUnet(imagen->config()), generate, imagen->SamplingSteps()};
 }
 
-std::vector<int64_t> ImagenFamily::NoiseShape() const {
-  const int64_t size = config().data().image_size();
-  return {config().imagen().unet().channels(), size, size};
+std::vector<int64_t> ImagenFamily::NoiseShape(const SampleOptions& options) const {
+  const int64_t trained = config().data().image_size();
+  const ImageSize size = options.size.value_or(ImageSize{trained, trained});
+  return {config().imagen().unet().channels(), size.height, size.width};
+}
+
+absl::StatusOr<int64_t> ImagenFamily::SideMultiple() const {
+  ImagenUnetConfig unet = config().imagen().unet();
+  RETURN_IF_ERROR(ResolveImagenUnet(unet));
+  return SizeMultiple(unet);
 }
 
 absl::Status ImagenFamily::SettleSamplingKeys(Config& overridden) const {

@@ -74,10 +74,13 @@ absl::StatusOr<Task> PriorFamily::MakeModel(at::Device device) const {
 }
 
 SamplingTraits PriorFamily::Traits() const {
-  return {.role = SamplingTraits::Role::kPrior, .is_diffusion = true, .can_be_guided = true};
+  return {.role = SamplingTraits::Role::kPrior,
+          .is_diffusion = true,
+          .can_be_guided = true,
+          .cond_scale = config().prior().sampler().cond_scale()};
 }
 
-absl::StatusOr<Generator> PriorFamily::MakeGenerator(at::Device device, int /*inpaint_repeats*/) const {
+absl::StatusOr<Generator> PriorFamily::MakeGenerator(at::Device device, const SampleOptions& /*options*/) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Prior> prior, Prior::Create(config().prior(), device));
   const auto generate = [prior](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     return prior->Predict(batch, prior->config().sampler(), rng.Fork("prior"), infer);
@@ -85,7 +88,7 @@ absl::StatusOr<Generator> PriorFamily::MakeGenerator(at::Device device, int /*in
   return Generator{BuildPriorNetwork(prior->config()), generate};
 }
 
-std::vector<int64_t> PriorFamily::NoiseShape() const {
+std::vector<int64_t> PriorFamily::NoiseShape(const SampleOptions& /*options*/) const {
   return {config().prior().sampler().best_of(), config().prior().net().dim()};
 }
 

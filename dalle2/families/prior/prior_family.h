@@ -12,8 +12,8 @@ class PriorFamily : public Family {
   ModelInputs Inputs() const override;
   absl::StatusOr<Task> MakeModel(at::Device device) const override;
   SamplingTraits Traits() const override;
-  absl::StatusOr<Generator> MakeGenerator(at::Device device, int inpaint_repeats) const override;
-  std::vector<int64_t> NoiseShape() const override;
+  absl::StatusOr<Generator> MakeGenerator(at::Device device, const SampleOptions& options) const override;
+  std::vector<int64_t> NoiseShape(const SampleOptions& options) const override;
   const PythonFormat& Python() const override;
 };
 

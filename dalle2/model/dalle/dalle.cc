@@ -63,9 +63,11 @@ at::Tensor Dalle::GenerateWith(const TensorMap& batch, const Noise& noise, const
   const int64_t primed = config_.sampler().has_prime_tokens() ? config_.sampler().prime_tokens() : places * 7 / 16;
   const at::Tensor given =
       batch.contains(keys::kPrimeTokens) ? batch.at(keys::kPrimeTokens).slice(1, 0, primed) : text.slice(1, 0, 0);
-  // Guidance runs each caption and an empty one in the same batch.
+  // Guidance runs each caption in the same batch as an empty one, or as the negative prompt.
+  const at::Tensor other =
+      batch.contains(keys::kNegativeTokens) ? batch.at(keys::kNegativeTokens) : at::zeros_like(text);
   const int64_t copies = config_.sampler().cond_scale() == 1 ? 1 : 2;
-  at::Tensor sequence = Sequence(copies == 1 ? text : at::cat({text, at::zeros_like(text)}), given.repeat({copies, 1}));
+  at::Tensor sequence = Sequence(copies == 1 ? text : at::cat({text, other}), given.repeat({copies, 1}));
 
   TensorMap inputs = PassInputs(config_, {}, text.device());
   for (int64_t place = given.size(1), first = 0; place < places; ++place) {

@@ -35,12 +35,12 @@ TensorMap Imagen::Text(const TensorMap& batch, const at::Tensor& keep) const {
 }
 
 // The small image at the large one's size, in [-1, 1].
-at::Tensor Imagen::Enlarged(const TensorMap& batch) const {
+at::Tensor Imagen::Enlarged(const TensorMap& batch, at::IntArrayRef size) const {
   const at::Tensor small =
       batch.contains(keys::kLowresImage)
           ? batch.at(keys::kLowresImage)
           : ShrinkPictures(batch.at(keys::kImage), config_.upsampler().from_size(), config_.upsampler().nearest());
-  return at::upsample_nearest2d(small, {image_size_, image_size_}) * 2 - 1;
+  return at::upsample_nearest2d(small, size) * 2 - 1;
 }
 
 TensorMap Imagen::Lowres(const at::Tensor& large, const at::Tensor& time, const at::Tensor& noise) const {
@@ -84,7 +84,8 @@ Objective::Example Imagen::PrepareWith(const TensorMap& batch, const RandomInput
                      config_.has_elucidated() ? ((random.level / std::numbers::sqrt2).erf() + 1) / 2 : random.level};
   TensorMap& inputs = example.inputs;
   inputs.insert({{"noisy", level.NetworkInput(noisy)}, {"time", level.condition}});
-  if (config_.has_upsampler()) inputs.merge(Lowres(cropped(Enlarged(batch)), random.lowres_time, random.lowres_noise));
+  if (config_.has_upsampler())
+    inputs.merge(Lowres(cropped(Enlarged(batch, {image_size_, image_size_})), random.lowres_time, random.lowres_noise));
   if (config_.unet().self_cond()) {
     inputs["self_cond"] = at::zeros_like(noisy);
     // What the sampler will feed back: a bounded estimate of x_0.
@@ -98,31 +99,40 @@ at::Tensor Imagen::Loss(const TensorMap& outputs, const TensorMap& targets) cons
          targets.at("weight");
 }
 
-at::Tensor Imagen::Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
+Sampler Imagen::MakeSampler() const {
+  return config_.has_elucidated() ? ImagenSampler(config_.sampler(), config_.elucidated())
+                                  : ImagenSampler(config_.sampler(), config_.diffusion());
+}
+
+at::Tensor Imagen::Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer,
+                            const SampleOptions& options) const {
+  const ImageSize size = options.size.value_or(ImageSize{image_size_, image_size_});
   const auto noise = [&](std::string_view purpose, int64_t index) {
-    return rng.Fork(purpose).Fork(index).Normal({config_.unet().channels(), image_size_, image_size_});
+    return rng.Fork(purpose).Fork(index).Normal({config_.unet().channels(), size.height, size.width});
   };
   return GenerateFrom(batch, batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : noise("start", 0), noise,
-                      infer, inpaint_repeats);
+                      infer, options);
 }
 
 at::Tensor Imagen::GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                                const InferFn& infer, int inpaint_repeats) const {
+                                const InferFn& infer, const SampleOptions& options) const {
+  const at::IntArrayRef size = start.sizes().slice(2);
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
   TensorMap kept = Text(batch, keep);
-  TensorMap dropped = Text(batch, ~keep);
+  const TensorMap negative = NegativeOf(batch);
+  TensorMap dropped = negative.empty() ? Text(batch, ~keep) : Text(negative, keep);
   if (config_.has_upsampler()) {
     const at::Tensor time = at::full({start.size(0)}, config_.upsampler().sample_noise_level(), start.options());
-    for (const auto& [name, value] : Lowres(Enlarged(batch), time, noise("lowres", 0)))
+    for (const auto& [name, value] : Lowres(Enlarged(batch, size), time, noise("lowres", 0)))
       kept[name] = dropped[name] = value;
   }
   const ImagenSamplerConfig& sampler = config_.sampler();
   const Denoiser denoiser = GuidedDenoiser(infer, kept, dropped, sampler.cond_scale(), config_.unet().self_cond(),
                                            sampler.keep_parallel_frac());
-  const Sampler steps = config_.has_elucidated() ? ImagenSampler(sampler, config_.elucidated())
-                                                 : ImagenSampler(sampler, config_.diffusion());
-  const at::Tensor drawn =
-      SampleLoop(steps, denoiser, start, noise, InpaintCondition::Of(batch, image_size_, inpaint_repeats));
+  StartImage image;
+  if (options.strength) image = {batch.at(keys::kStartImage) * 2 - 1, *options.strength};
+  const InpaintCondition inpaint = InpaintCondition::Of(batch, size, options.inpaint_repeats);
+  const at::Tensor drawn = SampleLoop(MakeSampler(), denoiser, start, noise, inpaint, image);
   return (drawn + 1) / 2;
 }
 

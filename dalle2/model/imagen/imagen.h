@@ -31,21 +31,24 @@ class Imagen : public Objective {
 
   // With the U-Net's defaults written out.
   const ImagenConfig& config() const { return config_; }
+  int64_t SamplingSteps() const { return MakeSampler().steps(); }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
   Example PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
   // Takes the same batch as Decoder::Generate.
-  at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
+  at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer,
+                      const SampleOptions& options = {}) const;
   at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                          const InferFn& infer, int inpaint_repeats = 1) const;
+                          const InferFn& infer, const SampleOptions& options = {}) const;
 
  private:
   Imagen(ImagenConfig config, int64_t image_size) : config_(std::move(config)), image_size_(image_size) {}
 
   TensorMap Text(const TensorMap& batch, const at::Tensor& keep) const;
-  at::Tensor Enlarged(const TensorMap& batch) const;
+  at::Tensor Enlarged(const TensorMap& batch, at::IntArrayRef size) const;
+  Sampler MakeSampler() const;
   TensorMap Lowres(const at::Tensor& large, const at::Tensor& time, const at::Tensor& noise) const;
 
   ImagenConfig config_;

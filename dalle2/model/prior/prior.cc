@@ -134,15 +134,17 @@ at::Tensor Prior::PredictWith(const TensorMap& batch, const PriorSamplerConfig& 
   const int64_t best_of = sampler.best_of();
   const at::Tensor& text = batch.at(keys::kTextEmbed);
   const at::Tensor keep = at::ones({text.size(0)}, text.options().dtype(at::kBool));
-  const auto repeated = [&](const at::Tensor& kept) {
-    TensorMap inputs = Conditions(batch, kept, kept);
+  const auto repeated = [&](const TensorMap& prompt, const at::Tensor& kept) {
+    TensorMap inputs = Conditions(prompt, kept, kept);
     for (auto& [name, value] : inputs) value = at::stack(Tensors(best_of, value), 1).flatten(0, 1);
     return inputs;
   };
   if (sampler.init_image_embed_l2norm()) start = ToScale(start);
   const double scale = config_.image_embed_scale();
+  const TensorMap negative = NegativeOf(batch);
+  const TensorMap dropped = negative.empty() ? repeated(batch, ~keep) : repeated(negative, keep);
   const Denoiser denoiser =
-      GuidedDenoiser(infer, repeated(keep), repeated(~keep), sampler.cond_scale(), config_.net().self_cond());
+      GuidedDenoiser(infer, repeated(batch, keep), dropped, sampler.cond_scale(), config_.net().self_cond());
   const at::Tensor x = SampleLoop(PriorSampler(sampler, process_, scale), denoiser, start, noise);
   const at::Tensor candidates =
       (sampler.sampling_final_clamp_l2norm() ? L2Normalize(x) : x / scale).unflatten(0, {-1, best_of});

@@ -36,7 +36,7 @@ class Prior : public Objective {
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
   // An image embedding for each sample of `rng`: of sampler.best_of, the nearest to its text. `batch` needs no
-  // `image_embed`, and may hold `init_noise`, [batch, best_of, dim].
+  // `image_embed`, and may hold `init_noise`, [batch, best_of, dim], and a negative prompt's text.
   at::Tensor Predict(const TensorMap& batch, const PriorSamplerConfig& sampler, const Rng& rng,
                      const InferFn& infer) const;
   // `start` and the noise are [batch * best_of, dim].

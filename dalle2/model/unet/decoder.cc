@@ -150,21 +150,38 @@ at::Tensor Decoder::Loss(const TensorMap& outputs, const TensorMap& targets) con
                        {targets.at("x0"), targets.at("time"), targets.at("noise"), targets.at("noisy")});
 }
 
-at::Tensor Decoder::Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats) const {
+std::vector<int64_t> Decoder::shape(const SampleOptions& options) const {
+  if (!options.size) return {config_.unet().channels(), image_size_, image_size_};
+  const int64_t stride = config_.has_latent() ? config_.latent().stride() : 1;
+  return {config_.unet().channels(), options.size->height / stride, options.size->width / stride};
+}
+
+// The conditions of guidance's second pass: those that the negative prompt has, and the rest dropped.
+TensorMap Decoder::GuidedAwayFrom(const TensorMap& batch, const at::Tensor& keep) const {
+  TensorMap negative = NegativeOf(batch);
+  const at::Tensor keep_image = negative.contains(keys::kImageEmbed) ? keep : ~keep;
+  const at::Tensor keep_text = negative.contains(keys::kTextEncodings) ? keep : ~keep;
+  negative.insert(batch.begin(), batch.end());
+  return Conditions(negative, keep_image, keep_text);
+}
+
+at::Tensor Decoder::Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer,
+                             const SampleOptions& options) const {
   const auto noise = [&](std::string_view purpose, int64_t index) {
-    return rng.Fork(purpose).Fork(index).Normal(shape());
+    return rng.Fork(purpose).Fork(index).Normal(shape(options));
   };
   const at::Tensor start =
-      batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : rng.Fork("start").Normal(shape());
-  const at::Tensor drawn = GenerateFrom(batch, start, noise, infer, inpaint_repeats);
+      batch.contains(keys::kInitNoise) ? batch.at(keys::kInitNoise) : rng.Fork("start").Normal(shape(options));
+  const at::Tensor drawn = GenerateFrom(batch, start, noise, infer, options);
   return config_.has_latent() ? drawn : drawn.clamp(0, 1);
 }
 
 at::Tensor Decoder::GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                                 const InferFn& infer, int inpaint_repeats) const {
+                                 const InferFn& infer, const SampleOptions& options) const {
+  const at::IntArrayRef size = start.sizes().slice(2);
   const at::Tensor keep = at::ones({start.size(0)}, start.options().dtype(at::kBool));
   TensorMap kept = Conditions(batch, keep, keep);
-  TensorMap dropped = Conditions(batch, ~keep, ~keep);
+  TensorMap dropped = GuidedAwayFrom(batch, keep);
   if (lowres_) {
     const auto lowres_noise = [&] { return noise("lowres", 0); };
     const TensorMap lowres =
@@ -172,15 +189,19 @@ at::Tensor Decoder::GenerateFrom(const TensorMap& batch, const at::Tensor& start
             ? lowres_->NoisedForSampling(batch.at(keys::kLowresLatent), lowres_noise)
             : lowres_->ForSampling(batch.contains(keys::kLowresImage) ? batch.at(keys::kLowresImage)
                                                                       : lowres_->Shrink(batch.at(keys::kImage)),
-                                   lowres_noise);
+                                   size, lowres_noise);
     for (const auto& [name, value] : lowres) kept[name] = dropped[name] = value;
   }
   const Denoiser denoiser =
       GuidedDenoiser(infer, kept, dropped, config_.sampler().cond_scale(), config_.unet().self_cond());
   Sampler sampler = DecoderSampler(config_.sampler(), process_);
   if (config_.has_latent()) sampler.bound = std::identity();
-  const at::Tensor drawn =
-      SampleLoop(sampler, denoiser, start, noise, InpaintCondition::Of(batch, image_size_, inpaint_repeats));
+  StartImage image;
+  if (options.strength)
+    image = {config_.has_latent() ? batch.at(keys::kStartLatent) : batch.at(keys::kStartImage) * 2 - 1,
+             *options.strength};
+  const InpaintCondition inpaint = InpaintCondition::Of(batch, size, options.inpaint_repeats);
+  const at::Tensor drawn = SampleLoop(sampler, denoiser, start, noise, inpaint, image);
   return config_.has_latent() ? drawn : (drawn + 1) / 2;
 }
 

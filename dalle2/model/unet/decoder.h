@@ -36,23 +36,27 @@ class Decoder : public Objective {
   const DecoderConfig& config() const { return config_; }
   const DiffusionProcess& process() const { return process_; }
   // Of one image, or its latent.
-  std::vector<int64_t> shape() const { return {config_.unet().channels(), image_size_, image_size_}; }
+  std::vector<int64_t> shape(const SampleOptions& options = {}) const;
+  int64_t SamplingSteps() const { return DecoderSampler(config_.sampler(), process_).steps(); }
 
   Example Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const override;
   Example PrepareWith(const TensorMap& batch, const RandomInputs& random, const InferFn& infer) const;
   at::Tensor Loss(const TensorMap& outputs, const TensorMap& targets) const override;
 
   // An image in [0, 1] for each sample of `rng`, by the config's sampler. Besides the conditions, `batch` may hold
-  // init_noise, inpaint_image with inpaint_keep, and an upsampler's lowres_image. Without the last, `image` is shrunk.
-  at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer, int inpaint_repeats = 1) const;
+  // those of a negative prompt, init_noise, start_image or start_latent, inpaint_image with inpaint_keep, and an
+  // upsampler's lowres_image. Without the last, `image` is shrunk.
+  at::Tensor Generate(const TensorMap& batch, const Rng& rng, const InferFn& infer,
+                      const SampleOptions& options = {}) const;
   at::Tensor GenerateFrom(const TensorMap& batch, const at::Tensor& start, const NoiseSource& noise,
-                          const InferFn& infer, int inpaint_repeats = 1) const;
+                          const InferFn& infer, const SampleOptions& options = {}) const;
 
  private:
   Decoder(DecoderConfig config, int64_t image_size, DiffusionProcess process, std::optional<LowresConditioner> lowres)
       : config_(std::move(config)), image_size_(image_size), process_(std::move(process)), lowres_(std::move(lowres)) {}
 
   TensorMap Conditions(const TensorMap& batch, const at::Tensor& keep_image, const at::Tensor& keep_text) const;
+  TensorMap GuidedAwayFrom(const TensorMap& batch, const at::Tensor& keep) const;
 
   DecoderConfig config_;
   int64_t image_size_;  // As the U-Net sees it.

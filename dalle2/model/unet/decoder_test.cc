@@ -124,8 +124,9 @@ TEST(CascadeTest, UpsamplersTrainSampleAndInpaintAsTheOriginal) {
                       recording.tensors["sample"], kTolerance));
     batch[keys::kInpaintImage] = Pattern("inpaint", {2, 3, 24, 24}).abs();
     batch["inpaint_keep"] = Pattern("keep", {2, 1, 24, 24}) > 0;
-    EXPECT_TRUE(Close(decoder->GenerateFrom(batch, start, PatternNoise(shape), InferWith(network), 3),
-                      recording.tensors["inpainted"], kTolerance));
+    EXPECT_TRUE(
+        Close(decoder->GenerateFrom(batch, start, PatternNoise(shape), InferWith(network), {.inpaint_repeats = 3}),
+              recording.tensors["inpainted"], kTolerance));
   }
 }
 

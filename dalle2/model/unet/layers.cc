@@ -66,16 +66,19 @@ at::Tensor Upsample::Forward(const at::Tensor& x) const {
   return project_->Forward(at::upsample_nearest2d(x, {2 * x.size(2), 2 * x.size(3)}));
 }
 
-at::Tensor EnlargeCubic(const at::Tensor& x, int64_t size) {
-  const int64_t from = x.size(3);
-  if (from == size) return x;
+at::Tensor EnlargeCubic(const at::Tensor& x, at::IntArrayRef size) {
+  if (x.sizes().slice(2) == size) return x;
   const at::TensorOptions options = x.options().dtype(at::kFloat);
-  const at::Tensor centre = (at::arange(size, options) + 0.5) * (static_cast<double>(from) / size) - 0.5;
-  const at::Tensor d = (centre.unsqueeze(1) - at::arange(from, options)).abs();  // [size, from]
-  const at::Tensor near = (1.5 * d - 2.5) * d * d + 1;
-  const at::Tensor far = ((2.5 - 0.5 * d) * d - 4) * d + 2;
-  const at::Tensor weights = at::where(d <= 1, near, far * (d < 2));
-  return at::matmul(weights, at::matmul(x, weights.t())).contiguous(at::MemoryFormat::ChannelsLast);
+  const auto weights = [&](int64_t from, int64_t to) {
+    const at::Tensor centre = (at::arange(to, options) + 0.5) * (static_cast<double>(from) / to) - 0.5;
+    const at::Tensor d = (centre.unsqueeze(1) - at::arange(from, options)).abs();  // [to, from]
+    const at::Tensor near = (1.5 * d - 2.5) * d * d + 1;
+    const at::Tensor far = ((2.5 - 0.5 * d) * d - 4) * d + 2;
+    return at::where(d <= 1, near, far * (d < 2));
+  };
+  const at::Tensor across = weights(x.size(3), size[1]);
+  const at::Tensor down = x.size(2) == x.size(3) && size[0] == size[1] ? across : weights(x.size(2), size[0]);
+  return at::matmul(down, at::matmul(x, across.t())).contiguous(at::MemoryFormat::ChannelsLast);
 }
 
 }  // namespace dalle2

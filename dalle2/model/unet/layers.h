@@ -78,7 +78,7 @@ class Upsample : public Module {
   const Conv2d* project_;
 };
 
-// Enlarges a square map to `size` as resize-right does: Catmull-Rom, with zeros beyond the edge.
-at::Tensor EnlargeCubic(const at::Tensor& x, int64_t size);
+// Enlarges a map to `size`, [height, width], as resize-right does: Catmull-Rom, with zeros beyond the edge.
+at::Tensor EnlargeCubic(const at::Tensor& x, at::IntArrayRef size);
 
 }  // namespace dalle2

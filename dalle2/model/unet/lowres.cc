@@ -78,8 +78,8 @@ at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const RandomInput
   return x;
 }
 
-at::Tensor LowresConditioner::Enlarged(const at::Tensor& small) const {
-  return at::upsample_nearest2d(small.clamp(0, 1), {shape_[1], shape_[2]}) * 2 - 1;
+at::Tensor LowresConditioner::Enlarged(const at::Tensor& small, at::IntArrayRef size) {
+  return at::upsample_nearest2d(small.clamp(0, 1), size) * 2 - 1;
 }
 
 TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& level, const at::Tensor& noise) const {
@@ -89,14 +89,15 @@ TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& l
 
 TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const RandomInputs& random) const {
   const at::Tensor small = config_.downsample_first() ? Shrink(image) : image;
-  TensorMap inputs =
-      Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, random) : small), random.noise_level, random.noise);
+  TensorMap inputs = Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, random) : small, {shape_[1], shape_[2]}),
+                            random.noise_level, random.noise);
   inputs["lowres"] = Crop(inputs["lowres"], random);
   return inputs;
 }
 
-TensorMap LowresConditioner::ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const {
-  return NoisedForSampling(Enlarged(small), noise);
+TensorMap LowresConditioner::ForSampling(const at::Tensor& small, at::IntArrayRef size,
+                                         const std::function<at::Tensor()>& noise) const {
+  return NoisedForSampling(Enlarged(small, size), noise);
 }
 
 TensorMap LowresConditioner::NoisedForSampling(const at::Tensor& large,

@@ -41,7 +41,7 @@ class LowresConditioner {
 
   // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take images in [0, 1].
   TensorMap ForTraining(const at::Tensor& image, const RandomInputs& random) const;
-  TensorMap ForSampling(const at::Tensor& small, const std::function<at::Tensor()>& noise) const;
+  TensorMap ForSampling(const at::Tensor& small, at::IntArrayRef size, const std::function<at::Tensor()>& noise) const;
 
   // The same for `large`, which is ready but for the noise.
   TensorMap Noised(const at::Tensor& large, const at::Tensor& level, const at::Tensor& noise) const;
@@ -55,7 +55,7 @@ class LowresConditioner {
       : config_(std::move(config)), noised_(noised), shape_(std::move(shape)), process_(std::move(process)) {}
 
   at::Tensor Blur(const at::Tensor& pictures, const RandomInputs& random) const;
-  at::Tensor Enlarged(const at::Tensor& small) const;
+  static at::Tensor Enlarged(const at::Tensor& small, at::IntArrayRef size);
 
   UpsamplerConfig config_;
   bool noised_;

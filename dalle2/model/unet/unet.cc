@@ -129,8 +129,9 @@ class UnetBuilder : UnetParts<UnetConfig> {
   Map Enlarged(size_t index, const Map& like) {
     const std::string name = absl::StrCat("upsample_combiner.fmap_convs.", index);
     const auto module = std::make_shared<ConvNormAct>(up_maps_[index].channels, config_.dim(), 8, false);
-    return AddBlock(name, name, module, {up_maps_[index].name, like.name}, config_.dim(),
-                    [module](const Tensors& in) { return module->Forward(EnlargeCubic(in[0], in[1].size(3))); });
+    return AddBlock(name, name, module, {up_maps_[index].name, like.name}, config_.dim(), [module](const Tensors& in) {
+      return module->Forward(EnlargeCubic(in[0], in[1].sizes().slice(2)));
+    });
   }
 
   template <typename Attention>

@@ -42,9 +42,21 @@ at::Tensor Vae::Nearness(const at::Tensor& latent) const {
   return at::linear(ToTokens(latent), Codebook(), Codebook().square().sum(1) / -2);
 }
 
-at::Tensor Vae::Embed(const at::Tensor& tokens) const {
-  const int64_t side = std::llround(std::sqrt(tokens.size(1)));
-  return at::embedding(Codebook(), tokens.unflatten(1, {side, side})).permute({0, 3, 1, 2});
+at::Tensor Vae::Embed(const at::Tensor& tokens, int64_t rows) const {
+  return at::embedding(Codebook(), tokens.unflatten(1, {rows, -1})).permute({0, 3, 1, 2});
+}
+
+at::Tensor Vae::Decode(const at::Tensor& tokens) const {
+  return Run(decoder_, Embed(tokens, std::llround(std::sqrt(tokens.size(1))))).clamp(0, 1);
+}
+
+at::Tensor Vae::Latent(const at::Tensor& pictures) const {
+  const at::Tensor encoded = Encode(pictures);
+  return Embed(Scores(encoded).argmax(2), encoded.size(2));
+}
+
+at::Tensor Vae::DecodeLatent(const at::Tensor& latent) const {
+  return Run(decoder_, Embed(Nearness(latent).argmax(2), latent.size(2))).clamp(0, 1);
 }
 
 }  // namespace dalle2

@@ -34,11 +34,12 @@ class Vae : public Module {
   at::Tensor Encode(const at::Tensor& pictures) const;
   // int64 [batch, places], row by row.
   at::Tensor Tokenize(const at::Tensor& pictures) const { return Scores(Encode(pictures)).argmax(2); }
-  at::Tensor Decode(const at::Tensor& tokens) const { return Run(decoder_, Embed(tokens)).clamp(0, 1); }
+  // Of a square image's tokens.
+  at::Tensor Decode(const at::Tensor& tokens) const;
 
-  virtual at::Tensor Latent(const at::Tensor& pictures) const { return Embed(Tokenize(pictures)); }
+  virtual at::Tensor Latent(const at::Tensor& pictures) const;
   // Each vector is first moved to the nearest of the codebook.
-  at::Tensor DecodeLatent(const at::Tensor& latent) const { return Decode(Nearness(latent).argmax(2)); }
+  at::Tensor DecodeLatent(const at::Tensor& latent) const;
 
  protected:
   using Steps = std::vector<Step>;
@@ -67,7 +68,7 @@ class Vae : public Module {
   Steps decoder_;
 
  private:
-  at::Tensor Embed(const at::Tensor& tokens) const;
+  at::Tensor Embed(const at::Tensor& tokens, int64_t rows) const;
 
   Shape shape_;
   at::ScalarType encoder_precision_ = at::kFloat;
