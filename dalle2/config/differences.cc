@@ -13,13 +13,6 @@ using google::protobuf::FieldDescriptor;
 using google::protobuf::Message;
 using google::protobuf::TextFormat;
 
-// For these keys, leaving the key out means something else than 0 does.
-bool UnsetIsNotZero(const FieldDescriptor& field) {
-  const std::string_view name = field.full_name();
-  return name == "dalle2.OptimizerConfig.Group.weight_decay" || name == "dalle2.DataConfig.Filter.Field.min" ||
-         name == "dalle2.DataConfig.Filter.Field.max";
-}
-
 std::string PrintValue(const Message& message, const FieldDescriptor& field) {
   if (UnsetIsNotZero(field) && !message.GetReflection()->HasField(message, &field)) return "unset";
   std::vector<std::string> values(field.is_repeated() ? message.GetReflection()->FieldSize(message, &field) : 1);
@@ -90,6 +83,12 @@ void CompareMessages(const Message& before, const Message& now, const Difference
 }
 
 }  // namespace
+
+bool UnsetIsNotZero(const FieldDescriptor& field) {
+  const std::string_view name = field.full_name();
+  return name == "dalle2.OptimizerConfig.Group.weight_decay" || name == "dalle2.DataConfig.Filter.Field.min" ||
+         name == "dalle2.DataConfig.Filter.Field.max";
+}
 
 std::string Difference::Describe() const { return absl::StrCat(key, ": ", before, ", now ", now); }
 

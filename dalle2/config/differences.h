@@ -20,7 +20,10 @@ struct Difference {
   std::string Describe() const;
 };
 
-// A field that is left unset equals one that is set to its default. URLs are shown as they are, so remove their
+// Whether leaving the key out means something else than 0 does.
+bool UnsetIsNotZero(const google::protobuf::FieldDescriptor& field);
+
+// Any other field that is left unset equals one that is set to its default. URLs are shown as they are, so remove their
 // credentials first.
 std::vector<Difference> Differences(const google::protobuf::Message& before, const google::protobuf::Message& now);
 

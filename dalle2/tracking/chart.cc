@@ -13,6 +13,7 @@ constexpr double kLeft = 52;
 constexpr double kRight = 390;
 constexpr double kTop = 8;
 constexpr double kBottom = 190;
+constexpr size_t kMostDots = 30;  // A curve of more points is only a line.
 
 using Points = std::vector<Curve::Point>;
 
@@ -80,11 +81,12 @@ std::string DrawAxes(const Frame& frame) {
   return svg;
 }
 
-// Over a twenty-fifth of the curve. The window is centred, and so shrinks towards both ends.
+// Over a twenty-fifth of the curve, and at least five points. The window is centred, and so shrinks towards both ends.
 Points MovingAverage(const Points& points) {
+  const size_t full_reach = std::max<size_t>(points.size() / 50, 2);
   Points smooth = points;
   for (size_t i = 0; i < points.size(); ++i) {
-    const size_t reach = std::min({points.size() / 50, i, points.size() - 1 - i});
+    const size_t reach = std::min({full_reach, i, points.size() - 1 - i});
     smooth[i].value = 0;
     for (size_t j = i - reach; j <= i + reach; ++j)
       smooth[i].value += points[j].value / static_cast<double>(2 * reach + 1);
@@ -100,11 +102,11 @@ std::string DrawPolyline(const Frame& frame, const Points& points, const std::st
 
 std::string DrawLine(const Frame& frame, const Chart::Line& line, bool smooth) {
   const std::string classes = CurveClasses(line.style);
-  if (smooth && line.points.size() >= 100)
+  if (smooth && line.points.size() > kMostDots)
     return DrawPolyline(frame, line.points, classes + " raw") +
            DrawPolyline(frame, MovingAverage(line.points), classes);
   std::string svg = DrawPolyline(frame, line.points, line.points.size() > 200 ? classes + " dense" : classes);
-  if (line.points.size() > 30) return svg;
+  if (line.points.size() > kMostDots) return svg;
   for (const auto& [step, value] : line.points) {
     absl::StrAppendFormat(&svg, R"(<circle class="%s" cx="%.1f" cy="%.1f" r="2.5"/>)", classes, frame.X(step),
                           frame.Y(value));
@@ -143,9 +145,11 @@ std::string DrawChart(const Chart& chart) {
   html += DrawAxes(frame);
   for (const double restart : chart.restarts)
     absl::StrAppendFormat(&html, R"(<path class="mark" d="M%.1f %gV%g"/>)", frame.X(restart), kTop, kBottom);
+  std::vector<const Chart::Line*> order;
+  for (const Chart::Line& line : chart.lines) order.insert(chart.first_on_top ? order.begin() : order.end(), &line);
+  for (const Chart::Line* line : order) html += DrawLine(frame, *line, chart.smooth);
   std::string legend;
   for (const Chart::Line& line : chart.lines) {
-    html += DrawLine(frame, line, chart.smooth);
     absl::StrAppend(&legend, "<span>", Swatch(line.style), EscapeHtml(line.name), " <b>", ShortNumber(line.last),
                     "</b></span> ");
   }

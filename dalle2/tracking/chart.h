@@ -33,6 +33,8 @@ struct Chart {
   std::vector<Mark> marks;       // From left to right.
   // Long curves are drawn faintly under their moving averages, since noisy curves would hide one another.
   bool smooth = false;
+  // Where lines coincide, as a branch and its parent do, the first one shows, and otherwise the last.
+  bool first_on_top = false;
 };
 
 // A <figure> with a legend, or "" if there are no lines.

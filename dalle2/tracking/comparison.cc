@@ -97,9 +97,8 @@ std::string Summaries(const Runs& runs) {
       absl::StrAppend(&html, "<td>", curve == run.curves.by_name.end() ? "–" : ShortNumber(curve->second.last()));
     }
     const Verdict verdict = AssessRun(run.curves, TextOf(start, "metric"), TextOf(start, "higher_is_better") == "true");
-    absl::StrAppendFormat(&html, R"(<tr class="more"><td colspan="%d"><p class="verdict %s">%s <b>%s</b> %s</p>)",
-                          metrics.size() + 2, TrendClass(verdict.trend), EscapeHtml(EndOf(run)), verdict.headline,
-                          EscapeHtml(verdict.reason));
+    absl::StrAppendFormat(&html, R"(<tr class="more"><td colspan="%d"><p class="verdict">%s <b>%s</b> %s</p>)",
+                          metrics.size() + 2, EscapeHtml(EndOf(run)), verdict.headline, EscapeHtml(verdict.reason));
   }
   return html + "</table></div>";
 }
@@ -162,7 +161,8 @@ std::string Charts(const Runs& runs, const std::vector<SharedChange>& changes, b
     Chart chart = {.title = topic.title,
                    .metric = metric,
                    .x_name = x_name,
-                   .smooth = metric == "loss" || metric == "grad_norm" || metric == "samples_per_s"};
+                   .smooth = metric == "loss" || metric == "grad_norm" || metric == "samples_per_s",
+                   .first_on_top = true};
     for (const Run& run : runs) {
       if (!has_it(&run)) continue;
       const Curve& curve = run.curves.by_name.at(metric);
@@ -211,6 +211,7 @@ constexpr std::string_view kCommonSlider = R"(<script>{
 const common = document.getElementById("all-grids"), runs = [...document.querySelectorAll(".grid-slider")];
 const stepsOf = run => [...run.querySelectorAll("img")].map(grid => Number(grid.alt.replace(/\D/g, "")));
 const steps = [...new Set(runs.flatMap(stepsOf))].sort((a, b) => a - b);
+common.parentElement.hidden = runs.length < 2;
 common.max = steps.length - 1;
 common.value = common.max;
 (common.oninput = () => {

@@ -80,6 +80,12 @@ TEST_F(ComparisonTest, ListsTheKeysThatAResumeWouldFindChanged) {
   EXPECT_THAT(html, HasSubstr(R"(<td>optimizer.lr<td class="grey">0.0001<td>0.5)"));
 }
 
+TEST_F(ComparisonTest, TellsZeroFromUnsetWhereTheyDiffer) {
+  PutRun(root / "a", "optimizer { groups {} }");
+  PutRun(root / "b", "optimizer { groups { weight_decay: 0 } }");
+  EXPECT_THAT(KeysThatDiffer(Compare("a", "b")), ElementsAre("optimizer.groups[0].weight_decay"));
+}
+
 TEST_F(ComparisonTest, ShowsNoCredentialsAndKeepsTextAsText) {
   PutRun(root / "<b>a", R"(data { url: "https://me:hunter2@example.com/a.tar" } train { freeze: "<b>\377" })");
   PutRun(root / "b", R"(data { sources { url: "https://example.com/b.tar?token=hunter2" } })");
@@ -99,7 +105,7 @@ TEST_F(ComparisonTest, OffersSamplesAsTheAxisOnlyIfBatchesDiffer) {
   EXPECT_THAT(Compare("a", "same"), AllOf(Not(HasSubstr("by samples")), HasSubstr("The configs are the same.")));
 
   const std::string html = Compare("a", "b");
-  // Where each curve ends and where the mark stands, as shares of the axis.
+  // Where b's and a's curves end and where the mark stands, as shares of the axis.
   const auto places = [&](const std::string& axis) {
     const std::string chart = Between(html, "Training loss by " + axis, "</svg>");
     const double left = std::stod(Matches(chart, R"(class="rule" d="M([\d.]+))").at(0));
@@ -112,7 +118,7 @@ TEST_F(ComparisonTest, OffersSamplesAsTheAxisOnlyIfBatchesDiffer) {
   };
   EXPECT_THAT(places("step"), ElementsAre(DoubleNear(1, 1e-3), DoubleNear(1, 1e-3), DoubleNear(0.5, 1e-3)));
   EXPECT_THAT(places("samples"),
-              ElementsAre(DoubleNear(80.0 / 160, 1e-3), DoubleNear(1, 1e-3), DoubleNear(40.0 / 160, 1e-3)));
+              ElementsAre(DoubleNear(1, 1e-3), DoubleNear(80.0 / 160, 1e-3), DoubleNear(40.0 / 160, 1e-3)));
 }
 
 TEST_F(ComparisonTest, ListsAnInheritedOrRepeatedChangeOnce) {
@@ -137,6 +143,16 @@ TEST_F(ComparisonTest, ListsAnInheritedOrRepeatedChangeOnce) {
               ElementsAre("Started", "Branched from parent.\n<", "Started", "Restarted", "was killed"));
   EXPECT_THAT(report, HasSubstr("Restarts: 1."));
   EXPECT_THAT(Matches(report, "<g class=\"change[^>]*><title>([^ ]*)"), ElementsAre("Amended", "Branched"));
+}
+
+TEST_F(ComparisonTest, TheVerdictWarnsOnlyOfAChangeToTheData) {
+  std::string lines;
+  for (int step = 1; step <= 9; ++step) absl::StrAppend(&lines, R"({"step":)", step, R"(,"val_loss":1})", "\n");
+  Put(root / "metrics.jsonl", lines);
+  AddEvent(root, "amend", 7, {{"text", "optimizer.lr: 2, now 1"}});
+  EXPECT_THAT(Contents(WriteReport(root).value()), Not(HasSubstr("The data was amended")));
+  AddEvent(root, "amend", 3, {{"text", "the data has changed: 6 more images"}});
+  EXPECT_THAT(Contents(WriteReport(root).value()), HasSubstr("The data was amended after step 3,"));
 }
 
 TEST_F(ComparisonTest, ARecipeStandsForItsStartedStages) {

@@ -5,6 +5,7 @@
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/config.pb.h"
+#include "dalle2/config/differences.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/config/options.pb.h"
 #include "dalle2/io/transport/url.h"
@@ -63,6 +64,7 @@ void Flatten(const Message& message, const std::string& prefix, std::vector<Hype
       const std::string name(field.name());
       found.push_back({.key = absl::StrCat(prefix, choice->name()), .value = name, .text = name, .is_set = true});
     }
+    if (UnsetIsNotZero(field) && !reflection.HasField(message, &field)) continue;
     if (field.message_type() == nullptr) {
       found.push_back(field.is_repeated() ? ListOfValues(message, field, key) : SingleValue(message, field, key));
     } else if (field.is_repeated()) {

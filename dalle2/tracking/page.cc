@@ -1,6 +1,5 @@
 #include "dalle2/tracking/page.h"
 
-#include <array>
 #include <cmath>
 
 #include "absl/strings/str_cat.h"
@@ -70,11 +69,6 @@ std::string CurveClasses(size_t index) {
 }
 
 std::string Swatch(size_t index) { return absl::StrCat(R"(<i class="swatch )", CurveClasses(index), R"("></i>)"); }
-
-std::string_view TrendClass(Verdict::Trend trend) {
-  constexpr std::array kClasses = {"", "good", "level", "bad", "bad"};
-  return kClasses[static_cast<int>(trend)];
-}
 
 std::string ShortNumber(double value) {
   if (std::abs(value) >= 1e6 && std::abs(value) < 1e10) return absl::StrFormat("%.4gM", value / 1e6);

@@ -4,8 +4,6 @@
 #include <string>
 #include <string_view>
 
-#include "dalle2/tracking/verdict.h"
-
 namespace dalle2 {
 
 // Any text, as HTML that shows it.
@@ -18,9 +16,6 @@ std::string StartPage(std::string_view title);
 std::string CurveClasses(size_t index);
 // A short line in that style, for legends.
 std::string Swatch(size_t index);
-
-// The class that colours a verdict's border.
-std::string_view TrendClass(Verdict::Trend trend);
 
 // Four digits: 0.001234, 12.35k.
 std::string ShortNumber(double value);

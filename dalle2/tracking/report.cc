@@ -1,8 +1,10 @@
 #include "dalle2/tracking/report.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "dalle2/base/strings.h"
@@ -33,16 +35,23 @@ std::string Items(const nlohmann::json& event, const char* key) {
   return html;
 }
 
+// Whether the change is to the data's files, or to a key of the data section.
+bool ChangesData(const RunChange& change) {
+  return absl::StrContains(change.text, "the data has changed") || absl::StrContains(change.text, " data.");
+}
+
 std::string Summary(const Curves& curves, const nlohmann::json& start, const std::vector<RunChange>& changes) {
   Verdict verdict = AssessRun(curves, TextOf(start, "metric"), TextOf(start, "higher_is_better") == "true");
-  if (!changes.empty() && verdict.trend != Verdict::Trend::kTooEarly) {
-    absl::StrAppend(&verdict.reason, " The run was last changed after step ", WithCommas(changes.back().step),
-                    ". Values from before and after a change of the held-out data cannot be compared.");
+  const auto data_change = std::find_if(changes.rbegin(), changes.rend(), ChangesData);
+  if (data_change != changes.rend() && verdict.trend != Verdict::Trend::kTooEarly) {
+    absl::StrAppend(&verdict.reason, " The data was amended after step ", WithCommas(data_change->step),
+                    ", so earlier values may have been measured on other held-out samples.");
   }
+  constexpr std::array kClasses = {"", "good", "level", "bad", "bad"};
   return absl::StrFormat(
       R"(<p>Step %s of %s, as of %s.</p><section class="verdict %s"><h2>%s</h2><p>%s</p><p>%s</p></section>)",
-      WithCommas(curves.step), Count(start, "last_step"), FormatDate(SecondsSince1970()), TrendClass(verdict.trend),
-      verdict.headline, EscapeHtml(verdict.reason), verdict.loader);
+      WithCommas(curves.step), Count(start, "last_step"), FormatDate(SecondsSince1970()),
+      kClasses[static_cast<int>(verdict.trend)], verdict.headline, EscapeHtml(verdict.reason), verdict.loader);
 }
 
 std::string ChangeList(const std::vector<RunChange>& changes) {
