@@ -19,8 +19,8 @@ namespace {
 constexpr int kFewestCells = 5;
 constexpr int kAmpleCells = 15;
 constexpr int kMostCells = 40;
-// A terminal echoes Ctrl-C as "^C" after the bar. If that wrapped, the next redraw would be on another line.
-constexpr int kFreeColumns = 3;
+// A terminal echoes two Ctrl-Cs as "^C^C" after the bar. If that wrapped, the next redraw would be on another line.
+constexpr int kFreeColumns = 4;
 
 int TerminalWidth() {
   winsize size{};
