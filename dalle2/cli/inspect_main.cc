@@ -7,6 +7,7 @@
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/amendments.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/cli/command.h"
@@ -85,7 +86,7 @@ absl::StatusOr<Description> DescribeCheckpoint(const Path& folder) {
   Description report = {{"model", traits.from_size > 0 ? "upsampler" : family->name()},
                         {"parameters", parameters},
                         {"step", manifest.step()},
-                        {"samples", manifest.step() * config.train().global_batch_size()},
+                        {"samples", SampleCount(manifest)},
                         {"ema", config.ema().enabled()},
                         {"build", manifest.build()}};
   if (manifest.has_live_val_loss()) report["val_loss"] = manifest.live_val_loss();
@@ -219,6 +220,8 @@ absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
     // Any other name could be that of one of a run's own files.
     if (!FLAGS_out.empty() && !FLAGS_out.ends_with(".html"))
       return BadInput("--out must name a file that ends in .html.");
+    if (!FLAGS_out.empty() && !IsFolder(std::filesystem::absolute(FLAGS_out).parent_path()))
+      return BadInput("--out is in a folder that does not exist. Make it first.");
     ASSIGN_OR_RETURN(const Path page, WriteReport(FLAGS_report, FLAGS_out));
     LOG(INFO) << "Wrote " << page.string() << ".";
     return kExitDone;
