@@ -1,10 +1,11 @@
-"""Sends a run's metrics, sample grids and checkpoints to Weights & Biases, from the files in the run's folder.
+"""Sends a run's metrics, sample grids, amendments and checkpoints to Weights & Biases, from the run's folder.
 
 Run it during the run or after it, on any node that has a network and the wandb package. Each step is sent once.
 """
 
 import argparse
 import fcntl
+import html
 import json
 import os
 import select
@@ -35,9 +36,20 @@ def records(path: Path, offset: int = 0) -> Iterator[tuple[Record, int]]:
                 yield record, offset
 
 
+def events(folder: Path, *kinds: str) -> list[Record]:
+    return [event for event, _ in records(folder / "events.jsonl") if event.get("event") in kinds]
+
+
 def last_event(folder: Path, *kinds: str) -> Record:
-    found = [event for event, _ in records(folder / "events.jsonl") if event.get("event") in kinds]
+    found = events(folder, *kinds)
     return found[-1] if found else {}
+
+
+def changes(folder: Path) -> dict[str, int]:
+    """A line for each amendment and branch point, with its step. A restarted job may have recorded one again."""
+    return {
+        f"After step {event['step']}: {event.get('text')}": event["step"] for event in events(folder, "amend", "branch")
+    }
 
 
 def link_or_copy(source: str, target: str) -> None:
@@ -78,6 +90,19 @@ class Follower:
                 self.state = json.loads(self.state_file.read_text())
             self.state["step"] = self.run.step - 1
         self.offset = 0
+        self.changes: dict[str, int] = {}
+        self.follow_config()
+
+    def follow_config(self) -> None:
+        """Takes the config of the newest start. A section that an amendment has removed becomes None."""
+        config = self.start.get("config", {})
+        earlier = {key for start in events(self.folder, "start") for key in start.get("config", {})}
+        self.run.config.update(dict.fromkeys(earlier) | config, allow_val_change=True)
+
+    def follow_changes(self) -> None:
+        if (now := changes(self.folder)) != self.changes:
+            self.changes = now
+            self.run.summary["amendments"] = list(now)
 
     def send(self, record: Record) -> None:
         step = record.pop("step")
@@ -88,6 +113,12 @@ class Follower:
         if "evaluation_s" in values and grid.exists():
             captions = last_event(self.folder, "captions").get("captions", [])
             values["grid"] = self.wandb.Image(str(grid), caption=" | ".join(captions) or None)
+        # A change shows with the first step that is sent after it.
+        made = [line for line, after in self.changes.items() if after < step]
+        if len(made) > self.state.get("changes", 0):
+            text = html.escape("\n".join(made))
+            values["changes"] = self.wandb.Html(f"<pre>{text}</pre>")
+            self.state["changes"] = len(made)
         self.run.log(values, step=step, commit=True)
         self.state["step"] = step
 
@@ -95,6 +126,8 @@ class Follower:
         # A resume rewrites the lines after its checkpoint.
         if (start := last_event(self.folder, "start")) != self.start:
             self.start, self.offset = start, 0
+            self.follow_config()
+        self.follow_changes()
         held = None
         for line in records(self.folder / "metrics.jsonl", self.offset):
             if held:
