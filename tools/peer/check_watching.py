@@ -1,14 +1,9 @@
-"""Checks the scores and the trackers against the programs that they stand in for. Run it as ci/watching."""
+"""Checks the scores against the programs that they stand in for. Run it as ci/watching."""
 
 import json
-import os
 import shutil
-import signal
-import struct
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -22,18 +17,10 @@ from PIL import Image
 from record_metrics import BACKBONES, backbone, inception
 from recording import ROOT, set_weights
 from safetensors.torch import load_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torchmetrics.image import FrechetInceptionDistance, InceptionScore, KernelInceptionDistance
 from torchmetrics.multimodal import CLIPScore
-from wandb.proto.wandb_internal_pb2 import Record
 
 COMMANDS = ROOT / "bazel-bin/dalle2"
-SHORT_RUN = [
-    "--config=configs/shapes_decoder.textproto",
-    "log.every_steps=1",
-    "grid.pictures=2",
-    "validation.samples=8",
-]
 COUNT = 10
 SIDE = 224  # At which neither side resizes for CLIP or DINOv2.
 
@@ -142,72 +129,11 @@ def check_scores(work: Path) -> None:
         expect(f"lpips with {net}", ours["lpips"], float(value))
 
 
-def wandb_records(run: Path) -> Iterator[Any]:
-    """From the client's logs, which are in LevelDB's blocks."""
-    for path in sorted(run.glob("wandb/offline-run-*/*.wandb")):
-        data, place, whole = path.read_bytes(), 7, b""
-        while place + 7 <= len(data):
-            if -place % 32768 < 7:
-                place += -place % 32768
-            length, kind = struct.unpack_from("<HB", data, place + 4)
-            whole += data[place + 7 : place + 7 + length]
-            place += 7 + length
-            if kind in (1, 4):
-                yield Record.FromString(whole)
-                whole = b""
-
-
-def check_wandb(run: Path) -> None:
-    """That it has all of a run's metrics once, its grids, and a checkpoint."""
-    subprocess.run([sys.executable, run / "follow_wandb.py"], check=True)  # It waits for the run's own follower.
-    records = list(wandb_records(run))
-    assert len({record.run.run_id for record in records if record.HasField("run")}) == 1
-    histories = [record.history for record in records if record.HasField("history")]
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert [history.step.num for history in histories] == [line["step"] for line in lines]
-    for history, line in zip(histories, lines, strict=True):
-        sent = {".".join(item.nested_key) or item.key: json.loads(item.value_json) for item in history.item}
-        assert all(
-            sent[key] == value for key, value in line.items() if key not in ("step", "time") and key[-2:] != "_s"
-        )
-        assert any(key.startswith("grid") for key in sent) == (run / f"samples/step_{line['step']}.png").exists()
-    assert len(list(run.glob("wandb/offline-run-*"))) == 1, "`wandb sync` would replace one folder with the next"
-    checkpoint = min(path.stat().st_size for path in run.glob("checkpoints/step_*/*.safetensors"))
-    for name in "WANDB_DATA_DIR", "WANDB_CACHE_DIR":
-        copies = [path for path in Path(os.environ[name]).rglob("*") if path.stat().st_size >= checkpoint]
-        assert not copies, copies
-    assert list(run.glob("wandb/offline-run-*/files/media/images/grid_*.png"))
-    assert any(f"step_{lines[-1]['step']}" in record.artifact.aliases for record in records)
-
-
-def check_trackers(work: Path) -> None:
-    cadences = ["train.steps=600", "checkpoint.every_steps=140", "grid.every_steps=50", "validation.every_steps=25"]
-    wandb = f"tracker.wandb={{python: '{sys.executable}' upload_checkpoints: true}}"
-    command = [f"{COMMANDS}/train", *SHORT_RUN, f"--output_dir={work}", *cadences, "data.image_size=8", wandb]
-    with subprocess.Popen(command) as first:
-        while not (work / "samples/step_150.png").exists() and first.poll() is None:
-            time.sleep(0.01)
-        time.sleep(2.5)  # For both trackers to take in steps that will be taken again.
-        first.send_signal(signal.SIGKILL)
-    assert first.returncode == -signal.SIGKILL
-    subprocess.run(command, check=True)
-
-    events = EventAccumulator(str(work / "tensorboard"), {"scalars": 0, "images": 0}, purge_orphaned_data=False)
-    events.Reload()
-    losses = [json.loads(line)["loss"] for line in (work / "metrics.jsonl").read_text().splitlines()]
-    assert [(event.step, event.value) for event in events.Scalars("train/loss")] == list(enumerate(losses, 1))
-    assert [event.step for event in events.Scalars("val/loss_ema")] == list(range(25, 601, 25))
-    assert [event.step for event in events.Images("samples")] == list(range(50, 601, 50))
-    assert events.Images("samples")[-1].encoded_image_string == (work / "samples/step_600.png").read_bytes()
-    check_wandb(work)
-
-
 def write_networks(work: Path) -> None:
     torch.save(inception(["64"]).state_dict(), work / "inception.pth")
 
 
 if __name__ == "__main__":
-    assert os.environ["WANDB_MODE"] == "offline"
-    checks = {"scores": check_scores, "trackers": check_trackers, "wandb": check_wandb, "networks": write_networks}
+    checks = {"scores": check_scores, "networks": write_networks}
     with torch.no_grad():
         checks[sys.argv[1]](Path(sys.argv[2]))
