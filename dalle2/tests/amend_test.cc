@@ -47,10 +47,6 @@ class AmendTest : public RunTest {
             step < 4 ? "train.global_batch_size=2" : "train.global_batch_size=4",
             absl::StrCat("data.url=", data.data().string(), step < 6 ? "/{00000..00001}.tar" : "/{00000..00002}.tar")};
   }
-  void TrainWithThreeAmendments(const std::string& run) const {
-    for (const int step : {0, 2, 4, 6})
-      ASSERT_OK(TrainQuietly(run, PlanAfter(step) + Arguments{"--amend", Until(step + 2)}));
-  }
   void ExpectSameRun(const std::string& run, const std::string& expected) const {
     EXPECT_EQ(Metric(root / run), Metric(root / expected));
     EXPECT_TRUE(SameBits(SavedState(root / run), SavedState(root / expected)));
@@ -95,7 +91,8 @@ TEST_F(AmendTest, HalfTheRateTakesHalfTheParentsNextStep) {
 }
 
 TEST_F(AmendTest, ThreeAmendmentsGiveTheSameBitsHoweverTheRunIsBroken) {
-  TrainWithThreeAmendments("run");
+  for (const int step : {0, 2, 4, 6})
+    ASSERT_OK(TrainQuietly("run", PlanAfter(step) + Arguments{"--amend", Until(step + 2)}));
   EXPECT_EQ(Metric(root / "run", "samples").at(8), 4 * 2 + 4 * 4);
   const Manifest manifest = ReadManifest(Checkpoint("run", 8)).value();
   EXPECT_EQ(SampleCount(manifest), 24);
@@ -123,12 +120,16 @@ TEST_F(AmendTest, ThreeAmendmentsGiveTheSameBitsHoweverTheRunIsBroken) {
 }
 
 TEST_F(AmendTest, ReplayingTheRecordGivesTheSameBits) {
-  TrainWithThreeAmendments("run");
+  for (const int step : {0, 2, 4, 6}) {
+    const Arguments flags = {"--amend", Until(step + 2), "validation.samples=0", "grid.pictures=0"};
+    ASSERT_THAT(Train("run", PlanAfter(step) + flags), Ends(0, "Saved"));
+  }
   const Arguments replay = {"--replay", root / "run", "--output_dir", root / "again"};
   ASSERT_THAT(Execute("train", replay + Arguments{Until(5)}), Ends(0, "Amended after step 4"));
   ASSERT_THAT(Execute("train", {"--output_dir", root / "again"}), Ends(0, "Amended after step 6"));
   ExpectSameRun("again", "run");
-  ASSERT_OK(TrainQuietly("later", PlanAfter(8) + Arguments{From("run", 4), "--replay=" + (root / "run").string()}));
+  ASSERT_THAT(Execute("train", {From("run", 4), "--replay", root / "run", "--output_dir", root / "later"}),
+              Ends(0, "Amended after step 4"));
   ExpectSameRun("later", "run");
 
   // A branch is a rollback: what the parent changed after that checkpoint is not its past.
