@@ -31,7 +31,7 @@ absl::Status WriteRun(ImportedStage stage, const std::string& build) {
   *manifest.mutable_config() = stage.config;
   manifest.mutable_frozen()->Assign(stage.frozen.begin(), stage.frozen.end());
   stage.imported.state.merge(InitialTrainerState());
-  RETURN_IF_ERROR(WriteResolvedConfig(stage.folder, stage.config));
+  RETURN_IF_ERROR(WriteResolvedConfig(stage.folder, stage.given, stage.config));
   const std::unique_ptr<Communicator> alone = GroupOfOne();
   Saver saver(*alone, CheckpointHistory(stage.folder));
   saver.Begin(manifest, AsPieces(stage.imported.state), /*in_background=*/false);
@@ -59,6 +59,7 @@ absl::StatusOr<ImportedRuns> ImportWithRecipe(const ImportRequest& request, cons
     absl::StatusOr<Imported> imported = format.ImportWithConfig(file, layout, std::ssize(runs.stages));
     RETURN_IF_ERROR(At(from, imported.status()));
     runs.stages.push_back({single ? request.out : request.out / stage.name(), layout.config, *std::move(imported)});
+    runs.stages.back().given = stage.config();
   }
   const int64_t unets = CountUnets(file);
   if (runs.stages.empty())

@@ -31,6 +31,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
   RETURN_IF_ERROR(CheckEvaluateConfig(config.evaluate(), config.data().image_size()));
   RETURN_IF_ERROR(CheckFineTuning(config, task.network));
   RETURN_IF_ERROR(PlateauMonitor::Create(task).status());
+  task.given = config;
   task.remake = [config](at::Device other) { return MakeTask(config, other).value(); };
   return task;
 }

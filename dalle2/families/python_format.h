@@ -34,6 +34,7 @@ struct ImportedStage {
   Config config;
   Imported imported;
   std::vector<FrozenModel> frozen = {};
+  Config given = config;  // Without the model's derived defaults.
 };
 
 struct ImportedRuns {

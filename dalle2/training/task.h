@@ -39,6 +39,7 @@ struct TrainingData {
 
 struct Task {
   Config config;  // With the model's defaults written out.
+  Config given;   // Without them, as the user wrote it.
   Network network;
   std::shared_ptr<const Objective> objective;
 

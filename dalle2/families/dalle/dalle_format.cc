@@ -99,7 +99,7 @@ absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) c
   config.mutable_dalle()->set_num_image_tokens(model->shape().tokens);
   config.mutable_dalle()->set_image_fmap_size(config.data().image_size() / model->shape().stride);
   ASSIGN_OR_RETURN(const ModelLayout layout, request.lay_out(config));
-  ImportedStage dalle = {.folder = request.out / "dalle", .config = layout.config};
+  ImportedStage dalle = {.folder = request.out / "dalle", .config = layout.config, .given = config};
   ASSIGN_OR_RETURN(dalle.imported, ImportTransformer(file, layout));
 
   // The file does not name its tokenizer, and only the size tells a wrong one.
@@ -118,7 +118,7 @@ absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) c
   for (const ImportedStage& stage : runs.stages) {
     Recipe::Stage& added = *recipe.add_stage();
     added.set_name(stage.folder.filename());
-    *added.mutable_config() = stage.config;
+    *added.mutable_config() = stage.given;
   }
   recipe.mutable_stage(0)->set_skip(true);
   return runs;
