@@ -9,6 +9,7 @@
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/config/suggestions.h"
 #include "dalle2/distributed/platform/local_ranks.h"
 #include "dalle2/evaluation/evaluate.h"
 #include "dalle2/metrics/feature_extractor.h"
@@ -67,10 +68,14 @@ absl::Status Override(const Strings& overrides, bool draws, Config& config) {
   config.mutable_train()->clear_device();
   config.mutable_train()->clear_threads();
   config.mutable_train()->clear_bitwise();
+  const auto takes = [](std::string_view key) {
+    return KeyHasOption(key, *Config::descriptor(), "for_evaluate") ||
+           (!FLAGS_checkpoint.empty() && KeyHasOption(key, *Config::descriptor(), "for_evaluate_checkpoint"));
+  };
   for (const std::string& text : overrides) {
-    if (KeyHasOption(text, *Config::descriptor(), "for_evaluate")) continue;
-    if (!FLAGS_checkpoint.empty() && KeyHasOption(text, *Config::descriptor(), "for_evaluate_checkpoint")) continue;
-    return BadInput("'", text, "' has no meaning here. See --help.");
+    if (takes(text)) continue;
+    const std::string hint = SuggestKey(text.substr(0, text.find('=')), {&config}, takes);
+    return BadInput("'", text, "' has no meaning here.", hint.empty() ? " See --help." : hint);
   }
   RETURN_IF_ERROR(ApplyOverrides(overrides, config));
   RETURN_IF_ERROR(CheckBounds(config));

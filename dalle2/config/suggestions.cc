@@ -144,10 +144,11 @@ Strings KeysCalled(std::string_view name, const Strings& keys) {
 
 }  // namespace
 
-std::string SuggestKey(std::string_view key, const std::vector<const Message*>& configs) {
+std::string SuggestKey(std::string_view key, const std::vector<const Message*>& configs,
+                       const std::function<bool(std::string_view)>& takes) {
   Strings keys;
   AddKeys(*configs[0]->GetDescriptor(), configs, "", keys);
-  std::erase(keys, key);
+  std::erase_if(keys, [&](const std::string& known) { return known == key || (takes && !takes(known)); });
   SortByNearness(key, keys);
   const std::string_view section = SectionOf(key);
   for (const std::string& known : keys) {

@@ -2,6 +2,7 @@
 // or the name that other trainers have for it.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -12,7 +13,9 @@ namespace dalle2 {
 
 // " Did you mean KEY?", or "" if no key is near. `configs` are messages of one type, such as the stages of a recipe. If
 // they have chosen among the sections of a oneof, as a config chooses its model, no other section's key is suggested.
-std::string SuggestKey(std::string_view key, const std::vector<const google::protobuf::Message*>& configs);
+// A command that takes only some keys says which with `takes`.
+std::string SuggestKey(std::string_view key, const std::vector<const google::protobuf::Message*>& configs,
+                       const std::function<bool(std::string_view key)>& takes = nullptr);
 
 // The same among plain names, such as the keys of one section of a JSON config.
 std::string SuggestName(std::string_view name, const std::vector<std::string>& known);
