@@ -102,8 +102,8 @@ absl::Status Shards(const Strings& overrides) {
   *config.mutable_data() = given.data();
   config.mutable_train()->set_device(TrainConfig::cpu);
   ASSIGN_OR_RETURN(const Job job, JoinJob(World(), config));
-  ASSIGN_OR_RETURN(const Collection collection,
-                   Collection::Open(config.data(), {.image_embed_dim = SampleSpec::kAsStored, .captions = true}));
+  const SampleSpec spec = {.image_embed_dim = SampleSpec::kAsStored, .captions = true, .metadata = true};
+  ASSIGN_OR_RETURN(const Collection collection, Collection::Open(config.data(), spec));
   for (const DataConfig::Source& source : SourcesOf(config.data())) {
     if (LocationOf(source).starts_with((std::filesystem::absolute(FLAGS_out) / "").lexically_normal().string()))
       return BadInput("--out holds the data that is to be packed. Give another folder.");
@@ -115,7 +115,9 @@ absl::Status Shards(const Strings& overrides) {
   RETURN_IF_ERROR(RemoveTree(Path(FLAGS_out) / ".lock"));
   if (const std::string skipped = collection.context->skipped.Summary(); !skipped.empty())
     LOG(WARNING) << "Skipped " << skipped << ".";
-  if (samples == 0) return BadInput("data.url has no usable sample.");
+  if (samples == 0)
+    return BadInput("data.url has no usable sample",
+                    collection.context->filter.empty() ? "." : " that passes data.filter.");
   LOG(INFO) << "Packed " << WithCommas(samples) << " samples into " << FLAGS_out << ".";
   return absl::OkStatus();
 }

@@ -124,9 +124,51 @@ Description Quantiles(const std::map<int, int64_t>& counts) {
   return report;
 }
 
-absl::StatusOr<Description> SurveyAll(const Collection& collection, int threads) {
+// Without --json, it takes one line.
+Description InOneLine(const Description& values) { return FLAGS_json ? values : Description(Plain(values)); }
+
+Description RangeOf(const Distribution& values) {
+  if (values.count() == 0) return Description::object();
+  Description range = {{"samples", values.count()}};
+  for (const auto& [name, share] : {std::pair{"min", 0.0},
+                                    {"p10", 0.1},
+                                    {"p25", 0.25},
+                                    {"median", 0.5},
+                                    {"p75", 0.75},
+                                    {"p90", 0.9},
+                                    {"max", 1.0}}) {
+    const double value = values.Quantile(share);
+    range[name] = FLAGS_json ? Description(value) : Description(absl::StrCat(value));
+  }
+  return InOneLine(range);
+}
+
+void AddMetadata(const Survey& survey, Description& report) {
+  const MetadataSurvey& metadata = survey.metadata;
+  if (metadata.shorter_sides().count() > 0) {
+    report["sizes"] = {{"shorter_side", RangeOf(metadata.shorter_sides())},
+                       {"aspect_ratio", RangeOf(metadata.aspect_ratios())}};
+  }
+  for (const auto& [name, values] : metadata.NumericFields()) report["fields"][name] = RangeOf(values);
+  if (metadata.dropped().empty()) return;
+  report["filter"] = {{"samples", metadata.samples()}, {"dropped", metadata.samples() - survey.samples}};
+  for (const MetadataSurvey::Dropped& test : metadata.dropped()) {
+    report["filter"]["tests"][test.test] =
+        InOneLine({{"drops", test.failed}, {"only_this_drops", test.failed_no_other}, {"no_value", test.missing}});
+  }
+}
+
+absl::StatusOr<Description> SurveyAll(OpenedData data, int threads) {
+  DataConfig config = data.collection.context->config;
+  const DataConfig::Filter filter = config.filter();
+  if (!data.collection.context->filter.empty()) {
+    config.clear_filter();
+    ASSIGN_OR_RETURN(Collection all, Collection::Open(config, data.encoders.spec));
+    std::swap(data.collection, all);
+  }
+  const Collection& collection = data.collection;
   RETURN_IF_ERROR(collection.Check());
-  ASSIGN_OR_RETURN(const Survey survey, SurveyData(collection, threads));
+  ASSIGN_OR_RETURN(const Survey survey, SurveyData(collection, filter, threads));
   Description report;
   for (const std::unique_ptr<Layout>& layout : collection.layouts) report["sources"].push_back(layout->Describe());
   report.update({{"samples", survey.samples},
@@ -148,8 +190,10 @@ absl::StatusOr<Description> SurveyAll(const Collection& collection, int threads)
   }
   if (const int64_t count = collection.context->skipped.Undecodable().count; count > 0)
     report["undecodable_captions"] = count;
-  report.update({{"threads", threads},
-                 {"samples_per_s", std::round(static_cast<double>(survey.samples) * 10 / survey.seconds) / 10}});
+  AddMetadata(survey, report);
+  report.update(
+      {{"threads", threads},
+       {"samples_per_s", std::round(static_cast<double>(survey.metadata.samples()) * 10 / survey.seconds) / 10}});
   return report;
 }
 
@@ -178,6 +222,7 @@ absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
   const std::shared_ptr<const Family> family = MakeFamily(config);
   SampleSpec spec = family->Inputs().sample;
   spec.captions = FLAGS_batches == 0 || family->name().empty();
+  spec.metadata = FLAGS_batches == 0;
   config.mutable_train()->set_device(TrainConfig::cpu);
   config.mutable_train()->clear_precision();
   config.clear_parallel();
@@ -207,7 +252,7 @@ absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {
     RETURN_IF_ERROR(DumpSamples(data.collection, FLAGS_dump, 64, config.seed()));
   }
   return FLAGS_batches > 0 ? TimeBatches(std::move(data.collection), config, job.data_threads, since_start)
-                           : SurveyAll(data.collection, job.data_threads);
+                           : SurveyAll(std::move(data), job.data_threads);
 }
 
 absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
@@ -247,7 +292,9 @@ absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
   if (!scratch.empty()) RemoveTree(scratch).IgnoreError();
   RETURN_IF_ERROR(report.status());
   Print(*report);
-  if (report->at("samples") == 0) return BadInput("data.url has no usable sample. The report says why.");
+  if (report->at("samples") == 0)
+    return BadInput("data.url has no usable sample", report->contains("filter") ? " that passes data.filter" : "",
+                    ". The report says why.");
   return kExitDone;
 }
 

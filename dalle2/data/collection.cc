@@ -162,6 +162,7 @@ absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
     return BadInput("data.captions.encoding, ", config.captions().encoding(),
                     ", is not known. Give a name such as windows-1251 or shift_jis.");
   }
+  RETURN_IF_ERROR(CheckFilterConfig(config.filter()));
   return CheckSources(config, spec);
 }
 

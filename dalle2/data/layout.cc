@@ -46,7 +46,7 @@ absl::Status ReadPlan::ComputeText() {
 }
 
 DataContext::DataContext(DataConfig data, std::shared_ptr<Catalog> catalog)
-    : config(std::move(data)), storage(OptionsOf(config.remote(), std::move(catalog))) {}
+    : config(std::move(data)), filter(config.filter()), storage(OptionsOf(config.remote(), std::move(catalog))) {}
 
 std::optional<NumberedName> DataContext::NumberIn(std::string_view name) const {
   return config.order_version() == 1 ? SplitLastNumber(name) : SplitNumber(name);
@@ -81,6 +81,12 @@ std::optional<Record> DataContext::IfUsable(Record record, const ReadPlan& plan)
   if (record.caption ? absl::StripAsciiWhitespace(*record.caption).empty() : plan.always_tokens)
     skipped.Remark("empty captions", absl::StrCat(record.name, " has an empty caption, and is used with no text"));
   return record;
+}
+
+bool DataContext::PassesSize(const SampleMetadata& metadata, const std::function<std::string()>& name) const {
+  if (filter.needs_size() && !metadata.ShorterSide())
+    skipped.Remark("images of unknown size", absl::StrCat("data.filter drops ", name(), ", whose size cannot be read"));
+  return filter.PassesSize(metadata);
 }
 
 }  // namespace dalle2

@@ -15,6 +15,8 @@
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/data/file_names.h"
+#include "dalle2/data/filter.h"
+#include "dalle2/data/metadata.h"
 #include "dalle2/data/skip_log.h"
 #include "dalle2/data/split.h"
 #include "dalle2/data/splits.h"
@@ -38,6 +40,7 @@ struct SampleSpec {
   int64_t text_encoding_dim = 0;   // Of each token.
   bool captions = false;           // Read them, even if no tokens are made of them.
   bool optional_captions = false;  // A sample with none gets the tokens of an empty one, and is not skipped.
+  bool metadata = false;           // Give each record all of its metadata.
 
   // What the frozen encoders take in place of embeddings that are not stored.
   int clip_image_size = 0;
@@ -74,6 +77,7 @@ struct Record {
   std::vector<float> image_embed;
   std::vector<float> text_embed;
   std::vector<float> text_encodings;  // [tokens, text_encoding_dim]
+  SampleMetadata metadata;            // If the plan asks for it.
   // If set, the record is still empty, and this reads it. It gives nothing if the sample is skipped.
   std::function<absl::StatusOr<std::optional<Record>>()> load;
 
@@ -101,8 +105,11 @@ struct DataContext {
   std::nullopt_t Skip(const Record& record, std::string_view kind, std::string_view why) const;
   // `record`, if it has all that `plan` asks for, and no embedding is zero or not finite.
   std::optional<Record> IfUsable(Record record, const ReadPlan& plan) const;
+  // Whether a sample passes the filter's tests of its size. It remarks on one whose size is unknown, by its `name`.
+  bool PassesSize(const SampleMetadata& metadata, const std::function<std::string()>& name) const;
 
   const DataConfig config;
+  const SampleFilter filter;
   const Storage storage;
   mutable SkipLog skipped;
   mutable std::vector<std::string> unread;
@@ -124,7 +131,7 @@ struct Shard {
 class ShardReader {
  public:
   virtual ~ShardReader() = default;
-  // The next sample that is not known to be unusable, or nothing at the end.
+  // The next sample that passes data.filter and is not known to be unusable, or nothing at the end.
   virtual absl::StatusOr<std::optional<Record>> Next() = 0;
   // Samples passed so far, usable or not.
   virtual int64_t position() const = 0;

@@ -91,6 +91,7 @@ absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const R
     facts.caption_cut = !plan.tokenizer->Encode(
         facts.caption, {RowOf<int64_t>(batch, keys::kTokens, row), static_cast<size_t>(plan.context_length)});
   FillEmbeddings(record, plan, batch, row);
+  if (plan.metadata) facts.metadata = record.metadata;
   return facts;
 }
 

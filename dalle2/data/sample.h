@@ -22,6 +22,7 @@ struct SampleFacts {
   int width = 0;
   int height = 0;
   std::string_view format;
+  SampleMetadata metadata;  // If the plan asks for it.
 };
 
 // Gives nothing, and notes why, if the sample has to be skipped. With a seed it applies the config's augmentation.

@@ -17,14 +17,13 @@ constexpr int64_t kWarnings = 5;
 
 thread_local SkipCount count_of_this_thread;
 
-// A file's name is anyone's bytes.
-std::string Printable(std::string_view fault) {
-  std::string text = ToUtf8(ToCodePoints(CutText(fault, 2000)));
+}  // namespace
+
+std::string Printable(std::string_view bytes) {
+  std::string text = ToUtf8(ToCodePoints(CutText(bytes, 2000)));
   std::ranges::replace_if(text, [](unsigned char c) { return c < ' '; }, '?');
   return text;
 }
-
-}  // namespace
 
 SkipCounter::SkipCounter() : start_(count_of_this_thread) {}
 

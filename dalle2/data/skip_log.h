@@ -15,6 +15,9 @@ namespace dalle2 {
 
 inline constexpr std::string_view kUnreadFiles = "notes on what is not read";
 
+// The name of a file or a field is anyone's bytes. This makes it one line of UTF-8, for a message.
+std::string Printable(std::string_view bytes);
+
 struct SkipCount {
   int64_t read = 0;  // Samples, whether they were then used or skipped.
   int64_t skipped = 0;

@@ -59,17 +59,23 @@ DataConfig::SplitRule FileSplits::Rule() const {
 }
 
 bool RowSplits::Has(Split split, int64_t row) const {
+  if (!kept_.empty() && !kept_[row]) return false;
   const Split own = of_each_row_.empty() ? of_all_rows_ : of_each_row_[row];
   return own == split || own == Split::kAll || split == Split::kAll;
 }
 
 int64_t RowSplits::Count(Split split, int64_t begin, int64_t end) const {
+  if (!kept_.empty()) {
+    int64_t count = 0;
+    for (int64_t row = begin; row < end; ++row) count += Has(split, row) ? 1 : 0;
+    return count;
+  }
   if (of_each_row_.empty() || split == Split::kAll) return begin < end && Has(split, begin) ? end - begin : 0;
   return std::count(of_each_row_.begin() + begin, of_each_row_.begin() + end, split);
 }
 
 int64_t RowSplits::After(Split split, int64_t count, int64_t begin, int64_t end) const {
-  if (of_each_row_.empty()) return std::min(begin + count, end);
+  if (of_each_row_.empty() && kept_.empty()) return std::min(begin + count, end);
   for (; count > 0 && begin < end; ++begin) count -= Has(split, begin) ? 1 : 0;
   return begin;
 }

@@ -46,6 +46,9 @@ class RowSplits {
   explicit RowSplits(Split of_all_rows) : of_all_rows_(of_all_rows) {}
   explicit RowSplits(std::vector<Split> of_each_row) : of_each_row_(std::move(of_each_row)) {}
 
+  // The other rows are then in no split, not even kAll.
+  void KeepOnly(std::vector<bool> rows) { kept_ = std::move(rows); }
+
   bool Has(Split split, int64_t row) const;
   int64_t Count(Split split, int64_t begin, int64_t end) const;
   // The row after the first `count` rows of the split from `begin` on, or `end`.
@@ -54,6 +57,7 @@ class RowSplits {
  private:
   Split of_all_rows_ = Split::kAll;  // kAll: they are in whichever split is asked for.
   std::vector<Split> of_each_row_;
+  std::vector<bool> kept_;  // If it is empty, all rows are kept.
 };
 
 }  // namespace dalle2

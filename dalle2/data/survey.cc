@@ -35,6 +35,7 @@ absl::Status WriteSample(const Scanned& scanned, int64_t row, const std::string&
 
 void Count(const Scanned& scanned, const char* split, Survey& survey) {
   for (const SampleFacts& facts : scanned.facts) {
+    if (!survey.metadata.Add(facts.metadata)) continue;
     ++survey.samples;
     ++survey.by_split[split];
     survey.captioned += facts.caption.empty() ? 0 : 1;
@@ -47,9 +48,9 @@ void Count(const Scanned& scanned, const char* split, Survey& survey) {
 
 }  // namespace
 
-absl::StatusOr<Survey> SurveyData(const Collection& collection, int threads) {
+absl::StatusOr<Survey> SurveyData(const Collection& collection, const DataConfig::Filter& filter, int threads) {
   const auto start = std::chrono::steady_clock::now();
-  Survey survey;
+  Survey survey = {.metadata = MetadataSurvey(filter)};
   absl::Mutex mutex;
   for (const std::unique_ptr<Layout>& layout : collection.layouts) {
     for (const auto& [split, name] :

@@ -6,11 +6,13 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/data/collection.h"
+#include "dalle2/data/metadata_survey.h"
 
 namespace dalle2 {
 
 struct Survey {
-  int64_t samples = 0;  // That can be used.
+  MetadataSurvey metadata;  // Of all samples that can be used. The rest is of those that also pass the filter.
+  int64_t samples = 0;
   int64_t captioned = 0;
   int64_t captions_cut = 0;  // To the tokenizer's context.
   std::map<std::string, int64_t> by_split;
@@ -20,7 +22,8 @@ struct Survey {
 };
 
 // Reads and decodes every sample once, as training would. The collection's log then has what was skipped.
-absl::StatusOr<Survey> SurveyData(const Collection& collection, int threads);
+// So that it sees what `filter` drops, the collection must have been opened with no filter, and with its metadata.
+absl::StatusOr<Survey> SurveyData(const Collection& collection, const DataConfig::Filter& filter, int threads);
 
 // Writes the first `count` samples as N.png, N.txt and, if they have an image embedding, N.npy.
 absl::Status DumpSamples(const Collection& collection, const Path& folder, int64_t count, uint64_t seed);

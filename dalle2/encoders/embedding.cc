@@ -1,9 +1,11 @@
 #include "dalle2/encoders/embedding.h"
 
+#include <cmath>
 #include <future>
 #include <numeric>
 #include <set>
 
+#include "absl/strings/match.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/batch.h"
@@ -119,17 +121,33 @@ class PartEmbedder {
     if (encoded.contains(keys::kImageTokens)) encoded[keys::kImageTokens] += 1;
     for (Column& column : columns_) column.parts.push_back(encoded.at(column.value).to(column.type).cpu());
     for (const SampleFacts& facts : scanned->facts) {
+      AddNumbers(facts.metadata);
       keys_.push_back(ToUtf8(ToCodePoints(facts.key)));
       captions_.push_back(facts.caption);
     }
     return absl::OkStatus();
   }
 
+  // Of the next sample, so that a prior's data.filter can test what its decoder's does. NaN is a missing value.
+  void AddNumbers(const SampleMetadata& metadata) {
+    constexpr size_t kMostColumns = 256;
+    std::vector<std::pair<std::string, double>> numbers = metadata.NumbersToCopy();
+    if (metadata.width > 0) numbers.insert(numbers.begin(), {{"width", metadata.width}, {"height", metadata.height}});
+    for (const auto& [name, number] : numbers) {
+      const bool is_taken = absl::EqualsIgnoreCase(name, "image_path") || absl::EqualsIgnoreCase(name, "caption");
+      if (is_taken || (numbers_.size() >= kMostColumns && !numbers_.contains(Printable(name)))) continue;
+      std::vector<double>& column = numbers_[Printable(name)];
+      column.resize(keys_.size(), NAN);
+      column.push_back(number);
+    }
+  }
+
   // Both return the row of each sample.
-  absl::StatusOr<std::vector<int64_t>> WriteMetadata() const {
+  absl::StatusOr<std::vector<int64_t>> WriteMetadata() {
+    for (auto& [name, column] : numbers_) column.resize(keys_.size(), NAN);
     RETURN_IF_ERROR(MakeFolders(request_.folder / "metadata"));
     RETURN_IF_ERROR(WriteFileAtomically(folder_.PathOf(part_.record, "metadata"),
-                                        EncodeParquet({{"image_path", keys_}, {"caption", captions_}})));
+                                        EncodeParquet({{"image_path", keys_}, {"caption", captions_}}, numbers_)));
     std::vector<int64_t> rows(keys_.size());
     std::iota(rows.begin(), rows.end(), 0);
     return rows;
@@ -159,6 +177,7 @@ class PartEmbedder {
   std::vector<Column> columns_;
   std::vector<std::string> keys_;
   std::vector<std::string> captions_;
+  std::map<std::string, std::vector<double>> numbers_;
 };
 
 }  // namespace
@@ -174,8 +193,13 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
             .always_clip_image = request.encoder.t5().empty(),
             .always_tokens = true};
   }
+  spec.metadata = !request.ordered;
   Config data_only;
   *data_only.mutable_data() = config.data();
+  // One folder then serves every filter, and a filter that is relaxed finds its embeddings there.
+  data_only.mutable_data()->clear_filter();
+  LOG_IF(INFO, !SampleFilter(config.data().filter()).empty())
+      << "`embed` stores all samples. data.filter applies when they are trained on.";
   if (!config.data().has_order_version()) {
     // Stored runs depend on the folder's rows, so it keeps the listing that it began with.
     const absl::StatusOr<EmbedRecord> earlier = ReadEmbedRecord(Url(request.folder), Storage());

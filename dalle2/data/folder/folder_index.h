@@ -21,6 +21,7 @@ class FolderIndex {
   static absl::StatusOr<FolderIndex> Open(const Url& root, const DataContext& context);
 
   std::span<const FolderScan::Picture> pictures() const { return pictures_; }
+  std::span<const FolderScan::Watched> watched() const { return watched_; }
   std::span<const uint64_t> unmatched() const { return unmatched_; }
   std::span<const uint64_t> undecodable() const { return undecodable_; }
   std::span<const uint64_t> unread() const { return unread_; }

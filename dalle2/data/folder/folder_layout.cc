@@ -11,8 +11,10 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/captions.h"
+#include "dalle2/data/folder/folder_metadata.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/rows/keyed_rows.h"
+#include "dalle2/data/selection.h"
 #include "dalle2/data/shuffle.h"
 #include "dalle2/io/image/image.h"
 
@@ -20,6 +22,11 @@ namespace dalle2 {
 namespace {
 
 using Picture = FolderScan::Picture;
+
+// A power of two, as the lanes are, so that they finish an epoch together.
+int64_t ShardsFor(int64_t images) {
+  return static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(images / 64, 1, 256)));
+}
 
 class FolderLayout : public Layout {
  public:
@@ -30,7 +37,23 @@ class FolderLayout : public Layout {
         index_(std::move(index)),
         embeddings_(std::move(embeddings)),
         plan_(plan),
-        context_(context) {}
+        context_(context),
+        fingerprint_(index_.fingerprint()) {}
+
+  // Applies data.filter, and reads what else the plan needs.
+  absl::Status Start(const DataConfig::Source& source) {
+    if (plan_.metadata) {
+      ASSIGN_OR_RETURN(metadata_, FolderMetadata::Open(root_, index_, context_));
+    }
+    if (context_.filter.empty()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::vector<bool> passes, SelectImages(source, root_, index_, context_));
+    std::vector<Picture>& selected = selected_.emplace();
+    for (size_t i = 0; i < passes.size(); ++i) {
+      if (passes[i]) selected.push_back(index_.pictures()[i]);
+    }
+    fingerprint_ = Hash(fingerprint_, HashOfSelection(passes));
+    return absl::OkStatus();
+  }
 
   std::string Describe() const override {
     return absl::StrCat("a folder of ", WithCommas(std::ssize(index_.pictures())), " pictures");
@@ -60,12 +83,11 @@ class FolderLayout : public Layout {
 
   std::vector<Shard> Shards(Split split) const override {
     const int64_t size = std::ssize(PicturesOf(split));
-    // A power of two, as the lanes are, so that they finish an epoch together.
-    const auto count = static_cast<int64_t>(std::bit_floor<uint64_t>(std::clamp<int64_t>(size / 64, 1, 256)));
+    const int64_t count = ShardsFor(size);
     std::vector<Shard> shards;
     for (int64_t i = 0; i < count && size > 0; ++i) {
       shards.push_back({.name = root_.Shown(),
-                        .id = Hash(index_.fingerprint(), i),
+                        .id = Hash(fingerprint_, i),
                         .split = split,
                         .begin = size * i / count,
                         .end = size * (i + 1) / count});
@@ -78,15 +100,23 @@ class FolderLayout : public Layout {
 
   absl::StatusOr<std::unique_ptr<ShardReader>> Open(const Shard& shard, int64_t position,
                                                     std::optional<uint64_t> order) const override {
-    return std::make_unique<Reader>(*this, shard, position, order);
+    if (!shard.first_place || !selected_) return std::make_unique<Reader>(*this, shard, position, order);
+    // A part is a range of all images, and the reader takes a range of the selected ones.
+    const auto selected_before = [this](int64_t image) {
+      const double place = image < std::ssize(index_.pictures()) ? index_.pictures()[image].place : 1;
+      return std::ranges::lower_bound(*selected_, place, {}, &Picture::place) - selected_->begin();
+    };
+    const Shard range = {.begin = selected_before(shard.begin), .end = selected_before(shard.end)};
+    return std::make_unique<Reader>(*this, range, position, order);
   }
 
   std::vector<Shard> Parts(std::span<const double> cuts) const override {
     const std::span<const Picture> pictures = index_.pictures();
     std::vector<double> places(cuts.begin(), cuts.end());
     if (places.empty()) {
-      for (const Shard& shard : Shards(Split::kAll))
-        places.push_back(shard.begin == 0 ? 0 : pictures[shard.begin].place);
+      const int64_t count = ShardsFor(std::ssize(pictures));
+      for (int64_t i = 0; i < count; ++i)
+        places.push_back(i == 0 ? 0 : pictures[std::ssize(pictures) * i / count].place);
     }
     const auto index_at = [&](double place) {
       return std::ranges::lower_bound(pictures, place, {}, &Picture::place) - pictures.begin();
@@ -181,9 +211,8 @@ class FolderLayout : public Layout {
 
   std::span<const Picture> PicturesOf(Split split) const {
     const auto [begin, end] = SplitRange(split, context_.config.splits());
-    const auto at = [this](double place) {
-      return std::ranges::lower_bound(index_.pictures(), place, {}, &Picture::place);
-    };
+    const std::span<const Picture> pictures = selected_ ? std::span<const Picture>(*selected_) : index_.pictures();
+    const auto at = [&](double place) { return std::ranges::lower_bound(pictures, place, {}, &Picture::place); };
     return {at(begin), at(end)};
   }
 
@@ -222,6 +251,14 @@ class FolderLayout : public Layout {
     return absl::OkStatus();
   }
 
+  absl::Status ReadMetadata(const FolderMetadata& folder, Record& record) const {
+    ASSIGN_OR_RETURN(record.metadata, folder.ReadFields(record.key, context_.storage));
+    if (!plan_.reads_pictures())
+      return folder.ReadSize(record.key, /*upright=*/true, context_.storage, record.metadata);
+    record.metadata.ReadSize(record.picture);
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<std::optional<Record>> Load(const Picture& picture) const {
     context_.skipped.CountRead();
     Record record = {.key = index_.PathOf(picture.folder, picture.name), .caption_per_line = true};
@@ -232,6 +269,7 @@ class FolderLayout : public Layout {
     if (absl::IsInvalidArgument(status) && root_.is_local())
       return context_.Skip(record, "unreadable files", absl::StripSuffix(status.message(), "."));
     RETURN_IF_ERROR(status);
+    if (metadata_) RETURN_IF_ERROR(ReadMetadata(*metadata_, record));
 ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_->Join(record));
     if (!joined) return std::nullopt;
     return context_.IfUsable(std::move(record), plan_);
@@ -243,6 +281,10 @@ ASSIGN_OR_RETURN(const bool joined, embeddings_ == nullptr ? true : embeddings_-
   const std::shared_ptr<const KeyedRows> embeddings_;  // May be null.
   const ReadPlan plan_;
   const DataContext& context_;
+  uint64_t fingerprint_;                    // Of the images that the shards hold.
+  std::optional<FolderMetadata> metadata_;  // If the plan asks for it.
+  // If there is a filter, the images that pass it. Parts and their stamps are of all images.
+  std::optional<std::vector<Picture>> selected_;
 };
 
 }  // namespace
@@ -260,8 +302,10 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenFolderLayout(const DataConfig::Sourc
         others);
   }
   ASSIGN_OR_RETURN(auto embeddings, OpenOnlyKeyedRows(source, "a folder of images", root, context, plan));
-  return std::make_unique<FolderLayout>(std::move(root), LocationOf(source), std::move(index), std::move(embeddings),
-                                        plan, context);
+  auto layout = std::make_unique<FolderLayout>(std::move(root), LocationOf(source), std::move(index),
+                                               std::move(embeddings), plan, context);
+  RETURN_IF_ERROR(layout->Start(source));
+  return layout;
 }
 
 }  // namespace dalle2

@@ -67,11 +67,6 @@ std::string WithoutRoles(std::string_view folder) {
   return absl::StrJoin(parts, "/");
 }
 
-// macOS stores an accent after its letter, and a table has the two as one.
-uint64_t PathKey(std::string_view path) {
-  return Hash(0, std::ranges::all_of(path, absl::ascii_isascii) ? std::string(path) : Composed(path));
-}
-
 class Scanner {
  public:
   Scanner(const Url& root, const DataContext& context) : root_(root), context_(context) {}
@@ -229,7 +224,7 @@ class Scanner {
       scan_.watched.push_back({scan_.Add(folder + name), StampOf(table)});
       const size_t unmatched_before = scan_.unmatched.size();
       bool any_matched = false;
-      RETURN_IF_ERROR(ReadMetadataTable(table, context_, [&](std::string_view file, std::string_view caption) {
+      const auto add_row = [&](std::string_view file, std::string_view caption) {
         const uint64_t key = PathKey(Path(absl::StrCat(folder, file)).lexically_normal().string());
         const auto found = std::ranges::lower_bound(by_path, std::pair<uint64_t, size_t>(key, 0));
         if (found == by_path.end() || found->first != key)
@@ -242,7 +237,9 @@ class Scanner {
           picture.caption = scan_.Add(std::string_view(joined).substr(0, kLongestCaption + 1));
         picture.caption_folder = FolderScan::kInTable;
         any_matched = true;
-      }));
+      };
+      ASSIGN_OR_RETURN(const bool has_captions, ReadMetadataTable(table, context_, add_row));
+      if (has_captions) captioned_folders_.push_back(folder);
       if (!any_matched && scan_.unmatched.size() > unmatched_before) {
         return BadInput("no row of ", table, " names an image that is there, such as ",
                         scan_.At(scan_.unmatched[unmatched_before]),
@@ -258,7 +255,7 @@ class Scanner {
     std::vector<bool> is_below_table(scan_.watched.size());
     for (size_t i = 0; i < is_below_table.size(); ++i)
       is_below_table[i] =
-          std::ranges::any_of(tables_, [&](const auto& table) { return Folder(i).starts_with(table.first); });
+          std::ranges::any_of(captioned_folders_, [&](const auto& folder) { return Folder(i).starts_with(folder); });
     std::string example;
     const size_t count = std::erase_if(scan_.pictures, [&](const Picture& picture) {
       if (picture.caption != FolderScan::kNone || !is_below_table[picture.folder]) return false;
@@ -291,6 +288,7 @@ class Scanner {
   std::vector<CaptionFile> captions_;
   UnreadByExtension unread_;
   std::vector<std::pair<std::string, std::string>> tables_;  // Folder and name.
+  std::vector<std::string> captioned_folders_;               // Of the tables that have captions.
   std::set<std::pair<dev_t, ino_t>> seen_;
 };
 
@@ -301,6 +299,10 @@ uint64_t FolderScan::Add(std::string_view name) {
   text.append(name).push_back(0);
   std::replace(text.begin() + offset, text.end() - 1, '\0', ' ');
   return offset;
+}
+
+uint64_t PathKey(std::string_view path) {
+  return Hash(0, std::ranges::all_of(path, absl::ascii_isascii) ? std::string(path) : Composed(path));
 }
 
 uint64_t StampOf(const Url& url) {

@@ -41,6 +41,10 @@ struct FolderScan {
   std::vector<uint64_t> undecodable;  // Warnings about tables with bytes that do not decode.
 };
 
+// A hash that is the same for both spellings of an accent: macOS stores it after its letter, and a table has the two as
+// one.
+uint64_t PathKey(std::string_view path);
+
 // Changes when the file or the folder does. 0 if that cannot be told.
 uint64_t StampOf(const Url& url);
 

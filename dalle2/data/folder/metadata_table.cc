@@ -11,6 +11,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/captions.h"
+#include "dalle2/data/metadata_files.h"
 #include "dalle2/io/formats/json.h"
 #include "dalle2/io/formats/parquet.h"
 #include "dalle2/text/encoding.h"
@@ -19,7 +20,14 @@ namespace dalle2 {
 namespace {
 
 using Strings = std::vector<std::string>;
-using Visit = std::function<void(std::string_view, std::string_view)>;
+
+struct Row {
+  std::string file;
+  std::optional<std::string> caption;  // Nothing if the row has no such column.
+  // Few callers need the other fields, so they are read on request.
+  std::function<absl::StatusOr<SampleMetadata>()> read_fields;
+};
+using Visit = std::function<absl::Status(Row)>;
 
 const Strings& FileColumns() {
   static const Strings names = {"file_name", "filename", "file", "image", "image_path", "image_file_name", "path"};
@@ -123,7 +131,6 @@ absl::Status ReadCsv(std::string_view text, const DataConfig::Captions& config, 
     if (header.empty()) continue;
     const size_t file = *FindColumn(header, FileColumns());
     const std::optional<size_t> caption = FindColumn(header, CaptionColumns(config));
-    if (!caption) return NoColumn(false, config);
     while (!rows.done()) {
       absl::StatusOr<Strings> cells = rows.Next();
       RETURN_IF_ERROR(At(absl::StrCat("line ", rows.line()), cells.status()));
@@ -133,32 +140,43 @@ absl::Status ReadCsv(std::string_view text, const DataConfig::Captions& config, 
                         ". Put quotes around a caption that holds the separator.");
       }
       cells->resize(header.size());
-      visit((*cells)[file], absl::StrJoin(SplitLines((*cells)[*caption]), " "));
+      const auto read_fields = [&] {
+        SampleMetadata metadata;
+        for (size_t i = 0; i < header.size(); ++i) {
+          if (i != file && i != caption) metadata.Add(header[i], (*cells)[i]);
+        }
+        return metadata;
+      };
+      Row row = {.file = (*cells)[file], .read_fields = read_fields};
+      if (caption) row.caption = absl::StrJoin(SplitLines((*cells)[*caption]), " ");
+      RETURN_IF_ERROR(visit(std::move(row)));
     }
     return absl::OkStatus();
   }
   return BadInput("no line at its top names the columns. Begin it with: file_name,caption");
 }
 
-absl::Status VisitObject(const nlohmann::json& object, const DataConfig::Captions& config, bool& any_caption,
-                         const Visit& visit) {
+absl::Status VisitObject(const nlohmann::json& object, const DataConfig::Captions& config, const Visit& visit) {
   if (!object.is_object()) return BadInput("it is not an object, {...}.");
   Strings keys;
   for (const auto& entry : object.items()) keys.push_back(entry.key());
   const std::optional<size_t> file = FindColumn(keys, FileColumns());
   if (!file || !object[keys[*file]].is_string()) return NoColumn(true, config);
-  const std::optional<std::string> caption = CaptionIn(object, config);
-  any_caption = any_caption || caption;
-  visit(object[keys[*file]].get_ref<const std::string&>(), caption.value_or(""));
-  return absl::OkStatus();
+  const auto read_fields = [&] {
+    nlohmann::json others = object;
+    others.erase(keys[*file]);
+    SampleMetadata metadata;
+    AddJsonFields(others, config, metadata);
+    return metadata;
+  };
+  return visit({object[keys[*file]].get<std::string>(), CaptionIn(object, config), read_fields});
 }
 
 absl::Status ReadJsonLines(std::string_view text, const DataConfig::Captions& config, const Visit& visit) {
-  bool any_caption = false;
   if (absl::StripLeadingAsciiWhitespace(text).starts_with('[')) {  // One list, as json.dump writes it.
     ASSIGN_OR_RETURN(const nlohmann::json list, ParseShallowJson(text));
     for (size_t i = 0; i < list.size(); ++i)
-      RETURN_IF_ERROR(At(absl::StrCat("item ", i + 1), VisitObject(list[i], config, any_caption, visit)));
+      RETURN_IF_ERROR(At(absl::StrCat("item ", i + 1), VisitObject(list[i], config, visit)));
   } else {
     int64_t number = 0;
     for (std::string_view line : absl::StrSplit(text, absl::StrContains(text, '\n') ? '\n' : '\r')) {
@@ -168,26 +186,55 @@ absl::Status ReadJsonLines(std::string_view text, const DataConfig::Captions& co
       const absl::StatusOr<nlohmann::json> object = ParseShallowJson(line);
       if (!object.ok())
         return BadInput("line ", number, ": ", object.status().message(), ". Write one whole object on each line.");
-      RETURN_IF_ERROR(At(absl::StrCat("line ", number), VisitObject(*object, config, any_caption, visit)));
+      RETURN_IF_ERROR(At(absl::StrCat("line ", number), VisitObject(*object, config, visit)));
     }
   }
-  return any_caption ? absl::OkStatus() : NoColumn(false, config);
+  return absl::OkStatus();
 }
 
 absl::Status ReadParquet(const Url& url, const DataContext& context, const Visit& visit) {
   ASSIGN_OR_RETURN(const ParquetFile file, ParquetFile::Open(url, context.storage));
   const std::optional<ParquetFile::Column> of_files = file.FindText(FileColumns());
   if (!of_files) return At(url.Shown(), NoColumn(true, context.config.captions()));
-  ASSIGN_OR_RETURN(const auto of_captions, FindCaptionColumn(file, /*needed=*/true, context));
+  const auto is_other_text = [&](const ParquetFile::Column& column) {
+    return column.index != of_files->index && column.kind != ParquetFile::Column::Kind::kNumber;
+  };
+  const bool needs_captions = std::ranges::any_of(file.columns(), is_other_text);
+  ASSIGN_OR_RETURN(const auto of_captions, FindCaptionColumn(file, needs_captions, context));
   ParquetColumn files(file, *of_files);
-  ParquetColumn captions(file, *of_captions);
+  std::optional<ParquetColumn> captions;
+  if (of_captions) captions.emplace(file, *of_captions);
+  Strings others;
+  for (const ParquetFile::Column& column : file.columns()) {
+    if (column.index != of_files->index && !IsCaptionField(column.name, context.config.captions()))
+      others.push_back(column.name);
+  }
+  ParquetFields fields = ParquetFields::Named(file, others);
   const std::string place = url.Shown();
-  for (int64_t row = 0; row < file.rows(); ++row) {
-    ASSIGN_OR_RETURN(const Strings name, files.Read(row));
-    ASSIGN_OR_RETURN(const Strings cell, captions.Read(row));
-    visit(name.empty() ? "" : name[0], CaptionInCell(cell, *of_captions, place, context));
+  for (int64_t number = 0; number < file.rows(); ++number) {
+    ASSIGN_OR_RETURN(const Strings name, files.Read(number));
+    Row row = {.file = name.empty() ? "" : name[0], .read_fields = [&] { return fields.Read(number); }};
+    if (captions) {
+      ASSIGN_OR_RETURN(const Strings cell, captions->Read(number));
+      row.caption = CaptionInCell(cell, *of_captions, place, context);
+    }
+    RETURN_IF_ERROR(visit(std::move(row)));
   }
   return absl::OkStatus();
+}
+
+absl::Status ReadRows(const Url& url, const DataContext& context, const Visit& visit) {
+  const auto with_plain_path = [&](Row row) {
+    row.file = Path(absl::StrReplaceAll(absl::StripAsciiWhitespace(row.file), {{"\\", "/"}})).lexically_normal();
+    return visit(std::move(row));
+  };
+  if (absl::EndsWithIgnoreCase(url.name(), ".parquet")) return ReadParquet(url, context, with_plain_path);
+  ASSIGN_OR_RETURN(std::string text, context.storage.Read(url, 0, int64_t{1} << 40));
+  if (text.starts_with("PK\x03\x04") || text.starts_with("\xD0\xCF\x11\xE0"))
+    return BadInput(url, " is a spreadsheet's own file. Save it as CSV.");
+  text = DecodeCaptions(text, url.Shown(), context);
+  const auto read = absl::EndsWithIgnoreCase(url.name(), ".jsonl") ? ReadJsonLines : ReadCsv;
+  return At(url.Shown(), read(text, context.config.captions(), with_plain_path));
 }
 
 }  // namespace
@@ -197,18 +244,43 @@ bool IsMetadataName(std::string_view name) {
                              [&](const char* known) { return absl::EqualsIgnoreCase(name, known); });
 }
 
-absl::Status ReadMetadataTable(const Url& url, const DataContext& context, const Visit& visit) {
-  const auto with_plain_path = [&](std::string_view file, std::string_view caption) {
-    visit(Path(absl::StrReplaceAll(absl::StripAsciiWhitespace(file), {{"\\", "/"}})).lexically_normal().string(),
-          caption);
-  };
-  if (absl::EndsWithIgnoreCase(url.name(), ".parquet")) return ReadParquet(url, context, with_plain_path);
-  ASSIGN_OR_RETURN(std::string text, context.storage.Read(url, 0, int64_t{1} << 40));
-  if (text.starts_with("PK\x03\x04") || text.starts_with("\xD0\xCF\x11\xE0"))
-    return BadInput(url, " is a spreadsheet's own file. Save it as CSV.");
-  text = DecodeCaptions(text, url.Shown(), context);
-  return At(url.Shown(), (absl::EndsWithIgnoreCase(url.name(), ".jsonl") ? ReadJsonLines : ReadCsv)(
-                             text, context.config.captions(), with_plain_path));
+absl::StatusOr<bool> ReadMetadataTable(const Url& url, const DataContext& context,
+                                       const std::function<void(std::string_view, std::string_view)>& visit) {
+  bool has_captions = false;
+  // Of the rows before the first that has a caption.
+  Strings waiting;
+  bool has_numbers = false;
+  bool has_text = false;
+  RETURN_IF_ERROR(ReadRows(url, context, [&](const Row& row) -> absl::Status {
+    has_captions = has_captions || row.caption;
+    if (has_captions) {
+      for (const std::string& file : std::exchange(waiting, {})) visit(file, "");
+      visit(row.file, row.caption.value_or(""));
+      return absl::OkStatus();
+    }
+    waiting.push_back(row.file);
+    ASSIGN_OR_RETURN(const SampleMetadata metadata, row.read_fields());
+    for (const auto& [name, value] : metadata.fields) {
+      const bool is_number = ParseNumber(value).has_value();
+      has_numbers = has_numbers || is_number;
+      has_text = has_text || !is_number;
+    }
+    return absl::OkStatus();
+  }));
+  // Text in another column may well be the captions.
+  const DataConfig::Captions& config = context.config.captions();
+  if (!has_captions && !waiting.empty() && (has_text || !has_numbers || config.has_column()))
+    return At(url.Shown(), NoColumn(false, config));
+  return has_captions || waiting.empty();
+}
+
+absl::Status ReadMetadataFields(const Url& url, const DataContext& context,
+                                const std::function<void(std::string_view, const SampleMetadata&)>& visit) {
+  return ReadRows(url, context, [&](const Row& row) -> absl::Status {
+    ASSIGN_OR_RETURN(const SampleMetadata metadata, row.read_fields());
+    visit(row.file, metadata);
+    return absl::OkStatus();
+  });
 }
 
 }  // namespace dalle2

@@ -41,6 +41,12 @@ class LaneDataset : public Dataset {
       ASSIGN_OR_RETURN(const Count count, CountIn(static_cast<int>(i), Split::kTrain, 1));
       if (count.samples > 0) continue;
       const std::string skipped = SkippedSummary();
+      if (!collection_.context->filter.empty()) {
+        return BadInput("no usable training sample of ", WithoutCredentials(SourcesOf(config_)[i].url()),
+                        count.estimated ? " in the shards that were tried" : "",
+                        " passes data.filter. `dalle2 inspect` says what each of its tests drops.",
+                        skipped.empty() ? "" : absl::StrCat(" Skipped: ", skipped, "."));
+      }
       return BadInput(
           "data.url, ", WithoutCredentials(SourcesOf(config_)[i].url()), ", has no usable training sample. ",
           skipped.empty() ? "Add data, or raise data.splits.train." : absl::StrCat("Skipped: ", skipped, "."));
@@ -200,12 +206,16 @@ class LaneDataset : public Dataset {
       if (bytes >= kBytesToCount || (samples == 0 && done >= 32))
         return Count{std::min(limit, samples * std::ssize(shards) / done), true};
       ASSIGN_OR_RETURN(const std::unique_ptr<ShardReader> reader, layout.Open(shards[done], 0, std::nullopt));
+      const int64_t samples_before = samples;
       for (;;) {
         ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
         if (!record) break;
         bytes += std::max<int64_t>(record->bytes(), config_.order_version() == 1 ? 16 << 10 : 2 << 10);
         if (++samples >= limit) return Count{limit, false};
       }
+      // What a filter drops is read too, so a strict one must not make the count read far more.
+      if (!collection_.context->filter.empty() && samples > 0)
+        bytes += (reader->position() - (samples - samples_before)) * kBytesOfDroppedSample;
     }
     return Count{samples, false};
   }

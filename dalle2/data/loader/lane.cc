@@ -119,7 +119,8 @@ absl::Status Lane::CheckEmptySegments(int64_t segments, SkipCount skips) const {
   if (static_cast<double>(segments) > tolerated) RETURN_IF_ERROR(log.CheckShare(skips, share));
   // After this many, each shard has been tried, but for odds of e^-30.
   if (segments > 30 * std::ssize(plan_.shards))
-    return BadInput("data.url has no usable sample. Skipped: ", log.Summary());
+    return BadInput("data.url has no usable sample", plan_.context->filter.empty() ? "" : " that passes data.filter",
+                    ". Skipped: ", log.Summary());
   return absl::OkStatus();
 }
 

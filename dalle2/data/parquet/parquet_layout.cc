@@ -8,7 +8,9 @@
 #include "dalle2/data/captions.h"
 #include "dalle2/data/file_names.h"
 #include "dalle2/data/identity.h"
+#include "dalle2/data/metadata_files.h"
 #include "dalle2/data/rows/keyed_rows.h"
+#include "dalle2/data/selection.h"
 #include "dalle2/data/shard_files.h"
 #include "dalle2/data/splits.h"
 #include "dalle2/io/formats/parquet.h"
@@ -69,7 +71,12 @@ class TableReader : public ShardReader {
         context_(context),
         row_(table.splits.After(shard.split, position, shard.begin, shard.end)),
         position_(position) {
-    if (plan.reads_pictures()) images_.emplace(*table.file, *table.images);
+    const bool reads_metadata = plan.metadata || context.filter.needs_size();
+    if (plan.reads_pictures() || reads_metadata) images_.emplace(*table.file, *table.images);
+    if (reads_metadata) {
+      fields_ = plan.metadata ? ParquetFields::All(*table.file, context.config.captions())
+                              : ParquetFields::Named(*table.file, context.filter.FieldsToRead());
+    }
     if (table.captions) captions_.emplace(*table.file, *table.captions);
   }
 
@@ -78,7 +85,6 @@ class TableReader : public ShardReader {
       const int64_t row = row_++;
       if (!table_.splits.Has(shard_.split, row)) continue;
       ++position_;
-      context_.skipped.CountRead();
       ASSIGN_OR_RETURN(std::optional<Record> record, Read(row));
       if (record) return record;
     }
@@ -92,12 +98,19 @@ class TableReader : public ShardReader {
     Record record = {.key = table_.KeyOf(row),
                      .name = absl::StrCat("row ", row, " of ", table_.source.url),
                      .caption_per_line = true};
-    if (images_) {
-      ASSIGN_OR_RETURN(std::vector<std::string> cell, images_->Read(row));
-      if (cell.empty())
+    ASSIGN_OR_RETURN(std::vector<std::string> image, images_ ? images_->Read(row) : std::vector<std::string>());
+    if (fields_) {
+      ASSIGN_OR_RETURN(SampleMetadata metadata, fields_->Read(row));
+      if (!image.empty()) metadata.ReadSize(image[0]);
+      if (!context_.PassesSize(metadata, [&] { return record.name; })) return std::nullopt;
+      if (plan_.metadata) record.metadata = std::move(metadata);
+    }
+    context_.skipped.CountRead();
+    if (plan_.reads_pictures()) {
+      if (image.empty())
         return context_.Skip(record, "samples with no picture",
                              "the file holds no bytes for its image, at most a path");
-      record.picture = std::move(cell[0]);
+      record.picture = std::move(image[0]);
     }
     if (captions_) {
       ASSIGN_OR_RETURN(const std::vector<std::string> cell, captions_->Read(row));
@@ -115,6 +128,7 @@ class TableReader : public ShardReader {
   const DataContext& context_;
   std::optional<ParquetColumn> images_;
   std::optional<ParquetColumn> captions_;
+  std::optional<ParquetFields> fields_;
   int64_t row_;
   int64_t position_;
 };
@@ -131,8 +145,9 @@ class ParquetLayout : public Layout {
         context_(context) {}
 
   std::string Describe() const override {
-    return absl::StrCat(WithCommas(*Size(Split::kAll)), " rows in ", tables_.size(), " Parquet file",
-                        tables_.size() == 1 ? "" : "s");
+    int64_t rows = 0;
+    for (const Table& table : tables_) rows += table.file->rows();
+    return absl::StrCat(WithCommas(rows), " rows in ", tables_.size(), " Parquet file", tables_.size() == 1 ? "" : "s");
   }
   const ReadPlan& read_plan() const override { return plan_; }
   DataConfig::SplitRule SplitRule() const override { return splits_.Rule(); }
@@ -168,6 +183,8 @@ class ParquetLayout : public Layout {
   }
 
   std::optional<int64_t> Size(Split split) const override {
+    // Only the images tell their sizes, so the row groups are then counted or dealt out as tars are.
+    if (context_.filter.needs_size()) return std::nullopt;
     int64_t rows = 0;
     for (const Table& table : tables_) rows += table.splits.Count(split, 0, table.file->rows());
     return rows;

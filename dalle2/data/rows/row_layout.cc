@@ -12,6 +12,7 @@
 #include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/rows/keyed_rows.h"
+#include "dalle2/data/rows/row_metadata.h"
 #include "dalle2/data/rows/row_reader.h"
 #include "dalle2/data/shard_files.h"
 #include "dalle2/io/formats/npy.h"
@@ -300,12 +301,13 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenRowLayout(const DataConfig::Source& 
     ASSIGN_OR_RETURN(has_text, Attach(source.text_embeddings_url(), root, "text_emb", &RowFiles::text, context, files));
   }
   if (!has_text) RETURN_IF_ERROR(plan.ComputeText());
-  if (plan.reads_captions()) {
-    ASSIGN_OR_RETURN(const bool has_captions,
+  if (plan.reads_captions() || plan.metadata || !context.filter.empty()) {
+    ASSIGN_OR_RETURN(const bool has_metadata,
                      Attach(source.metadata_url(), root, "metadata", &RowFiles::metadata, context, files));
-    if (!has_captions && plan.always_tokens)
-      return BadInput("the model needs captions, and ", root / "metadata",
-                      " holds no Parquet files. Set data.metadata_url.");
+    if (!has_metadata && (plan.always_tokens || !context.filter.empty())) {
+      return BadInput(plan.always_tokens ? "the model needs captions" : "data.filter needs the rows' metadata",
+                      ", and ", root / "metadata", " holds no Parquet files. Set data.metadata_url.");
+    }
   }
   const bool has_keys = files[0].image.parent().name() == "img_emb" && !stored.record.parts().empty();
   DataConfig::SplitRule rule = source.split_rule();

@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/data/captions.h"
+#include "dalle2/data/metadata_files.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/io/formats/parquet.h"
 
@@ -27,11 +28,12 @@ class RowReader : public ShardReader {
   absl::Status Start() {
     RETURN_IF_ERROR(OpenRows(files_.image, plan_.image_embed_dim, image_));
     if (!files_.text.empty()) RETURN_IF_ERROR(OpenRows(files_.text, plan_.text_embed_dim, text_));
-    if (files_.metadata.empty()) return absl::OkStatus();
+    if (files_.metadata.empty() || (!plan_.reads_captions() && !plan_.metadata)) return absl::OkStatus();
     ASSIGN_OR_RETURN(const ParquetFile metadata, ParquetFile::Open(files_.metadata, context_.storage));
     ASSIGN_OR_RETURN(caption_column_, FindCaptionColumn(metadata, /*needed=*/plan_.always_tokens, context_));
     if (caption_column_) captions_.emplace(metadata, *caption_column_);
-    return SameRows(files_.metadata, metadata.rows());
+    if (plan_.metadata) fields_ = ParquetFields::All(metadata, context_.config.captions());
+    return CheckSameRows(files_, files_.metadata, metadata.rows());
   }
 
   absl::StatusOr<std::optional<Record>> Next() override {
@@ -47,6 +49,10 @@ class RowReader : public ShardReader {
         ASSIGN_OR_RETURN(const std::vector<std::string> cell, captions_->Read(row_));
         record.caption = CaptionInCell(cell, *caption_column_, record.name, context_);
         record.caption_per_line = true;
+      }
+      if (fields_) {
+        ASSIGN_OR_RETURN(record.metadata, fields_->Read(row_));
+        record.metadata.TakeSizeFromFields();
       }
       ++row_;
       ++position_;
@@ -70,15 +76,9 @@ class RowReader : public ShardReader {
     return true;
   }
 
-  absl::Status SameRows(const Url& url, int64_t rows) const {
-    if (rows == files_.rows) return absl::OkStatus();
-    return BadInput(url, " has ", rows, " rows, and ", files_.image, " has ", files_.rows,
-                    ". They must match: write them again.");
-  }
-
   absl::Status OpenRows(const Url& url, int64_t length, std::optional<NpyRows>& rows) const {
     ASSIGN_OR_RETURN(rows, NpyRows::Open(url, context_.storage));
-    if (rows->shape().size() == 2 && rows->shape()[1] == length) return SameRows(url, rows->shape()[0]);
+    if (rows->shape().size() == 2 && rows->shape()[1] == length) return CheckSameRows(files_, url, rows->shape()[0]);
     return BadInput(url, " has shape ", FormatShape(rows->shape()), ", and each row must be (", length,
                     ",). Set prior.net.dim to the length of the embeddings.");
   }
@@ -105,6 +105,7 @@ class RowReader : public ShardReader {
   std::optional<NpyRows> text_;
   std::optional<ParquetFile::Column> caption_column_;
   std::optional<ParquetColumn> captions_;
+  std::optional<ParquetFields> fields_;
 
   int64_t block_begin_ = 0;
   int64_t block_end_;
@@ -113,6 +114,12 @@ class RowReader : public ShardReader {
 };
 
 }  // namespace
+
+absl::Status CheckSameRows(const RowFiles& files, const Url& url, int64_t rows) {
+  if (rows == files.rows) return absl::OkStatus();
+  return BadInput(url, " has ", rows, " rows, and ", files.image, " has ", files.rows,
+                  ". They must match: write them again.");
+}
 
 absl::StatusOr<std::unique_ptr<ShardReader>> ReadRows(const RowFiles& files, const Shard& shard, int64_t position,
                                                       const ReadPlan& plan, const DataContext& context) {

@@ -46,6 +46,7 @@ absl::StatusOr<Members> MembersOf(const Record& record, const Packing& packing, 
   }
   Members members = {*std::move(picture)};
   nlohmann::json about = {{"source", record.key}};
+  for (const auto& [name, number] : record.metadata.NumbersToCopy()) about.emplace(name, number);
   if (record.caption) {
     // A .txt in a shard is one caption, so several go into a list.
     const std::vector<std::string_view> lines = SplitLines(*record.caption);

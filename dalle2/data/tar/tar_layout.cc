@@ -7,6 +7,7 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
+#include "dalle2/data/selection.h"
 #include "dalle2/data/tar/tar_samples.h"
 
 namespace dalle2 {
@@ -132,7 +133,7 @@ absl::StatusOr<std::vector<int64_t>> RowShape(const std::vector<TarFiles>& tars,
 // The length of the first sample's KEY.npy, or 0.
 absl::StatusOr<int64_t> OwnEmbeddingLength(const TarFiles& files, const DataContext& context) {
   const ReadPlan plan = {{.channels = 0, .image_embed_dim = SampleSpec::kAsStored}};
-  ASSIGN_OR_RETURN(const auto reader, ReadTar(files, plan, context, {}));
+  ASSIGN_OR_RETURN(const auto reader, ReadTar(files, plan, context, {.filtered = false}));
   ASSIGN_OR_RETURN(const std::optional<Record> record, reader->Next());
   return record ? std::ssize(record->image_embed) : 0;
 }

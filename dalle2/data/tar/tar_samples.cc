@@ -16,6 +16,7 @@
 #include "dalle2/data/captions.h"
 #include "dalle2/data/file_names.h"
 #include "dalle2/data/identity.h"
+#include "dalle2/data/metadata_files.h"
 #include "dalle2/io/formats/inflate.h"
 #include "dalle2/io/formats/tar.h"
 #include "dalle2/io/transport/waiting.h"
@@ -23,7 +24,7 @@
 namespace dalle2 {
 namespace {
 
-constexpr int64_t kLargestSideFile = 1 << 20;  // An embedding or JSON.
+constexpr int64_t kLargestEmbedding = 1 << 20;
 
 std::string_view RowDigits(std::string_view key, size_t width) {
   const std::string_view digits = key.substr(key.find_last_not_of("0123456789") + 1);
@@ -99,6 +100,8 @@ class TarSamples : public ShardReader {
       RETURN_IF_ERROR(group.status());
       if (!group->has_value()) return std::nullopt;
       if (!(*group)->wanted) continue;
+      if (ReadsMetadata()) (*group)->metadata = MetadataOf(**group);
+      if (Filters() && !PassesFilter(**group)) continue;
       context_.skipped.CountRead();
       ASSIGN_OR_RETURN(std::optional<Record> record, Join(**std::move(group)));
       if (record) return record;
@@ -123,6 +126,7 @@ class TarSamples : public ShardReader {
     Member caption;
     Member json;
     Member embedding;
+    SampleMetadata metadata;
   };
 
   absl::Status OpenAt(int64_t position) {
@@ -194,6 +198,31 @@ class TarSamples : public ShardReader {
     return plan_.image_embed_dim != 0 && files_.image_embeddings.empty() && files_.keyed == nullptr;
   }
 
+  bool Filters() const { return request_.filtered && !context_.filter.empty(); }
+  bool ReadsMetadata() const { return plan_.metadata || Filters(); }
+  bool ReadsSize() const { return request_.filtered && (plan_.metadata || context_.filter.needs_size()); }
+  std::string NameOf(const Group& group) const { return absl::StrCat(group.key, " in ", name_); }
+
+  SampleMetadata MetadataOf(const Group& group) const {
+    SampleMetadata metadata;
+    if (group.json) AddJsonFile(*group.json, NameOf(group), context_, metadata);
+    if (group.picture && ReadsSize()) metadata.ReadSize(*group.picture);
+    return metadata;
+  }
+
+  bool PassesFilter(const Group& group) const {
+    // The damage may have taken the .json that it would fail by.
+    if (damaged_ && !group.json && context_.filter.needs_fields()) return false;
+    for (const FilterTest& test : context_.filter.tests()) {
+      const std::optional<std::string_view> value = group.metadata.Find(test.name);
+      if (test.kind != FilterTest::Kind::kField || !value || ParseNumber(*value)) continue;
+      context_.skipped.Remark("values that are no numbers", absl::StrCat(NameOf(group), " has '", *value, "' as its ",
+                                                                         test.name, ", which counts as missing"));
+    }
+    return context_.filter.PassesFields(group.metadata) &&
+           context_.PassesSize(group.metadata, [&] { return NameOf(group); });
+  }
+
   // Where the current member goes, and the most bytes that it may have.
   std::pair<Member*, int64_t> SlotOf(Group& group) const {
     const auto is = [this](const std::string& chosen, bool usual) {
@@ -201,11 +230,11 @@ class TarSamples : public ShardReader {
     };
     const std::string_view plain =
         config_.order_version() == 1 ? std::string_view(extension_) : absl::StripSuffix(extension_, ".gz");
-    if (plan_.reads_pictures() && is(config_.picture_extension(), context_.ReadsAsImage(plain)))
+    if ((plan_.reads_pictures() || ReadsSize()) && is(config_.picture_extension(), context_.ReadsAsImage(plain)))
       return {&group.picture, kLargestPicture};
-    if (plain == "npy" && TakesOwnEmbeddings()) return {&group.embedding, kLargestSideFile};
+    if (plain == "npy" && TakesOwnEmbeddings()) return {&group.embedding, kLargestEmbedding};
+    if (plain == "json" && (plan_.reads_captions() || ReadsMetadata())) return {&group.json, kLargestJsonFile};
     if (!plan_.reads_captions()) return {};
-    if (plain == "json") return {&group.json, kLargestSideFile};
     const bool usual = !config_.captions().has_column() && (plain == "txt" || plain == "caption" || plain == "text");
     return {is(config_.captions().extension(), usual) ? &group.caption : nullptr, kLongestCaption};
   }
@@ -292,7 +321,8 @@ class TarSamples : public ShardReader {
   }
 
   absl::StatusOr<std::optional<Record>> Join(Group group) {
-    Record record = {.key = group.key, .name = absl::StrCat(group.key, " in ", name_)};
+    Record record = {.key = group.key, .name = NameOf(group)};
+    if (plan_.metadata) record.metadata = std::move(group.metadata);
     if (!group.fault.empty()) return context_.Skip(record, group.fault_kind, group.fault);
     const bool lacks_caption = plan_.reads_captions() && !group.caption && !group.json;
     if (group.key_came_before && (lacks_caption || (plan_.reads_pictures() && !group.picture))) {
@@ -314,7 +344,7 @@ class TarSamples : public ShardReader {
     }
     if (group.caption) {
       record.caption = DecodeCaptions(*group.caption, record.name, context_);
-    } else if (group.json) {
+    } else if (group.json && plan_.reads_captions()) {
       record.caption = CaptionInJsonFile(*group.json, record.name, context_);
       record.caption_per_line = true;
     }

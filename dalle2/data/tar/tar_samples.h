@@ -30,6 +30,8 @@ struct TarRequest {
   int64_t position = 0;
   // If all of the tar's bytes are read, this gets their digest.
   std::function<void(uint64_t digest)> take_digest = [](uint64_t) {};
+  // With false, it also gives the samples that data.filter drops, and reads no image for its size.
+  bool filtered = true;
 };
 
 // Gives the samples whose keys are wanted, from the position on. A damaged tar ends after its last whole sample.

@@ -1,5 +1,8 @@
 #include "dalle2/io/formats/parquet.h"
 
+#include <array>
+#include <charconv>
+
 #include "absl/strings/match.h"
 #include "arrow/buffer.h"
 #include "arrow/io/memory.h"
@@ -61,13 +64,65 @@ absl::Status Damaged(const Url& url, const std::exception& error) {
   return BadInput(url, " is not a whole Parquet file (", error.what(), "). Write or copy it again.");
 }
 
+// Dates and decimals are stored as integers too.
+bool IsNumber(const parquet::ColumnDescriptor& leaf) {
+  constexpr std::array kTypes = {parquet::Type::BOOLEAN, parquet::Type::INT32, parquet::Type::INT64,
+                                 parquet::Type::FLOAT, parquet::Type::DOUBLE};
+  return std::ranges::count(kTypes, leaf.physical_type()) > 0 && leaf.max_repetition_level() == 0 &&
+         (leaf.logical_type()->is_none() || leaf.logical_type()->is_int());
+}
+
 // `path` is the leaf's, such as {"image", "bytes"} or {"captions", "list", "element"}.
 Kind KindOf(const parquet::ColumnDescriptor& leaf, const std::vector<std::string>& path) {
+  if (path.size() == 1 && IsNumber(leaf)) return Kind::kNumber;
   if (leaf.physical_type() != parquet::Type::BYTE_ARRAY) return Kind::kOther;
   if (path.size() == 1) return leaf.logical_type()->is_string() ? Kind::kText : Kind::kBytes;
   if (path.size() == 2 && path[1] == "bytes") return Kind::kImage;
   const bool is_list = path.size() == 3 && path[1] == "list" && leaf.max_repetition_level() == 1;
   return is_list ? Kind::kText : Kind::kOther;
+}
+
+template <typename Number>
+std::string AsText(Number number) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), +number).ptr};
+}
+
+std::string AsText(parquet::ByteArray bytes) { return std::string(std::string_view(bytes)); }
+
+bool IsUnsigned(const parquet::ColumnDescriptor& leaf) { return leaf.sort_order() == parquet::SortOrder::UNSIGNED; }
+
+// Returns false at the end of the row group. A null leaves `text` empty.
+template <typename Type>
+bool ReadValue(parquet::ColumnReader& reader, int16_t& repetition, std::optional<std::string>& text) {
+  using Stored = typename Type::c_type;
+  int16_t definition = 0;
+  Stored value{};
+  int64_t present = 0;
+  auto& typed = static_cast<parquet::TypedColumnReader<Type>&>(reader);
+  if (typed.ReadBatch(1, &definition, &repetition, &value, &present) != 1) return false;
+  if (present == 1) text = AsText(value);
+  if constexpr (std::signed_integral<Stored>) {
+    if (present == 1 && IsUnsigned(*reader.descr())) text = AsText(static_cast<std::make_unsigned_t<Stored>>(value));
+  }
+  return true;
+}
+
+auto* ValueReaderFor(parquet::Type::type type) {
+  switch (type) {
+    case parquet::Type::BOOLEAN:
+      return ReadValue<parquet::BooleanType>;
+    case parquet::Type::INT32:
+      return ReadValue<parquet::Int32Type>;
+    case parquet::Type::INT64:
+      return ReadValue<parquet::Int64Type>;
+    case parquet::Type::FLOAT:
+      return ReadValue<parquet::FloatType>;
+    case parquet::Type::DOUBLE:
+      return ReadValue<parquet::DoubleType>;
+    default:
+      return ReadValue<parquet::ByteArrayType>;
+  }
 }
 
 }  // namespace
@@ -126,13 +181,11 @@ void ParquetColumn::OpenGroupOf(int64_t row) {
 }
 
 std::optional<ParquetColumn::Value> ParquetColumn::NextValue() {
-  int16_t definition = 0;
   int16_t repetition = 0;
-  parquet::ByteArray bytes;
-  int64_t present = 0;
-  if (static_cast<parquet::ByteArrayReader&>(*reader_).ReadBatch(1, &definition, &repetition, &bytes, &present) != 1)
-    return std::nullopt;
-  return Value{repetition == 0, present == 1 ? std::optional(std::string(std::string_view(bytes))) : std::nullopt};
+  std::optional<std::string> text;
+  const auto read = ValueReaderFor(reader_->type());
+  if (!read(*reader_, repetition, text)) return std::nullopt;
+  return Value{repetition == 0, std::move(text)};
 }
 
 std::vector<std::string> ParquetColumn::NextRow() {
@@ -159,13 +212,16 @@ absl::StatusOr<std::vector<std::string>> ParquetColumn::Read(int64_t row) {
   }
 }
 
-std::string EncodeParquet(const std::vector<std::pair<std::string, std::vector<std::string>>>& columns) {
+std::string EncodeParquet(const std::vector<std::pair<std::string, std::vector<std::string>>>& columns,
+                          const std::map<std::string, std::vector<double>>& numbers) {
   using parquet::schema::GroupNode;
   parquet::schema::NodeVector fields;
   for (const auto& [name, values] : columns) {
     fields.push_back(parquet::schema::PrimitiveNode::Make(name, parquet::Repetition::REQUIRED,
                                                           parquet::LogicalType::String(), parquet::Type::BYTE_ARRAY));
   }
+  for (const auto& [name, values] : numbers)
+    fields.push_back(parquet::schema::PrimitiveNode::Make(name, parquet::Repetition::REQUIRED, parquet::Type::DOUBLE));
   const auto sink = arrow::io::BufferOutputStream::Create().ValueOrDie();
   const auto writer = parquet::ParquetFileWriter::Open(
       sink, std::static_pointer_cast<GroupNode>(GroupNode::Make("schema", parquet::Repetition::REQUIRED, fields)),
@@ -175,6 +231,10 @@ std::string EncodeParquet(const std::vector<std::pair<std::string, std::vector<s
     const std::vector<parquet::ByteArray> views(values.begin(), values.end());
     static_cast<parquet::ByteArrayWriter*>(group->NextColumn())
         ->WriteBatch(std::ssize(views), nullptr, nullptr, views.data());
+  }
+  for (const auto& [name, values] : numbers) {
+    static_cast<parquet::DoubleWriter*>(group->NextColumn())
+        ->WriteBatch(std::ssize(values), nullptr, nullptr, values.data());
   }
   writer->Close();
   return sink->Finish().ValueOrDie()->ToString();

@@ -1,6 +1,7 @@
-// Columns of text or of images in Parquet files, through Arrow.
+// Columns of text, of numbers or of images in Parquet files, through Arrow.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -25,7 +26,7 @@ class ParquetFile {
     int index;
     std::string name;
     // kImage is `datasets`' Image feature, a struct of `bytes` and `path`. Text may be a list in each row.
-    enum class Kind { kText, kBytes, kImage, kOther } kind;
+    enum class Kind { kText, kBytes, kImage, kNumber, kOther } kind;
   };
 
   // `storage` must outlive the result.
@@ -57,7 +58,8 @@ class ParquetColumn {
  public:
   ParquetColumn(ParquetFile file, const ParquetFile::Column& column) : file_(std::move(file)), column_(column.index) {}
 
-  // The row's value, or the items of its list. A null gives none.
+  // The row's value, or the items of its list. A null gives none. A number comes as its shortest decimal text, so
+  // a float32 that was written as 0.3 is 0.3, and a bool as 0 or 1.
   absl::StatusOr<std::vector<std::string>> Read(int64_t row);
 
  private:
@@ -80,7 +82,8 @@ class ParquetColumn {
   int64_t group_end_ = 0;
 };
 
-// A file of {name, values}. The columns have equal lengths, and are UTF-8.
-std::string EncodeParquet(const std::vector<std::pair<std::string, std::vector<std::string>>>& columns);
+// A file of {name, values}. The columns have equal lengths, and their text is UTF-8.
+std::string EncodeParquet(const std::vector<std::pair<std::string, std::vector<std::string>>>& columns,
+                          const std::map<std::string, std::vector<double>>& numbers = {});
 
 }  // namespace dalle2
