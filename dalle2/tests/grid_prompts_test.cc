@@ -41,8 +41,10 @@ class PromptedFamilyTest : public GridTest, public testing::WithParamInterface<c
  protected:
   PromptedFamilyTest() : GridTest(GetParam()) {}
 
-  // The decoder's stored embeddings give way to a CLIP.
-  static Arguments Encoder() {
+  static Arguments Settings() {
+    // After two steps, only strong guidance lets a prompt change which tokens are chosen.
+    if (std::string_view(GetParam()) == "dalle") return {"dalle.sampler.cond_scale=100"};
+    // The decoder's stored embeddings give way to a CLIP.
     if (std::string_view(GetParam()) != "decoder") return {};
     return {"data.image_embeddings_url=", "decoder.unet.image_embed_dim=8", "encoder.clip=" + TinyClip().string()};
   }
@@ -52,9 +54,9 @@ INSTANTIATE_TEST_SUITE_P(Each, PromptedFamilyTest, testing::Values("decoder", "i
                          [](const auto& info) { return info.param; });
 
 TEST_P(PromptedFamilyTest, PromptsOnlyAddToTheGridAndAreTheSameOnAnyRanks) {
-  const Arguments encoder = Encoder();
-  ASSERT_OK(Run("plain", encoder));
-  ASSERT_OK(Run("one", encoder + Arguments{kPrompts}));
+  const Arguments settings = Settings();
+  ASSERT_OK(Run("plain", settings));
+  ASSERT_OK(Run("one", settings + Arguments{kPrompts}));
   EXPECT_TRUE(SameBits(SavedState(root / "one"), SavedState(root / "plain")));
   const at::Tensor plain = Pixels("plain");
   EXPECT_THAT(plain.sizes(), testing::ElementsAre(2 * 66 + 2, 2 * 66 + 2, 3));
@@ -62,13 +64,15 @@ TEST_P(PromptedFamilyTest, PromptsOnlyAddToTheGridAndAreTheSameOnAnyRanks) {
   ASSERT_EQ(Cells("one").size(), 5);
   EXPECT_THAT(Contents(root / "one/report.html"), HasSubstr("<figcaption>&lt;i&gt;c</figcaption>"));
 
-  ASSERT_OK(Run("two", encoder + Arguments{kPrompts, "--nproc=2", "parallel.zero_stage=3"}));
+  ASSERT_OK(Run("two", settings + Arguments{kPrompts, "--nproc=2", "parallel.zero_stage=3"}));
   EXPECT_EQ(Grid("two"), Grid("one"));
-  ASSERT_OK(Run("piped", encoder + Arguments{kPrompts, "--nproc=2", "parallel.pipeline_stages=2"}));
-  EXPECT_TRUE(at::equal(Generated("piped", 4), Generated("one", 4)));
+  // A pipeline cannot be bitwise, so a pixel may round to the next level.
+  ASSERT_OK(
+      Run("piped", settings + Arguments{kPrompts, "--nproc=2", "parallel.pipeline_stages=2", "train.bitwise=false"}));
+  EXPECT_LE((Generated("piped", 4).to(at::kInt) - Generated("one", 4)).abs().max().item<int>(), 1);
 
   // An image depends on its own prompt and place, and not on the rest of the grid.
-  ASSERT_OK(Run("other", encoder + Arguments{R"(grid={pictures: 0 prompts: ["z y x", "<i>c"]})"}));
+  ASSERT_OK(Run("other", settings + Arguments{R"(grid={pictures: 0 prompts: ["z y x", "<i>c"]})"}));
   EXPECT_FALSE(at::equal(Generated("other", 0), Generated("one", 2)));
   EXPECT_TRUE(at::equal(Generated("other", 1), Generated("one", 3)));
 }

@@ -91,17 +91,17 @@ TEST_F(SampleFlagsTest, WithNoWeightOnThePromptEachStageFollowsTheNegativePrompt
   }
   const Arguments prior = {"--checkpoint=prior", "--best_of=1"};
   const at::Tensor embed = Images(prior + Arguments{"--prompt=a", "--prior_cond_scale=1"});
-  EXPECT_TRUE(
-      Close(Images(prior + Arguments{"--prompt=b", "--negative_prompt=a", "--prior_cond_scale=0"}), embed, 1e-4));
+  EXPECT_TRUE(Close(Images(prior + Arguments{"--prompt=red circle", "--negative_prompt=a", "--prior_cond_scale=0"}),
+                    embed, 1e-4));
 
   // A decoder gets the embedding that the prior makes of the negative prompt, wherever its own comes from.
   const Arguments cascade = {"--checkpoint=prior,base"};
   const at::Tensor expected = Images(cascade + Arguments{"--prompt=a", "--cond_scale=1"});
   for (const std::string& own :
-       {std::string("--prompt=b"), "--image_embeds=" + SaveNpy(root / "e.npy", Pattern("e", {8}))})
-    EXPECT_TRUE(Close(Images(cascade + Arguments{own, "--negative_prompt=a", "--cond_scale=0"}), expected, 1e-4))
+       {std::string("--prompt=red circle"), "--image_embeds=" + SaveNpy(root / "e.npy", Pattern("e", {8}))})
+    EXPECT_TRUE(Close(Images(cascade + Arguments{own, "--negative_prompt=a", "--cond_scale=0"}), expected, 1e-5))
         << own;
-  EXPECT_FALSE(Close(Images(cascade + Arguments{"--prompt=b", "--cond_scale=1"}), expected, 1e-3));
+  EXPECT_FALSE(Close(Images(cascade + Arguments{"--prompt=red circle", "--cond_scale=1"}), expected, 1e-4));
 }
 
 TEST_F(SampleFlagsTest, AStartImageGivesWhatTheSamplerMakesOfThatImageWithNoise) {

@@ -59,7 +59,7 @@ TEST_P(ParityTest, InpaintingKeepsWhatIsGivenAndLetsItShapeTheRest) {
   const auto draw = [&](const at::Tensor& given) {
     batch[keys::kInpaintImage] = given;
     batch["inpaint_keep"] = (at::arange(8) < 4).expand({3, 1, 8, 8});
-    return imagen->Generate(batch, Rng(0).ForSamples(0, 3), InferWith(network), 2);
+    return imagen->Generate(batch, Rng(0).ForSamples(0, 3), InferWith(network), {.inpaint_repeats = 2});
   };
   const at::Tensor drawn = draw(batch["image"]);
   EXPECT_TRUE(Close(drawn.slice(3, 0, 4), batch["image"].slice(3, 0, 4), 1e-6));
