@@ -47,9 +47,14 @@ def last_event(folder: Path, *kinds: str) -> Record:
 
 def changes(folder: Path) -> dict[str, int]:
     """A line for each amendment and branch point, with its step. A restarted job may have recorded one again."""
-    return {
-        f"After step {event['step']}: {event.get('text')}": event["step"] for event in events(folder, "amend", "branch")
-    }
+    lines: dict[str, int] = {}
+    for event in events(folder, "amend", "withdraw", "branch"):
+        line = f"After step {event['step']}: {event.get('text')}"
+        if event["event"] == "withdraw":
+            lines.pop(line, None)
+        else:
+            lines[line] = event["step"]
+    return lines
 
 
 def link_or_copy(source: str, target: str) -> None:

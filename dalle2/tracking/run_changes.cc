@@ -9,12 +9,29 @@
 #include "dalle2/text/encoding.h"
 
 namespace dalle2 {
+namespace {
+
+std::pair<int64_t, std::string> StepAndText(const nlohmann::json& event) {
+  return {std::llround(NumberOf(event, "step")), TextOf(event, "text")};
+}
+
+}  // namespace
+
+std::set<std::pair<int64_t, std::string>> AmendmentsIn(const RunEvents& events) {
+  std::set<std::pair<int64_t, std::string>> amendments;
+  for (const nlohmann::json& event : events.all()) {
+    if (TextOf(event, "event") == "amend") amendments.insert(StepAndText(event));
+    if (TextOf(event, "event") == "withdraw") amendments.erase(StepAndText(event));
+  }
+  return amendments;
+}
 
 std::vector<RunChange> ChangesOf(const RunEvents& events) {
+  const std::set<std::pair<int64_t, std::string>> amendments = AmendmentsIn(events);
   std::map<int64_t, std::vector<std::string>> by_step;
   for (const nlohmann::json& event : events.all()) {
     const std::string text = DescribeChange(event);
-    if (text.empty()) continue;
+    if (text.empty() || (TextOf(event, "event") == "amend" && !amendments.contains(StepAndText(event)))) continue;
     std::vector<std::string>& lines = by_step[std::llround(NumberOf(event, "step"))];
     std::erase(lines, text);
     lines.push_back(text);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "dalle2/tracking/run_events.h"
@@ -16,6 +18,9 @@ struct RunChange {
 
   bool operator==(const RunChange&) const = default;
 };
+
+// The step and the text of each "amend" event that no later "withdraw" event has taken back.
+std::set<std::pair<int64_t, std::string>> AmendmentsIn(const RunEvents& events);
 
 // In order of their steps. A change that a restarted job has recorded again counts once.
 std::vector<RunChange> ChangesOf(const RunEvents& events);
