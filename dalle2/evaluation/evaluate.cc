@@ -181,7 +181,7 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
   RETURN_IF_ERROR(ResolveAndCheckConfig(config, std::nullopt, group.size(), checkpoint));
   ASSIGN_OR_RETURN(const Task task, MakeTask(config, job.device));
   const Path folder = RunFolderOf(checkpoint);
-  RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(folder); }));
+  RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(task.config.data(), folder); }));
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(checkpoint));
   absl::StatusOr<TrainingData> training_data =
       task.open_data(SplitAsInRun(task.config.data(), reader.manifest()), folder, group);

@@ -73,7 +73,11 @@ absl::Status AddTrainingData(const std::shared_ptr<const Family>& family, Task& 
     return BadInput(
         "encoder.vae is not set. Give the folder of a run that trained a VAE, or that `dalle2 convert import` made of "
         "one.");
-  task.prepare_data = [family](const Path& folder) { return PrepareData(family->config(), folder); };
+  task.prepare_data = [family](const DataConfig& data, const Path& folder) {
+    Config resolved = family->config();
+    *resolved.mutable_data() = data;
+    return PrepareData(resolved, folder);
+  };
   task.open_data = [family](const DataConfig& data, const Path& folder, Communicator& group) {
     Config resolved = family->config();
     *resolved.mutable_data() = data;

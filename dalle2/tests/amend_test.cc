@@ -6,6 +6,8 @@
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
 #include "dalle2/tests/thread_ranks.h"
+#include "dalle2/tracking/run_changes.h"
+#include "dalle2/training/branch.h"
 
 namespace dalle2 {
 namespace {
@@ -156,6 +158,44 @@ TEST_F(AmendTest, AChangeNeedsTheFlagAndSomeKeysNeverChange) {
   EXPECT_THAT(TrainQuietly("branch", {From("run", 1), "optimizer.lr=1e-4"}), IsBadInput("Add --amend"));
   Put(Checkpoint("run", 1) / "part-00000.safetensors", "damaged");
   EXPECT_THAT(TrainQuietly("other", {From("run", 1)}), IsBadInput("is damaged"));
+}
+
+TEST_F(AmendTest, AnAmendmentThatWasNeverSavedCanBeTakenBack) {
+  ASSERT_OK(TrainQuietly("whole", {Until(2)}));
+  ASSERT_OK(TrainQuietly("run", {Until(1)}));
+  ASSERT_OK(TrainQuietly("run", {Until(2), "--amend", "optimizer.lr=1"}));
+  fs::remove_all(Checkpoint("run", 2));
+  EXPECT_EQ(ChangesOf(RunEvents(root / "run")).size(), 1);
+  EXPECT_THAT(TrainQuietly("run", {Until(2)}), IsBadInput("optimizer.lr: 1, now 0.002"));
+  ASSERT_OK(TrainQuietly("run", {Until(2), "--amend"}));
+  ExpectSameRun("run", "whole");
+  EXPECT_TRUE(ReadManifest(Checkpoint("run", 2))->amendments().empty());
+  EXPECT_TRUE(ChangesOf(RunEvents(root / "run")).empty());
+}
+
+TEST_F(AmendTest, AReplayKeepsTheSplitRuleAndTheLengthOfEachPhase) {
+  const auto shards_up_to = [&](int last) {
+    return absl::StrCat("data.url=", data.data().string(), "/{00000..0000", last, "}.tar");
+  };
+  const Arguments plan = {"train.steps=", "data.split_rule.whole_files=true",
+                          "data.splits={train: 0.99 val: 0.01 test: 0}"};
+  ASSERT_OK(TrainQuietly("run", plan + Arguments{shards_up_to(0), "train.epochs=3", Until(3)}));
+  const Arguments last = plan + Arguments{shards_up_to(2), "train.epochs=1"};
+  ASSERT_OK(TrainQuietly("run", last + Arguments{"--amend"}));
+  ASSERT_EQ(Metric(root / "run").size(), 4);
+  ASSERT_OK(TrainQuietly("again", last + Arguments{"--replay=" + (root / "run").string()}));
+  ExpectSameRun("again", "run");
+  EXPECT_THAT(InheritedConfig({.replay = root / "run"})->value().data().split_rule().whole_files(), ElementsAre(true));
+}
+
+TEST_F(AmendTest, AReplayStopsIfFilesWereAddedInPlace) {
+  fs::rename(data.tar(2), root / "later.tar");
+  ASSERT_OK(TrainQuietly("run", {Until(1), "data.url=" + data.tar(0).string()}));
+  ASSERT_OK(TrainQuietly("run", {Until(2), "--amend"}));
+  fs::rename(root / "later.tar", data.tar(2));
+  ASSERT_OK(TrainQuietly("run", {Until(3), "--amend"}));
+  EXPECT_THAT(TrainQuietly("again", {"--replay=" + (root / "run").string()}),
+              IsBadInput("not what it was until step 2"));
 }
 
 TEST_F(AmendTest, AnEmaThatIsTurnedOnStartsFromTheWeights) {

@@ -158,6 +158,25 @@ TEST_F(GrowingDataTest, ASourceThatJoinsAMixGetsItsWeight) {
   }
 }
 
+TEST_F(GrowingDataTest, ShardsKeepTheirSplitsWhenTheSourcesAreRegrouped) {
+  ASSERT_OK_AND_ASSIGN(const Samples before, TrainMore(12, {"data.url=" + Shards(0, 108)}));
+  for (const auto& [first, second] : {std::pair{0, 54}, {54, 0}}) {
+    const std::string mix =
+        absl::StrFormat(R"(data.sources=[{url: "%s"}, {url: "%s"}])", Shards(first, 54), Shards(second, 54));
+    ASSERT_OK_AND_ASSIGN(const Samples after, TrainMore(12, {mix}));
+    EXPECT_EQ(Below(216, after), Below(216, before));
+  }
+  EXPECT_EQ(ReadManifest(CheckpointHistory(root / "run").Folder(36))->amendments_size(), 2);
+}
+
+TEST_F(GrowingDataTest, ShardsOfOneNumberCannotChangeTheirPlaces) {
+  Put(root / "other/00000.tar", Contents(shards.tar(9)));
+  const std::string other = root / "other";
+  ASSERT_OK(TrainMore(1, {absl::StrCat("data.url=", Shards(0, 3), "::", other)}));
+  const std::string mix = absl::StrFormat(R"(data.sources=[{url: "%s"}, {url: "%s"}])", Shards(0, 3), other);
+  EXPECT_THAT(TrainMore(1, {mix}), IsBadInput("at another place among shards of one number"));
+}
+
 std::map<int, Split> SplitsOfRows(const Path& folder, DataConfig::SplitRule& rule) {
   DataConfig config;
   config.set_url(folder);

@@ -66,7 +66,6 @@ Config Detached(Config config, const Path& run) {
     config.mutable_tracker()->mutable_wandb()->clear_id();
     config.mutable_tracker()->mutable_wandb()->clear_name();
   }
-  ClearSplitRules(*config.mutable_data());
   return config;
 }
 
@@ -118,7 +117,7 @@ absl::Status CopyHistory(const Path& parent, int64_t step, const Path& folder) {
   for (const nlohmann::json& event : events.all()) {
     // What the parent did once it had saved that step is not the branch's past.
     const std::string kind = TextOf(event, "event");
-    const bool follows_the_save = kind == "start" || kind == "end" || kind == "amend";
+    const bool follows_the_save = kind == "start" || kind == "end" || kind == "amend" || kind == "withdraw";
     if (int64_t at = 0; absl::SimpleAtoi(TextOf(event, "step"), &at) && at <= (follows_the_save ? step - 1 : step))
       absl::StrAppend(&lines, event.dump(), "\n");
   }
@@ -221,7 +220,10 @@ absl::StatusOr<std::optional<Config>> InheritedConfig(const RunOptions& options)
   if (options.from.empty()) return std::nullopt;
   ASSIGN_OR_RETURN(const Path checkpoint, FindParent(options.from));
   ASSIGN_OR_RETURN(const Manifest manifest, ReadParent(checkpoint));
-  return Detached(manifest.config(), RunOf(checkpoint));
+  Config config = Detached(manifest.config(), RunOf(checkpoint));
+  // The checkpoint brings its rules along, for whichever sources the branch has.
+  ClearSplitRules(*config.mutable_data());
+  return config;
 }
 
 absl::Status CreateBranch(const RunOptions& options, const Config& config) {

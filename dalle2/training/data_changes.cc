@@ -1,9 +1,7 @@
 #include "dalle2/training/data_changes.h"
 
-#include <map>
 #include <numeric>
 
-#include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/config/differences.h"
@@ -11,6 +9,7 @@
 #include "dalle2/data/identity.h"
 #include "dalle2/data/loader/lane.h"
 #include "dalle2/training/branch.h"
+#include "dalle2/training/split_rules.h"
 
 namespace dalle2 {
 namespace {
@@ -64,6 +63,8 @@ absl::StatusOr<DataIdentity> CarryOver(const Manifest& saved, const DataConfig& 
     source = earlier.sources(matches[i]);
     if (!source.has_order_batch()) source.set_order_batch(saved.config().train().global_batch_size());
     if (matches[i] != i || ChangesOrder(saved.config().data(), config)) source.clear_order_batch();
+    // The sources share the memory of the shuffle, so each lane's window changes with their number.
+    if (std::ssize(sources) != earlier.sources_size()) source.set_edited(true);
     const DataConfig::SplitRule& given = sources[i].split_rule();
     if (given.ByteSizeLong() == 0) continue;
     if (source.has_split_rule() && !Differences(source.split_rule(), given).empty()) {
@@ -74,54 +75,6 @@ absl::StatusOr<DataIdentity> CarryOver(const Manifest& saved, const DataConfig& 
     *source.mutable_split_rule() = given;
   }
   return identity;
-}
-
-// Older checkpoints did not record their rules. If the data has changed since one of those, this finds the rule from
-// the checkpoint's cursor, and returns true: the data must then be opened again.
-absl::StatusOr<bool> RecoverSplitRule(const Manifest& saved, const Dataset& data, DataIdentity& identity) {
-  const auto has_rule = [](const DataIdentity::Source& source) { return source.has_split_rule(); };
-  if (std::ranges::any_of(saved.data().sources(), has_rule) || std::ranges::all_of(identity.sources(), has_rule) ||
-      data.HasShardsOf(saved.cursor()))
-    return false;
-  const std::optional<DataConfig::SplitRule> rule = data.SplitRuleOf(saved.cursor());
-  if (!rule) {
-    return BadInput("the data has changed since step ", saved.step(),
-                    ", and that checkpoint does not record how its data was split. First take one step on the earlier "
-                    "data, with --max_steps=",
-                    saved.step() + 1, ". The run can then be amended.");
-  }
-  *identity.mutable_sources(0)->mutable_split_rule() = *rule;
-  return rule->ByteSizeLong() > 0;
-}
-
-// A shard's splits follow from the number in its name, and from how many earlier shards have that number.
-absl::Status CheckNoShardIsRenumbered(const DataIdentity::Source& before, const DataIdentity::Source& now) {
-  const auto contents = [](const DataPart& part) {
-    return std::pair(part.bytes(), part.digest() != 0 ? part.digest() : Hash(part.stamp(), part.name()));
-  };
-  std::map<std::pair<int64_t, uint64_t>, const DataPart*> gone;
-  std::map<uint64_t, const DataPart*> earlier;
-  for (const DataPart& part : before.parts()) earlier[part.id()] = &part;
-  std::vector<const DataPart*> arrived;
-  for (const DataPart& part : now.parts()) {
-    const auto same_id = earlier.find(part.id());
-    if (same_id != earlier.end() && contents(*same_id->second) == contents(part)) {
-      earlier.erase(same_id);
-    } else {
-      arrived.push_back(&part);
-    }
-  }
-  for (const auto& [id, part] : earlier) {
-    if (!part->has_images() && (part->digest() != 0 || part->stamp() != 0)) gone[contents(*part)] = part;
-  }
-  for (const DataPart* part : arrived) {
-    if (!gone.contains(contents(*part))) continue;
-    return BadInput(part->name(), " has the contents that ", gone.at(contents(*part))->name(),
-                    " had, under another number or at another place among shards of one number. Its samples would move "
-                    "between training and held-out data. Keep the earlier shards' names and order, and add new ones "
-                    "after them.");
-  }
-  return absl::OkStatus();
 }
 
 // Other filters or other stored embeddings make other samples usable, though the shards are the same.
@@ -144,14 +97,16 @@ absl::StatusOr<Strings> CountAgain(const Dataset& data, DataIdentity& identity) 
 }
 
 // Describes how the files have changed since `saved`, and brings `identity` up to date.
-absl::StatusOr<Strings> CompareData(const Manifest& saved, const Dataset& data, bool counts_again,
-                                    DataIdentity& identity) {
-  const DataIdentity before = identity;
-  const bool keeps_orders = std::ranges::all_of(before.sources(), &DataIdentity::Source::has_order_batch) &&
-                            before.sources_size() == std::ssize(SourcesOf(saved.config().data()));
+absl::StatusOr<Strings> CompareData(const Manifest& saved, const DataConfig& config, const Dataset& data,
+                                    bool counts_again, DataIdentity& identity) {
+  const bool keeps_orders = std::ranges::all_of(identity.sources(), &DataIdentity::Source::has_order_batch) &&
+                            identity.sources_size() == std::ssize(SourcesOf(saved.config().data()));
   ASSIGN_OR_RETURN(Strings changes, data.Identify(identity));
-  for (int i = 0; i < identity.sources_size(); ++i)
-    RETURN_IF_ERROR(CheckNoShardIsRenumbered(before.sources(i), identity.sources(i)));
+  for (int i = 0; const int match : MatchSources(saved.data(), SourcesOf(config))) {
+    if (match >= 0 && match != i)
+      changes.push_back(absl::StrCat("data.sources[", i, "] was data.sources[", match, "]"));
+    ++i;
+  }
   if (changes.empty() && keeps_orders && !data.HasShardsOf(saved.cursor())) {
     changes.emplace_back("it has other training shards or images");
     for (DataIdentity::Source& source : *identity.mutable_sources()) source.clear_order_batch();
@@ -162,72 +117,97 @@ absl::StatusOr<Strings> CompareData(const Manifest& saved, const Dataset& data, 
   return changes;
 }
 
-absl::Status IdentifyData(const Config& config, const RunOptions& options, const std::optional<Manifest>& saved,
-                          const Dataset& data, Phase& phase) {
+// A phase that is repeated must have the data that it had the first time, which its checkpoint alone may not show.
+absl::Status CheckDataOfRepeatedPhase(const Phase& phase) {
+  const auto next_change = std::ranges::find_if(phase.amendments, [&](const Amendment& amendment) {
+    return amendment.step() > phase.step && amendment.has_data_before();
+  });
+  if (next_change == phase.amendments.end() || next_change->data_before() == Fingerprint(phase.data))
+    return absl::OkStatus();
+  if (next_change->data_before() == 0) {
+    LOG(WARNING) << "the record does not say what the data was until step " << next_change->step()
+                 << ". If files were added in place since then, the run is not repeated exactly.";
+    return absl::OkStatus();
+  }
+  return BadInput("data.url is not what it was until step ", next_change->step(),
+                  ", when the run's data was amended. Restore the earlier data, or add --amend to go on with it as it "
+                  "is now, which does not repeat the run.");
+}
+
+// Returns true if the data must be opened again, with the split rules that `phase.data` then has.
+absl::StatusOr<bool> AmendData(const Config& config, bool may_amend, const Manifest& saved, const Dataset& data,
+                               Phase& phase) {
+  const Amendment* recorded = phase.NewAmendment();
+  const bool may_differ = may_amend || recorded != nullptr;
+  if (may_differ) {
+    ASSIGN_OR_RETURN(const bool has_recovered, RecoverSplitRule(saved, data, phase.data));
+    if (has_recovered) return true;
+  }
+  DataIdentity identity = phase.data;
+  ASSIGN_OR_RETURN(const Strings changes,
+                   CompareData(saved, config.data(), data, /*counts_again=*/may_differ, identity));
+  if (!changes.empty() && !may_amend && (recorded == nullptr || !recorded->has_data_before())) {
+    return BadInput("data.url has changed since step ", saved.step(), ": ", JoinChanges(changes),
+                    ". Restore the data, or add --amend to go on with it as it is now.");
+  }
+  std::optional<Amendment> amendment = MakeAmendment(saved, config, changes);
+  if (amendment && amendment->has_data_before()) {
+    ASSIGN_OR_RETURN(const bool has_inherited,
+                     InheritSplitRules(saved.data(), identity, SourcesOf(config.data()), phase.data));
+    if (has_inherited) return true;
+  }
+  phase.data = std::move(identity);
+  phase.SetNewAmendment(std::move(amendment));
+  return false;
+}
+
+// Returns the same.
+absl::StatusOr<bool> IdentifyData(const Config& config, const RunOptions& options, const std::optional<Manifest>& saved,
+                                  const Dataset& data, Phase& phase) {
   RETURN_IF_ERROR(data.Check());
+  const bool may_amend = MayAmend(options, saved);
   if (saved) {
-    const Amendment* recorded = phase.NewAmendment();
-    const bool may_amend = MayAmend(options, saved);
-    ASSIGN_OR_RETURN(const Strings changes, CompareData(*saved, data, may_amend || recorded != nullptr, phase.data));
-    if (!changes.empty() && !may_amend && (recorded == nullptr || !recorded->has_data_before())) {
-      return BadInput("data.url has changed since step ", saved->step(), ": ", JoinChanges(changes),
-                      ". Restore the data, or add --amend to go on with it as it is now.");
-    }
-    phase.SetNewAmendment(MakeAmendment(*saved, config, changes));
+    ASSIGN_OR_RETURN(const bool opens_again, AmendData(config, may_amend, *saved, data, phase));
+    if (opens_again) return true;
   } else {
     RETURN_IF_ERROR(data.Identify(phase.data).status());
-    const auto grown = std::ranges::find_if(phase.amendments, &Amendment::has_data_before);
-    if (grown != phase.amendments.end() && grown->data_before() != 0 &&
-        grown->data_before() != Fingerprint(phase.data)) {
-      return BadInput("data.url is not what it was until step ", grown->step(),
-                      " of the run that is replayed. Restore the earlier data, or start from a later checkpoint with "
-                      "--from.");
-    }
   }
+  if (!may_amend) RETURN_IF_ERROR(CheckDataOfRepeatedPhase(phase));
   for (DataIdentity::Source& source : *phase.data.mutable_sources()) {
     if (source.has_order_batch()) continue;
     source.set_order_batch(config.train().global_batch_size());
     source.set_order_step(phase.step);
     source.clear_edited();
   }
-  return absl::OkStatus();
+  return false;
 }
 
 }  // namespace
 
 absl::StatusOr<TrainingData> OpenDataOfPhase(const Task& task, Communicator& group, const RunOptions& options,
                                              const std::optional<Manifest>& saved, Phase& phase) {
-  const auto open = [&]() -> absl::StatusOr<TrainingData> {
-    phase.Broadcast(group);
-    absl::StatusOr<TrainingData> opened =
-        task.open_data(WithSplitRules(task.config.data(), phase.data), options.folder, group);
-    RETURN_IF_ERROR(AllReduceStatus(group, opened.status()));
-    return opened;
-  };
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     if (saved) {
       ASSIGN_OR_RETURN(phase.data, CarryOver(*saved, task.config.data()));
     }
-    return task.prepare_data(options.folder);
+    return task.prepare_data(task.config.data(), options.folder);
   }));
-  ASSIGN_OR_RETURN(TrainingData opened, open());
-
-  bool has_recovered_rule = false;
-  RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
-    if (!saved || (!MayAmend(options, saved) && phase.NewAmendment() == nullptr)) return absl::OkStatus();
-    ASSIGN_OR_RETURN(has_recovered_rule, RecoverSplitRule(*saved, *opened.data, phase.data));
-    return absl::OkStatus();
-  }));
-  if (AnyRank(group, has_recovered_rule)) {
-    opened = {};
-    ASSIGN_OR_RETURN(opened, open());
-  }
-
-  RETURN_IF_ERROR(
-      LongWorkOnRankZero(group, [&] { return IdentifyData(task.config, options, saved, *opened.data, phase); }));
   phase.Broadcast(group);
-  opened.data->UseIdentity(phase.data);
-  return opened;
+  // Only opening the data shows whether it needs other split rules than it was opened with.
+  for (;;) {
+    absl::StatusOr<TrainingData> opened =
+        task.open_data(WithSplitRules(task.config.data(), phase.data), options.folder, group);
+    RETURN_IF_ERROR(AllReduceStatus(group, opened.status()));
+    bool opens_again = false;
+    RETURN_IF_ERROR(LongWorkOnRankZero(group, [&]() -> absl::Status {
+      ASSIGN_OR_RETURN(opens_again, IdentifyData(task.config, options, saved, *opened->data, phase));
+      return absl::OkStatus();
+    }));
+    phase.Broadcast(group);
+    if (AnyRank(group, opens_again)) continue;
+    opened->data->UseIdentity(phase.data);
+    return opened;
+  }
 }
 
 DataCursor CursorOfPhase(const Phase& phase, const DataCursor& saved) {

@@ -19,7 +19,6 @@ using google::protobuf::util::FieldMaskUtil;
 
 Config AsRecorded(Config config) {
   RewriteUrls(config, WithoutCredentials);
-  ClearSplitRules(*config.mutable_data());
   return config;
 }
 
@@ -28,7 +27,11 @@ Config AsRecorded(Config config) {
 std::vector<Difference> AmendedKeys(const Amendment& amendment) {
   const bool has_new_batch =
       amendment.before().train().global_batch_size() != amendment.after().train().global_batch_size();
-  std::vector<Difference> differences = Differences(amendment.before(), amendment.after());
+  Config before = amendment.before();
+  Config after = amendment.after();
+  ClearSplitRules(*before.mutable_data());
+  ClearSplitRules(*after.mutable_data());
+  std::vector<Difference> differences = Differences(before, after);
   std::erase_if(differences, [&](const Difference& difference) {
     if (!difference.may_amend) return true;
     if (!difference.may_change || difference.key.ends_with(']')) return false;
@@ -47,6 +50,20 @@ void Undo(const Amendment& amendment, Config& config) {
   replace.set_replace_message_fields(true);
   replace.set_replace_repeated_fields(true);
   FieldMaskUtil::MergeMessageTo(amendment.before(), keys, replace, &config);
+}
+
+void CopySplitRules(const DataConfig& from, DataConfig& to) {
+  ClearSplitRules(to);
+  if (from.has_split_rule()) *to.mutable_split_rule() = from.split_rule();
+  for (int i = 0; i < std::min(from.sources_size(), to.sources_size()); ++i)
+    *to.mutable_sources(i)->mutable_split_rule() = from.sources(i).split_rule();
+}
+
+void CopyLength(const TrainConfig& from, TrainConfig& to) {
+  to.clear_epoch_samples();
+  if (from.has_epoch_samples()) to.set_epoch_samples(from.epoch_samples());
+  if (from.has_epochs()) to.set_epochs(from.epochs());
+  if (from.has_steps()) to.set_steps(from.steps());
 }
 
 }  // namespace
@@ -77,6 +94,10 @@ Config Phase::ConfigFrom(const Config& last) const {
   for (const Amendment& amendment : std::views::reverse(amendments)) {
     if (amendment.step() > step) Undo(amendment, config);
   }
+  const Config& recorded = NextAmendment()->before();
+  CopySplitRules(recorded.data(), *config.mutable_data());
+  // So many epochs of the earlier data may end before the amendment.
+  if (!config.train().has_steps()) CopyLength(recorded.train(), *config.mutable_train());
   // The record has no credentials, so a URL that the last config also has takes them from there.
   bool lacks_credentials = false;
   RewriteUrls(config, [&](std::string_view url) {
@@ -141,6 +162,7 @@ std::optional<Amendment> MakeAmendment(const Manifest& saved, const Config& conf
   amendment.set_step(saved.step());
   amendment.set_samples(SampleCount(saved));
   *amendment.mutable_before() = AsRecorded(saved.config());
+  *amendment.mutable_before()->mutable_data() = WithSplitRules(amendment.before().data(), saved.data());
   *amendment.mutable_after() = AsRecorded(config);
   if (!data_changes.empty() || saved.config().data().sources_size() != config.data().sources_size())
     amendment.set_data_before(Fingerprint(saved.data()));

@@ -4,6 +4,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/io/transport/url.h"
+#include "dalle2/tracking/run_changes.h"
 #include "dalle2/tracking/run_events.h"
 #include "dalle2/training/run_folder.h"
 #include "google/protobuf/json/json.h"
@@ -80,17 +81,21 @@ void RunRecord::AddRemark(int64_t step, const std::string& text) {
   if (log_) AddEvent(folder_, "remark", step, {{"text", text}});
 }
 
-void RunRecord::AddAmendment(const Amendment& amendment) {
-  const std::string text = absl::StrJoin(amendment.changes(), "; ");
-  LOG(INFO) << "Amended after step " << amendment.step() << ": " << text << ".";
+void RunRecord::AddAmendments(int64_t step, const std::vector<Amendment>& amendments) {
   if (!log_) return;
-  // A job that is killed before its next save makes the same amendment again.
-  const RunEvents events(folder_);
-  const auto is_the_same = [&](const nlohmann::json& event) {
-    return TextOf(event, "event") == "amend" && TextOf(event, "step") == absl::StrCat(amendment.step()) &&
-           TextOf(event, "text") == text;
-  };
-  if (std::ranges::none_of(events.all(), is_the_same)) AddEvent(folder_, "amend", amendment.step(), {{"text", text}});
+  std::set<std::pair<int64_t, std::string>> recorded;
+  for (const Amendment& amendment : amendments)
+    recorded.emplace(amendment.step(), absl::StrJoin(amendment.changes(), "; "));
+  const std::set<std::pair<int64_t, std::string>> shown = AmendmentsIn(RunEvents(folder_));
+  for (const auto& [after, text] : shown) {
+    if (after >= step && !recorded.contains({after, text})) AddEvent(folder_, "withdraw", after, {{"text", text}});
+  }
+  for (const auto& [after, text] : recorded) {
+    if (after != step) continue;
+    LOG(INFO) << "Amended after step " << step << ": " << text << ".";
+    // A job that is killed before its next save makes the same amendment again.
+    if (!shown.contains({after, text})) AddEvent(folder_, "amend", step, {{"text", text}});
+  }
 }
 
 void RunRecord::AddKernelWarnings(int64_t step) {

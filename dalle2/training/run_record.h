@@ -31,8 +31,10 @@ class RunRecord {
   void AddStep(int64_t step, Metrics metrics);
   void AddEvaluation(int64_t step, const Metrics& metrics);
   void AddCaptions(int64_t step, const std::vector<std::string>& captions);
-  // These two also log it.
-  void AddAmendment(const Amendment& amendment);
+  // Brings the events up to date with the run's amendments. It logs the one at `step`, and withdraws any that a job
+  // made and never saved, and that is no longer among them.
+  void AddAmendments(int64_t step, const std::vector<Amendment>& amendments);
+  // Also logs it.
   void AddRemark(int64_t step, const std::string& text);
   // Puts the job's into the report. The log already has them.
   void AddKernelWarnings(int64_t step);

@@ -45,7 +45,7 @@ struct Task {
 
   // Rank 0 calls the first, which may write into the run's folder. Then all ranks call the second, with the
   // data section as the run has resolved it.
-  std::function<absl::Status(const Path& run_folder)> prepare_data;
+  std::function<absl::Status(const DataConfig& data, const Path& run_folder)> prepare_data;
   std::function<absl::StatusOr<TrainingData>(const DataConfig& data, const Path& run_folder, Communicator& group)>
       open_data;
 

@@ -267,7 +267,6 @@ class Trainer {
     // Older checkpoints do not have these counts.
     skips_.Resume({cursor_.has_read() ? cursor_.read() : plan_.Samples(step_), cursor_.skipped()});
     monitor_.Resume(saved.monitor());
-    if (phase_.NewAmendment() != nullptr) monitor_.ForgetGains();
     RETURN_IF_ERROR(AllReduceStatus(
         group_, MergeFrozen(FrozenOf(saved), "the checkpoint was trained with", "the run now has", frozen_)));
     LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
@@ -297,10 +296,11 @@ class Trainer {
         record_.Open(last_config_, step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     record_.AddKernelWarnings(step_);
     RETURN_IF_ERROR(OnRankZero(group_, [this] { return WriteAmendments(options_.folder, phase_.amendments); }));
-    if (phase_.NewAmendment() != nullptr) record_.AddAmendment(*phase_.NewAmendment());
+    record_.AddAmendments(step_, phase_.amendments);
     // A signal or a fault may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))
       RETURN_IF_ERROR(EvaluateIfDue(plan_.Validates(step_)));
+    if (phase_.NewAmendment() != nullptr) monitor_.ForgetGains();
     record_.StartTracker();
     if (saved) checkpoints_.Resumed(step_);
     return absl::OkStatus();
