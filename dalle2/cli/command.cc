@@ -10,6 +10,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/exceptions.h"
 #include "dalle2/base/exit_status.h"
@@ -17,6 +18,9 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/cli/commit.h"
 #include "dalle2/cli/process.h"
+#include "dalle2/config/config.pb.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/config/suggestions.h"
 #include "dalle2/distributed/comm/communicator.h"
 #include "dalle2/distributed/comm/world.h"
 #include "dalle2/distributed/platform/gpu.h"
@@ -34,6 +38,22 @@ constexpr std::string_view kMemoryCures =
     "set parallel.recompute=true. For the model's state, set "
     "parallel.zero_stage or parallel.offload. `train --dry_run --device_gib=N` (with train.device=cpu for a CPU run) "
     "finds a layout that fits.";
+
+// Flags that users know from other programs.
+struct ForeignFlags {
+  std::string_view commands;
+  std::string_view names;
+  std::string_view advice;
+};
+
+constexpr ForeignFlags kForeignFlags[] = {
+    {"train launch", "resume resume_from resume_from_checkpoint",
+     " A run resumes by itself when it is given the same --output_dir. --from branches from a checkpoint."},
+    {"sample", "guidance_scale guidance cfg_scale cfg", " Did you mean --cond_scale?"},
+    {"sample", "width height resolution image_size", " Did you mean --size=WIDTHxHEIGHT?"},
+    {"sample", "num_inference_steps", " Did you mean --steps?"},
+    {"sample", "num_images num_images_per_prompt num_samples", " Did you mean --count?"},
+};
 
 std::map<std::string, std::vector<std::string>>& ListFlagValues() {
   static std::map<std::string, std::vector<std::string>> values;
@@ -61,7 +81,9 @@ std::string KeyOf(const std::string& setting) { return setting.substr(0, setting
 // Whether an override of `key` undoes a more specific one, as `optimizer` does `optimizer.lr`, and `seed` `prior:seed`.
 bool Replaces(const std::string& key, const std::string& specific) {
   const std::string without_stage = specific.substr(specific.find(':') + 1);
-  const auto is_within = [&](const std::string& other) { return (other + ".").starts_with(key + "."); };
+  const auto is_within = [&](const std::string& other) {
+    return (other + ".").starts_with(key + ".") || other.starts_with(key + "[");
+  };
   return key != specific && (is_within(specific) || is_within(without_stage));
 }
 
@@ -86,6 +108,29 @@ void WarnOfRepeats(const std::vector<std::string>& settings) {
   }
 }
 
+bool HasWord(std::string_view words, std::string_view word) {
+  const std::set<std::string_view> all = absl::StrSplit(words, ' ');
+  return all.contains(word);
+}
+
+std::string AdviceForUnknownFlag(const Command& command, const std::string& name) {
+  constexpr std::string_view kNoDashes = " A config key takes no dashes.";
+  if (absl::StrContains(name, '.')) return std::string(kNoDashes);
+  for (const ForeignFlags& foreign : kForeignFlags) {
+    if (HasWord(foreign.commands, command.name) && HasWord(foreign.names, name)) return std::string(foreign.advice);
+  }
+  std::vector<std::string> names;
+  for (const auto& known : FlagsOf(command)) names.push_back("--" + known.name);
+  if (std::string hint = DidYouMean("--" + name, names); !hint.empty()) return hint;
+  // What other trainers have as flags, such as --lr, are config keys here.
+  if (HasWord("train launch", command.name)) {
+    const Config config;
+    if (CheckKey(name, {&config}).ok()) return std::string(kNoDashes);
+    if (const std::string hint = SuggestKey(name, {&config}); !hint.empty()) return absl::StrCat(hint, kNoDashes);
+  }
+  return " See --help.";
+}
+
 // gflags' own parser takes the flags of every library, and exits with status 1 on a mistake.
 absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, const std::vector<std::string>& arguments) {
   const Flags flags = FlagsOf(command);
@@ -102,13 +147,8 @@ absl::StatusOr<std::vector<std::string>> ParseFlags(const Command& command, cons
     const size_t equals = text.find('=');
     const std::string name = absl::StrReplaceAll(text.substr(0, equals), {{"-", "_"}});
     const auto flag = std::ranges::find(flags, name, &gflags::CommandLineFlagInfo::name);
-    if (flag == flags.end()) {
-      std::vector<std::string> names;
-      for (const auto& known : flags) names.push_back("--" + known.name);
-      const std::string hint =
-          absl::StrContains(name, '.') ? " A config key takes no dashes." : DidYouMean("--" + name, names);
-      return BadInput(command.name, " has no flag --", name, ".", hint.empty() ? " See --help." : hint);
-    }
+    if (flag == flags.end())
+      return BadInput(command.name, " has no flag --", name, ".", AdviceForUnknownFlag(command, name));
     std::string value = "true";
     if (equals != std::string_view::npos) {
       value = text.substr(equals + 1);

@@ -6,6 +6,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
@@ -38,23 +39,76 @@ struct FirstError : google::protobuf::io::ErrorCollector {
   std::string message;
 };
 
-absl::Status UnknownKey(std::string_view key, const std::vector<const Message*>& configs) {
-  const std::string hint = SuggestKey(key, configs);
-  const std::string_view schema = configs[0]->GetDescriptor()->file()->name();
+absl::Status UnknownKey(std::string_view key, const Message& config, const std::string& hint) {
+  const std::string_view schema = config.GetDescriptor()->file()->name();
   return BadInput("unknown key ", key, ".",
                   hint.empty() ? absl::StrCat(" ", schema, " and its imports list all.") : hint);
 }
 
-// Null if there is no such key. A key does not lead into a list.
-const FieldDescriptor* FindKey(std::string_view key, const Descriptor& root) {
-  const Descriptor* section = &root;
+// What stands between two dots of a key: "name", or "name[index]" for an element of a list of sections.
+struct KeyPart {
+  // Null unless more parts can follow.
+  const Descriptor* section() const { return field->is_repeated() && !index ? nullptr : field->message_type(); }
+
   const FieldDescriptor* field = nullptr;
-  for (const std::string_view name : absl::StrSplit(key, '.')) {
-    field = section == nullptr ? nullptr : section->FindFieldByName(name);
-    if (field == nullptr) return nullptr;
-    section = field->is_repeated() ? nullptr : field->message_type();
+  std::optional<int> index;
+};
+
+std::optional<KeyPart> FindPart(std::string_view text, const Descriptor& section) {
+  const std::string_view name = text.substr(0, text.find('['));
+  const FieldDescriptor* field = section.FindFieldByName(name);
+  if (field == nullptr) return std::nullopt;
+  if (name == text) return KeyPart{field, std::nullopt};
+  if (!field->is_repeated() || field->message_type() == nullptr) return std::nullopt;
+  std::string_view digits = text.substr(name.size() + 1);
+  int index = 0;
+  if (!absl::ConsumeSuffix(&digits, "]") || !absl::SimpleAtoi(digits, &index) || index < 0) return std::nullopt;
+  return KeyPart{field, index};
+}
+
+// Empty if there is no such key.
+std::vector<KeyPart> FindKey(std::string_view key, const Descriptor& root) {
+  std::vector<KeyPart> parts;
+  for (const std::string_view text : absl::StrSplit(key, '.')) {
+    const Descriptor* section = parts.empty() ? &root : parts.back().section();
+    const std::optional<KeyPart> part = section == nullptr ? std::nullopt : FindPart(text, *section);
+    if (!part) return {};
+    parts.push_back(*part);
   }
-  return field;
+  return parts;
+}
+
+// The section that a part of `key` names within `parent`.
+absl::StatusOr<Message*> OpenSection(std::string_view key, const KeyPart& part, Message& parent) {
+  const auto& reflection = *parent.GetReflection();
+  if (!part.index) return reflection.MutableMessage(&parent, part.field);
+  const int size = reflection.FieldSize(parent, part.field);
+  if (*part.index < size) return reflection.MutableRepeatedMessage(&parent, part.field, *part.index);
+  const std::string_view list = key.substr(0, key.find('['));
+  return BadInput(key, ": ", list, size == 0 ? " is empty" : absl::StrCat(" ends at [", size - 1, "]"),
+                  ". To add an element, give the whole list: ", list, "='[{...}, {...}]'.");
+}
+
+// Parses the fields of `text`, which is all or part of the value of `key`. `form` is what that value looks like.
+absl::Status MergeSections(std::string_view key, std::string_view form, std::string_view text, const Message& config,
+                           Message& section) {
+  FirstError error;
+  TextFormat::Parser parser;
+  parser.RecordErrorsTo(&error);
+  if (parser.MergeFromString(text, &section)) return absl::OkStatus();
+  const std::vector<std::string> parts = absl::StrSplit(error.message, '"');
+  const bool is_unknown = parts.size() == 5 && absl::StrContains(parts[2], "no field named");
+  const std::string hint = is_unknown ? SuggestKey(absl::StrCat(key, ".", parts[3]), {&config}) : "";
+  return BadInput(key, " must be ", form, ": ", error.message, hint);
+}
+
+absl::Status SetElement(std::string_view key, std::string_view value, const Message& config, Message& element) {
+  constexpr std::string_view kForm = "{fields in braces}";
+  std::string_view fields = absl::StripAsciiWhitespace(value);
+  if (!absl::ConsumePrefix(&fields, "{") || !absl::ConsumeSuffix(&fields, "}"))
+    return BadInput(key, " must be ", kForm, ", not '", value, "'. To remove an element, give the whole list.");
+  element.Clear();
+  return MergeSections(key, kForm, fields, config, element);
 }
 
 std::string Expected(const FieldDescriptor& field) {
@@ -164,7 +218,8 @@ absl::Status ParseText(std::string_view text, std::string_view source, Message& 
   const TextPlace place = FindPlace(text, error.line, error.column, *whole);
   std::string hint;
   if (parts.size() == 5 && absl::StrContains(parts[2], "no field named")) {
-    error.message = UnknownKey(place.prefix + parts[3], place.configs).message();
+    const std::string key = place.prefix + parts[3];
+    error.message = UnknownKey(key, *place.configs[0], SuggestKeyInFile(key, place.configs)).message();
   } else if (parts.size() == 5 && absl::StrContains(parts[0], "Unknown enumeration value")) {
     if (const FieldDescriptor* field = place.section->FindFieldByName(parts[3]))
       hint = absl::StrCat(" ", place.prefix, parts[3], " is ", Expected(*field), ".");
@@ -182,27 +237,29 @@ std::string PrintText(const Message& message) {
 }
 
 absl::Status CheckKey(std::string_view key, const std::vector<const Message*>& configs) {
-  return FindKey(key, *configs[0]->GetDescriptor()) == nullptr ? UnknownKey(key, configs) : absl::OkStatus();
+  if (!FindKey(key, *configs[0]->GetDescriptor()).empty()) return absl::OkStatus();
+  return UnknownKey(key, *configs[0], SuggestKey(key, configs));
 }
 
 absl::Status SetField(std::string_view key, std::string_view value, Message& message) {
   RETURN_IF_ERROR(CheckKey(key, {&message}));
+  const std::vector<KeyPart> parts = FindKey(key, *message.GetDescriptor());
   Message* parent = &message;
-  const FieldDescriptor* field = nullptr;
-  for (const std::string_view name : absl::StrSplit(key, '.')) {
-    if (field != nullptr) parent = parent->GetReflection()->MutableMessage(parent, field);
-    field = parent->GetDescriptor()->FindFieldByName(name);
+  for (size_t i = 0; i + 1 < parts.size(); ++i) {
+    ASSIGN_OR_RETURN(parent, OpenSection(key, parts[i], *parent));
   }
+  if (parts.back().index) {
+    ASSIGN_OR_RETURN(Message* const element, OpenSection(key, parts.back(), *parent));
+    return SetElement(key, value, message, *element);
+  }
+  const FieldDescriptor* field = parts.back().field;
   parent->GetReflection()->ClearField(parent, field);
   if (value.empty()) return absl::OkStatus();
 
   std::vector<std::string_view> items = {value};
   if (field->is_repeated() && field->message_type() != nullptr) {
-    FirstError error;
-    TextFormat::Parser parser;
-    parser.RecordErrorsTo(&error);
-    if (parser.MergeFromString(absl::StrCat(field->name(), ": ", value), parent)) return absl::OkStatus();
-    return BadInput(key, " must be [{fields in braces}, {more}]: ", error.message);
+    const std::string text = absl::StrCat(field->name(), ": ", value);
+    return MergeSections(key, "[{fields in braces}, {more}]", text, message, *parent);
   }
   if (field->is_repeated() && field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
     for (const std::string& item : SplitStringList(value)) parent->GetReflection()->AddString(parent, field, item);
@@ -249,10 +306,10 @@ bool KeyHasOption(std::string_view text, const google::protobuf::Descriptor& typ
   const FieldDescriptor* extension = type.file()->pool()->FindExtensionByName(absl::StrCat("dalle2.", option));
   const google::protobuf::Descriptor* section = &type;
   for (const std::string_view name : absl::StrSplit(text.substr(0, text.find('=')), '.')) {
-    const FieldDescriptor* field = section == nullptr ? nullptr : section->FindFieldByName(name);
-    if (field == nullptr) return false;
-    if (google::protobuf::FieldOptions::GetReflection()->GetBool(field->options(), extension)) return true;
-    section = field->message_type();
+    const std::optional<KeyPart> part = section == nullptr ? std::nullopt : FindPart(name, *section);
+    if (!part) return false;
+    if (google::protobuf::FieldOptions::GetReflection()->GetBool(part->field->options(), extension)) return true;
+    section = part->field->message_type();
   }
   return false;
 }

@@ -78,6 +78,35 @@ TEST(OverrideTest, SuggestsSynonymsAndOnlyKeysOfTheSameModel) {
     EXPECT_THAT(SetField(typed, "1", decoder).message(), testing::Not(testing::HasSubstr("imagen."))) << typed;
 }
 
+TEST(OverrideTest, SetsOneElementOfAList) {
+  Config config = With({"data.sources=[{url: 'a' weight: 2}, {url: 'b'}, {url: 'c' weight: 5}]",
+                        "data.sources[1].weight=3", "data.sources[2]={url: 'd'}"});
+  EXPECT_EQ(PrintText(config),
+            PrintText(With({"data.sources=[{url: 'a' weight: 2}, {url: 'b' weight: 3}, {url: 'd'}]"})));
+  EXPECT_THAT(SetField("data.sources[3].weight", "1", config), IsBadInput("data.sources ends at [2]"));
+  EXPECT_THAT(SetField("data.sources[0]", "", config), IsBadInput("To remove an element"));
+  EXPECT_THAT(Override("optimizer.groups[0].lr_scale=2"), IsBadInput("optimizer.groups is empty"));
+  EXPECT_TRUE(KeyHasOption("data.sources[1].url=a", *Config::descriptor(), "may_change"));
+  EXPECT_FALSE(KeyHasOption("encoder[0].clip=a", *Config::descriptor(), "for_sample"));
+}
+
+TEST(OverrideTest, SuggestsAKeyWithinAListAsAnOverrideSpellsIt) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"data.sources.weight=3", "mean data.sources[0].weight?"},
+      {"data.sources[1].wieght=3", "mean data.sources[1].weight?"},
+      {"data.sources[-1].weight=3", "mean data.sources[0].weight?"},
+      {"data.sources[1.weight=3", "mean data.sources[1].weight?"},
+      {"optimizer.groups.2.lr_scale=3", "mean optimizer.groups[2].lr_scale?"},
+      {"optimizer.groups[1].lr=3", "mean optimizer.groups[1].lr_scale?"},
+      {"optimizer.groups=[{lr: 3}]", "mean optimizer.groups[0].lr_scale?"},
+      {"decoder.unet.dim_mults[1]=3", "mean decoder.unet.dim_mults?"},
+      {"data.filter.min_size=3", "mean data.filter.min_side?"},
+      {"data.filter.aesthetic=5", R"(data.filter.fields to a list such as [{name: "aesthetic")"}};
+  for (const auto& [text, hint] : cases) EXPECT_THAT(Override(text), IsBadInput(hint)) << text;
+  Config config;
+  EXPECT_THAT(ParseText("optimizer { groups { lr: 3 } }", "a", config), IsBadInput("mean optimizer.groups.lr_scale?"));
+}
+
 TEST(OverrideTest, ItemsOfAListOfStringsMayBeQuoted) {
   const auto prompts = [](const std::string& list) { return With({"grid.prompts=" + list}).grid().prompts(); };
   EXPECT_THAT(prompts(R"(["a cat, sitting", "a dog"])"), ElementsAre("a cat, sitting", "a dog"));

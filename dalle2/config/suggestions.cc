@@ -5,9 +5,12 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/strings.h"
 
 namespace dalle2 {
@@ -25,6 +28,8 @@ struct Synonyms {
 
 constexpr Synonyms kSynonyms[] = {
     {"optimizer.lr", "lr learning_rate base_lr base_learning_rate max_lr peak_lr"},
+    {"groups.lr_scale", "lr learning_rate lr_mult lr_multiplier lr_factor"},
+    {"groups.parameters", "params"},
     {"optimizer.min_lr", "min_learning_rate final_lr end_lr eta_min"},
     {"optimizer.weight_decay", "wd weight_decay adam_weight_decay"},
     {"optimizer.beta1", "betas adam_beta1 momentum"},
@@ -142,13 +147,9 @@ Strings KeysCalled(std::string_view name, const Strings& keys) {
   return found;
 }
 
-}  // namespace
-
-std::string SuggestKey(std::string_view key, const std::vector<const Message*>& configs,
-                       const std::function<bool(std::string_view)>& takes) {
-  Strings keys;
-  AddKeys(*configs[0]->GetDescriptor(), configs, "", keys);
-  std::erase_if(keys, [&](const std::string& known) { return known == key || (takes && !takes(known)); });
+// Neither `key` nor `keys` have indices.
+std::string SuggestAmong(std::string_view key, Strings keys) {
+  std::erase(keys, key);
   SortByNearness(key, keys);
   const std::string_view section = SectionOf(key);
   for (const std::string& known : keys) {
@@ -174,6 +175,78 @@ std::string SuggestKey(std::string_view key, const std::vector<const Message*>& 
     }
   }
   return "";
+}
+
+// An unknown name within data.filter is most likely that of a field in the user's metadata.
+std::string SuggestWithoutIndex(std::string_view key, Strings keys) {
+  constexpr std::string_view kFilter = "data.filter.";
+  if (SectionOf(key) != kFilter || std::ranges::count(keys, "data.filter.fields") == 0) return SuggestAmong(key, keys);
+  std::erase_if(keys, [&](const std::string& known) { return SectionOf(known) != kFilter; });
+  if (std::string hint = SuggestAmong(key, keys); !hint.empty()) return hint;
+  return absl::StrCat(" To filter by a number in the metadata, set data.filter.fields to a list such as [{name: \"",
+                      NameOf(key), "\" min: 5}].");
+}
+
+struct SplitKey {
+  std::string plain;
+  int index = 0;
+};
+
+// Both a[1].b and a.1.b are a.b with the index 1.
+SplitKey WithoutIndex(std::string_view key) {
+  SplitKey split;
+  std::vector<std::string_view> names;
+  for (const std::string_view part : absl::StrSplit(key, '.')) {
+    const size_t bracket = part.find('[');
+    const bool has_bracket = bracket != std::string_view::npos;
+    int index = 0;
+    const bool has_index =
+        absl::SimpleAtoi(has_bracket ? absl::StripSuffix(part.substr(bracket + 1), "]") : part, &index);
+    if (has_index) split.index = std::max(index, 0);
+    if (has_bracket || !has_index) names.push_back(part.substr(0, bracket));
+  }
+  split.plain = absl::StrJoin(names, ".");
+  return split;
+}
+
+// Adds the keys that are lists of sections.
+void AddLists(const Descriptor& type, const std::string& prefix, Strings& lists) {
+  for (int i = 0; i < type.field_count(); ++i) {
+    const FieldDescriptor& field = *type.field(i);
+    if (field.message_type() == nullptr) continue;
+    const std::string key = absl::StrCat(prefix, field.name());
+    if (field.is_repeated()) {
+      lists.push_back(key);
+    } else {
+      AddLists(*field.message_type(), key + ".", lists);
+    }
+  }
+}
+
+Strings AllKeys(const std::vector<const Message*>& configs) {
+  Strings keys;
+  AddKeys(*configs[0]->GetDescriptor(), configs, "", keys);
+  return keys;
+}
+
+}  // namespace
+
+std::string SuggestKey(std::string_view key, const std::vector<const Message*>& configs,
+                       const std::function<bool(std::string_view)>& takes) {
+  Strings keys = AllKeys(configs);
+  if (takes) std::erase_if(keys, std::not_fn(takes));
+  const SplitKey typed = WithoutIndex(key);
+  const bool is_known = std::ranges::count(keys, typed.plain) > 0;
+  std::string hint = is_known ? Suggest(typed.plain) : SuggestWithoutIndex(typed.plain, keys);
+  Strings lists;
+  AddLists(*configs[0]->GetDescriptor(), "", lists);
+  for (const std::string& list : lists)
+    absl::StrReplaceAll({{absl::StrCat(" ", list, "."), absl::StrCat(" ", list, "[", typed.index, "].")}}, &hint);
+  return hint == Suggest(key) ? "" : hint;
+}
+
+std::string SuggestKeyInFile(std::string_view key, const std::vector<const Message*>& configs) {
+  return SuggestWithoutIndex(key, AllKeys(configs));
 }
 
 std::string SuggestName(std::string_view name, const std::vector<std::string>& known) {

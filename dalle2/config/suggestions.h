@@ -17,6 +17,9 @@ namespace dalle2 {
 std::string SuggestKey(std::string_view key, const std::vector<const google::protobuf::Message*>& configs,
                        const std::function<bool(std::string_view key)>& takes = nullptr);
 
+// SuggestKey spells a key as an override does, as in data.sources[0].weight. A config file has no indices.
+std::string SuggestKeyInFile(std::string_view key, const std::vector<const google::protobuf::Message*>& configs);
+
 // The same among plain names, such as the keys of one section of a JSON config.
 std::string SuggestName(std::string_view name, const std::vector<std::string>& known);
 

@@ -91,6 +91,8 @@ bool Fits(std::string_view text, const Config& config) {
   return !names_a_model || family->name().empty() || family->name() == field->name();
 }
 
+bool NamesAnElement(std::string_view text) { return text.find('[') < text.find('='); }
+
 absl::Status NoSuchStage(std::string_view name, const Recipe& recipe) {
   if (IsSingleConfig(recipe)) return BadInput("there is no stage ", name, ": the config is not a recipe.");
   return BadInput(
@@ -173,8 +175,15 @@ absl::Status OverrideStages(const std::vector<std::string>& overrides, Recipe& r
     }
     if (key != text) RETURN_IF_ERROR(CheckKey(key, named));
   }
-  for (int i = 0; i < recipe.stage_size(); ++i)
-    RETURN_IF_ERROR(Override(own[i], *recipe.mutable_stage(i)->mutable_config()));
+  for (int i = 0; i < recipe.stage_size(); ++i) {
+    const absl::Status status = Override(own[i], *recipe.mutable_stage(i)->mutable_config());
+    // One stage may have an element of a list that another lacks.
+    if (!status.ok() && recipe.stage_size() > 1 && std::ranges::any_of(own[i], NamesAnElement)) {
+      return BadInput("stage ", recipe.stage(i).name(), ": ", status.message(),
+                      " To override one stage only, write STAGE:key=value.");
+    }
+    RETURN_IF_ERROR(status);
+  }
   return absl::OkStatus();
 }
 

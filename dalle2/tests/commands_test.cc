@@ -27,6 +27,8 @@ TEST_F(TrainTest, EachMistakeExitsWithTwoAndIsNamedOnce) {
       {{"--max_steps"}, "--max_steps needs a value"},
       {{"--output_dir="}, "--output_dir is empty"},
       {{"--optimizer.lr=1"}, "A config key takes no dashes"},
+      {{"--learning_rate=1"}, "Did you mean optimizer.lr? A config key takes no dashes"},
+      {{"--resume"}, "resumes by itself"},
       {{"--config=nowhere.json"}, "cannot read nowhere.json"},
       {{"--config=decoder_46px"}, "Did you mean decoder_64px?"},
       {{"--output_dir", root / "tiny.textproto/run"}, "--output_dir: cannot create"},
