@@ -159,6 +159,18 @@ absl::Status CheckNegativePrompts(const GenerationRequest& request, const Sample
                   needs.image_embed_dim > 0 ? ", or add a prior to --checkpoint." : ".");
 }
 
+// A decoder that reads no text gets a prompt only through the prior, which does not run if an embedding is given.
+std::string_view CureForUnreadPrompt(const GenerationRequest& request, const SampleSpec& needs) {
+  if (needs.image_embed_dim == 0) return "Leave the prompt out.";
+  if (MakesVariations(request)) {
+    return "Add --strength, such as 0.6, to start from --image and let a prior in --checkpoint read the prompt. For "
+           "variations of the image, leave the prompt out.";
+  }
+  if (!request.image_embeds.empty())
+    return "Leave the prompt out, or leave --image_embeds out and let a prior in --checkpoint read the prompt.";
+  return "Add a prior to --checkpoint, or leave the prompt out.";
+}
+
 absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& cascade, const SampleSpec& needs,
                               GenerationInputs& inputs) {
   const bool embeds_prompt = request.text_embed_replaces_prior && needs.image_embed_dim > 0;
@@ -175,9 +187,7 @@ absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& c
                     "), or --image, or --prompt with a prior in --checkpoint.");
   }
   if (!request.prompts.empty() && !ReadsText(needs) && !embeds_prompt)
-    return BadInput(
-        "no stage that runs reads a prompt. Add a prior to --checkpoint, and give no --image_embeds, and --image only "
-        "with --strength.");
+    return BadInput("no stage that runs reads a prompt. ", CureForUnreadPrompt(request, needs));
   RETURN_IF_ERROR(CheckNegativePrompts(request, needs, inputs.negative_prior.has_value()));
   if (request.prompts.empty() && request.negative_prompts.empty() && picture.empty()) return absl::OkStatus();
 

@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/checkpoint/history.h"
@@ -30,7 +32,7 @@ bool ReadsImageEmbed(const Family& family) {
 bool TakesPrompts(const Family& family) { return ReadsText(family.Inputs().sample) || ReadsImageEmbed(family); }
 
 // The newest checkpoint of each stage before this run in its recipe, the nearest first. None if it is in no recipe.
-absl::StatusOr<std::vector<Path>> EarlierCheckpoints(const Path& run_folder) {
+absl::StatusOr<std::vector<Path>> EarlierInRecipe(const Path& run_folder) {
   const Path own = std::filesystem::absolute(run_folder / "").lexically_normal().parent_path();
   const Path file = own.parent_path() / kRecipeName;
   std::vector<Path> earlier;
@@ -44,6 +46,21 @@ absl::StatusOr<std::vector<Path>> EarlierCheckpoints(const Path& run_folder) {
     if (checkpoint.ok()) earlier.insert(earlier.begin(), *checkpoint);
   }
   return std::vector<Path>();
+}
+
+// A branch follows the stages that the run it came from followed, and that run may be a branch too.
+absl::StatusOr<std::vector<Path>> EarlierCheckpoints(const Path& run_folder) {
+  ASSIGN_OR_RETURN(std::vector<Path> earlier, EarlierInRecipe(run_folder));
+  const absl::StatusOr<Path> newest = FindCheckpoint(run_folder);
+  if (!newest.ok()) return earlier;
+  // A damaged checkpoint is the trainer's to report.
+  const Manifest manifest = ReadManifest(*newest).value_or(Manifest());
+  for (int i = manifest.branch_points_size() - 1; i >= 0 && earlier.empty(); --i) {
+    const Path checkpoints = Path(manifest.branch_points(i).checkpoint()).parent_path();
+    if (checkpoints.filename() != "checkpoints") continue;
+    ASSIGN_OR_RETURN(earlier, EarlierInRecipe(checkpoints.parent_path()));
+  }
+  return earlier;
 }
 
 absl::StatusOr<Upstream> FindUpstream(const Family& family, std::vector<FrozenModel> frozen, const Path& run_folder) {
@@ -77,6 +94,14 @@ std::string WhyNoPrompts(const Family& family, const Upstream& upstream) {
                         " pixels, and no earlier stage of a recipe has a checkpoint that generates those");
   }
   return TakesPrompts(family) || upstream.image_stages_take_prompts ? "" : "it reads neither text nor image embeddings";
+}
+
+// On the command line, a comma outside brackets ends a prompt. The list shows where that happened.
+void LogPrompts(const Strings& prompts) {
+  Strings quoted;
+  for (const std::string& prompt : prompts) quoted.push_back(absl::StrCat("\"", absl::Utf8SafeCEscape(prompt), "\""));
+  LOG(INFO) << "The grids show " << prompts.size() << (prompts.size() == 1 ? " prompt: " : " prompts: ")
+            << absl::StrJoin(quoted, ", ") << ".";
 }
 
 // With stored embeddings, training itself may have no encoder.
@@ -149,6 +174,7 @@ absl::StatusOr<TensorMap> GridPromptInputs(const Family& family, const Encoders&
   }
   const SampleSpec spec = family.Inputs().sample;
   GenerationRequest request = {.prompts = {config.grid().prompts().begin(), config.grid().prompts().end()}};
+  LogPrompts(request.prompts);
   // The earlier stages name their own encoders, and only share this run's settings for the hub.
   request.encoder = config.encoder();
   for (const char* key : {"clip", "t5", "vae", "tokenizer"}) RETURN_IF_ERROR(SetField(key, "", request.encoder));

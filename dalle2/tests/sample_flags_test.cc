@@ -184,6 +184,10 @@ TEST_F(SampleFlagsTest, EachMistakeIsNamed) {
   EXPECT_THAT(Generated({"base"}, {.negative_prompts = a, .variations_of = image}), IsBadInput("or add a prior"));
   EXPECT_THAT(Generated({"imagen"}, {.prompts = a, .strengths = {0.5}}), IsBadInput("needs an image to start from"));
   EXPECT_THAT(Generated({"imagen"}, {.prompts = a, .variations_of = image}), IsBadInput("add --strength"));
+  EXPECT_THAT(Generated({"prior", "base"}, {.prompts = a, .variations_of = image}),
+              IsBadInput("reads a prompt. Add --strength"));
+  EXPECT_THAT(Sample({"--guidance_scale=3"}), Ends(2, "Did you mean --cond_scale?"));
+  EXPECT_THAT(Sample({"--width=8"}), Ends(2, "Did you mean --size="));
   for (const auto& [strength, message] :
        {std::pair{0.2, "leaves none of its 4"}, {0.0, "above 0"}, {1.5, "at most 1"}, {std::nan(""), "above 0"}})
     EXPECT_THAT(Generated({"imagen"}, {.prompts = a, .variations_of = image, .strengths = {strength}}),
@@ -220,6 +224,16 @@ TEST_F(SampleFlagsTest, ARecipesGridsShowWhatSampleGeneratesFromTheSameNoise) {
     const std::string other = Contents(root / stage / "samples/step_3.png");
     EXPECT_EQ(DecodeGridCells(PngNote(other, kGridCellsNote)).size(), 2) << stage;
   }
+}
+
+TEST_F(SampleFlagsTest, ABranchOfAStageKeepsTheEarlierStages) {
+  const Path elsewhere = NewFolder();
+  const Arguments options = {"train.steps=4", "grid.prompts=a red circle, large"};
+  EXPECT_THAT(Execute("train", Arguments{"--from", root / "base", "--output_dir", elsewhere / "a"} + options),
+              testing::AllOf(Ends(0, "The prior makes the image embeddings"),
+                             Ends(0, R"(2 prompts: "a red circle", "large".)")));
+  EXPECT_THAT(Execute("train", {"--from", elsewhere / "a", "--output_dir", elsewhere / "b", "train.steps=5"}),
+              Ends(0, "The prior makes the image embeddings"));
 }
 
 }  // namespace
