@@ -105,8 +105,9 @@ TEST_F(GridTest, AModelThatReadsNoCaptionsStillShowsThem) {
 
 TEST_F(GridTest, AModelThatCannotBePromptedSaysWhy) {
   const Arguments brief = {"train.steps=2", "validation.samples=0", kPrompts};
-  EXPECT_THAT(Train("upsampler", AsFamily("upsampler") + brief),
-              Ends(0, "no effect on this model: it enlarges images of 4 pixels"));
+  const Finished upsampler = Train("upsampler", AsFamily("upsampler") + brief + Arguments{"data.splits={}"});
+  EXPECT_THAT(upsampler, Ends(0, "no effect on this model: it enlarges images of 4 pixels"));
+  EXPECT_THAT(upsampler.output, testing::Not(HasSubstr("Raise data.splits.val")));
   EXPECT_EQ(Cells("upsampler").size(), 2);
   const Arguments unconditional = {
       "decoder.unet.image_embed_dim=", "data.image_embeddings_url=", "decoder.sampler.cond_scale=1"};

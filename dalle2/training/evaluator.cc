@@ -102,7 +102,9 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
   const std::pair key = {split, plenty};
   if (!counts_.contains(key)) {
     ASSIGN_OR_RETURN(counts_[key], CountTogether(*job_.group, data_, split, plenty));
-    const bool expected = task_.config.data().splits().val() > 0 || task_.config.stopping().ByteSizeLong() > 0;
+    const Config& config = task_.config;
+    const bool expected =
+        config.validation().samples() > 0 && (config.data().splits().val() > 0 || config.stopping().ByteSizeLong() > 0);
     LOG_IF(WARNING, counts_[key].samples == 0 && split == Split::kVal && expected && job_.group->rank() == 0)
         << "no sample fell into the validation split, so there is no validation loss. Raise data.splits.val.";
   }
