@@ -27,6 +27,10 @@ constexpr size_t kMostGrids = 60;  // Of all runs together.
 struct Run {
   std::string Heading() const { return Swatch(index) + EscapeHtml(name); }
 
+  bool HasLastValue(const std::string& metric) const {
+    return curves.by_name.contains(metric) && !(metric == "val_loss_ema" && curves.ema_is_off);
+  }
+
   // The samples that the run had trained on after `step`. The batch size may have changed on the way.
   double SamplesAt(double step) const {
     const std::vector<Curve::Point>& points = curves.by_name.at("samples").points();
@@ -82,7 +86,7 @@ std::string Summaries(const Runs& runs) {
   for (const ChartTopic& topic : ImageMetricTopics()) metrics.push_back(topic.metric);
   metrics.emplace_back("samples_per_s");
   std::erase_if(metrics, [&](const std::string& metric) {
-    return std::ranges::none_of(runs, [&](const Run& run) { return run.curves.by_name.contains(metric); });
+    return std::ranges::none_of(runs, [&](const Run& run) { return run.HasLastValue(metric); });
   });
   std::string html = absl::StrCat("<p>The last values of each run, as of ", FormatDate(SecondsSince1970()),
                                   R"(.</p><div class="wide"><table class="runs"><tr><th>Run<th>step)");
@@ -93,8 +97,8 @@ std::string Summaries(const Runs& runs) {
     if (start.contains("last_step"))
       absl::StrAppend(&html, " of ", WithCommas(std::llround(NumberOf(start, "last_step"))));
     for (const std::string& metric : metrics) {
-      const auto curve = run.curves.by_name.find(metric);
-      absl::StrAppend(&html, "<td>", curve == run.curves.by_name.end() ? "–" : ShortNumber(curve->second.last()));
+      const std::string value = run.HasLastValue(metric) ? ShortNumber(run.curves.by_name.at(metric).last()) : "–";
+      absl::StrAppend(&html, "<td>", value);
     }
     const Verdict verdict = AssessRun(run.curves, TextOf(start, "metric"), TextOf(start, "higher_is_better") == "true");
     absl::StrAppendFormat(&html, R"(<tr class="more"><td colspan="%d"><p class="verdict">%s <b>%s</b> %s</p>)",

@@ -155,6 +155,15 @@ TEST_F(ComparisonTest, TheVerdictWarnsOnlyOfAChangeToTheData) {
   EXPECT_THAT(Contents(WriteReport(root).value()), HasSubstr("The data was amended after step 3,"));
 }
 
+TEST_F(ComparisonTest, ARunWhoseEmaWasTurnedOffHasNoLastValueOfIt) {
+  const std::string with_ema = R"({"step":1,"val_loss":3,"val_loss_ema":7})"
+                               "\n";
+  for (const char* name : {"on", "off"}) PutRun(root / name);
+  Put(root / "on/metrics.jsonl", with_ema);
+  Put(root / "off/metrics.jsonl", with_ema + R"({"step":2,"val_loss":2})" + "\n");
+  EXPECT_THAT(Matches(Compare("on", "off"), R"(<td>([^<]*)<tr class="more">)"), ElementsAre("7", "–"));
+}
+
 TEST_F(ComparisonTest, ARecipeStandsForItsStartedStages) {
   Put(root / "recipe.textproto",
       "stage { name: 'prior' } stage { name: 'small' } stage { name: 'wide' } stage { name: 'later' }");

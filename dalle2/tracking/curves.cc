@@ -30,6 +30,7 @@ void Curves::Add(const LoggedStep& logged) {
   if (const double share = value("data_wait_s") * value("samples_per_s") / samples; std::isfinite(share))
     by_name["data_wait_share"].Add(logged.step, std::clamp(share, 0.0, 1.0));
   for (const auto& [name, number] : logged.values) by_name[name].Add(logged.step, number);
+  if (logged.values.contains("val_loss")) ema_is_off = !logged.values.contains("val_loss_ema");
   step = logged.step;
 }
 

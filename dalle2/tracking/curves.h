@@ -34,6 +34,8 @@ struct Curves {
 
   std::map<std::string, Curve> by_name;
   int64_t step = 0;
+  // Whether the last validation lacked val_loss_ema. An amendment may have turned the EMA off, and its curve is old.
+  bool ema_is_off = false;
 };
 
 }  // namespace dalle2

@@ -95,7 +95,7 @@ Verdict AssessRun(const Curves& curves, const std::string& metric, bool higher_i
   const auto usable = [&](const std::string& name) {
     return curves.by_name.contains(name) && curves.by_name.at(name).points().size() >= kFewestPoints;
   };
-  const std::string loss = usable("val_loss_ema") ? "val_loss_ema" : "val_loss";
+  const std::string loss = usable("val_loss_ema") && !curves.ema_is_off ? "val_loss_ema" : "val_loss";
   const std::vector<std::pair<std::string, bool>> choices = {
       {metric, higher_is_better}, {"fd_dinov2", false}, {"fid", false}, {"kid", false},
       {"clip_score", true},       {loss, false}};
