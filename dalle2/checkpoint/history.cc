@@ -74,6 +74,10 @@ absl::StatusOr<Path> FindCheckpoint(const Path& path) {
     ASSIGN_OR_RETURN(const std::vector<int64_t> steps, history.Steps());
     if (!steps.empty()) return history.Folder(steps[0]).lexically_normal();
   }
+  if (Exists(path / "recipe.textproto")) {
+    return BadInput(path.string(), " holds a recipe, and not one run. Name a stage, as in ", (path / "STAGE").string(),
+                    ".");
+  }
   return BadInput(path.string(), Exists(path) ? " holds no checkpoint" : " does not exist",
                   ". Give the --output_dir of a run that has saved, or one of its checkpoints/step_N.");
 }

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "dalle2/base/exit_status.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
@@ -259,6 +260,10 @@ absl::StatusOr<int> RunInspect(const std::vector<std::string>& overrides) {
   if (FLAGS_batches < 0) return BadInput("--batches must be at least 1.");
   if (!FLAGS_out.empty() && FLAGS_report.empty()) return BadInput("--out goes with --report.");
   if (!FLAGS_report.empty()) {
+    if (!overrides.empty() && (IsFolder(overrides[0]) || overrides[0].find('=') == std::string::npos)) {
+      return BadInput("--report takes its runs with commas between them, and no spaces: --report=",
+                      absl::StripSuffix(FLAGS_report, ","), ",", absl::StrJoin(overrides, ","));
+    }
     if (!overrides.empty() || FLAGS_batches > 0 || FLAGS_json ||
         !absl::StrCat(FLAGS_config, FLAGS_stage, FLAGS_dump, FLAGS_checkpoint).empty())
       return BadInput("--report goes with nothing else but --out.");

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
@@ -52,6 +54,14 @@ std::string Suggestion(const std::string& pattern, const std::vector<std::string
   return absl::StrReplaceAll(hint, {{"/", "."}});
 }
 
+// "a,b" gives ["a", "b"].
+std::string AsList(const std::string& patterns) {
+  std::vector<std::string> quoted;
+  for (const std::string_view pattern : absl::StrSplit(patterns, ',', absl::SkipWhitespace()))
+    quoted.push_back(absl::StrCat("\"", absl::StripAsciiWhitespace(pattern), "\""));
+  return absl::StrCat("[", absl::StrJoin(quoted, ", "), "]");
+}
+
 std::string FirstParts(const std::vector<std::string>& names) {
   std::set<std::string> parts;
   for (const std::string& name : names) parts.insert(name.substr(0, name.find('.')));
@@ -71,6 +81,10 @@ bool Selects(const std::vector<std::string>& patterns, const std::string& name) 
 absl::Status CheckPatterns(const std::vector<std::string>& patterns, const std::vector<std::string>& names) {
   for (const std::string& pattern : patterns) {
     if (MatchesAny(WithoutSign(pattern), names)) continue;
+    if (absl::StrContains(pattern, ',')) {
+      return BadInput("'", pattern,
+                      "' is one pattern, and matches no parameter. Write several as a list: ", AsList(pattern), ".");
+    }
     return BadInput("'", pattern, "' matches no parameter.", Suggestion(WithoutSign(pattern), names),
                     " The names begin with ", FirstParts(names), ".");
   }

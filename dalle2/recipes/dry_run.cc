@@ -125,6 +125,7 @@ absl::Status DryRun(const Recipe& recipe, const Recipe::Stage& stage, RunOptions
   RETURN_IF_ERROR(ResolveAndCheckConfig(task.config, std::nullopt, ranks, ""));
   const Config& config = task.config;
   RETURN_IF_ERROR(CheckWithoutData(given, config, options, ranks));
+  LogChangesFromBase(config, options.folder);
   WarnIfInitialWeightsDoNotFit(task);
   ASSIGN_OR_RETURN(const MeshShape shape, MeshShape::Of(config, ranks));
   // The simulated GPU runs the kernels that a real one would.

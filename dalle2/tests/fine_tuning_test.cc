@@ -54,6 +54,16 @@ TEST_F(FineTuningTest, StartsFromTheLiveWeightsOrTheEma) {
   EXPECT_THAT(TrainHere("none", CopyOf("live") + Arguments{"train.init_weights=ema"}), IsBadInput("has no EMA"));
 }
 
+TEST_F(FineTuningTest, ListsTheModelKeysThatDifferFromTheBases) {
+  ASSERT_OK(TrainHere("base", {"--max_steps=1", "decoder.diffusion.prediction=noise"}));
+  const Arguments changed = {"decoder.diffusion.prediction=v", "decoder.sampler.steps=2", "grid.pictures=0"};
+  const Finished finished = Train("tuned", CopyOf("base") + changed);
+  EXPECT_THAT(finished, Ends(0, "these keys:\n  decoder.diffusion.prediction: noise, now v\n"));
+  EXPECT_THAT(finished.output, testing::Not(ContainsRegex("now v\n  [a-z]")));
+  Put(root / "recipe/recipe.textproto", "stage { name: 'decoder' }");
+  EXPECT_THAT(TrainHere("refused", CopyOf("recipe")), IsBadInput("Name a stage"));
+}
+
 TEST_F(FineTuningTest, APartialStartLoadsWhatFitsAndListsTheRest) {
   ASSERT_OK(TrainHere("base", {"--max_steps=6"}));
   // The first convolutions get fewer inputs, the first attention goes, and each level gets another block.
@@ -117,6 +127,7 @@ TEST_F(FineTuningTest, TheCommandsReadARunWithFrozenParameters) {
   ASSERT_THAT(scores, Ends(0, "{\n"));
   const nlohmann::json printed = nlohmann::json::parse(scores.output.substr(scores.output.find("{\n")));
   EXPECT_NEAR(printed.at("val_loss_ema").get<double>(), Metric(root / "tuned", "val_loss_ema").at(8), 1e-6);
+  EXPECT_THAT(Execute("inspect", {"--report=base", "tuned"}), Ends(2, "--report=base,tuned"));
   EXPECT_THAT(Execute("inspect", {"--checkpoint", root / "tuned"}),
               Ends(0, "parameters: " + WithCommas(TaskWith({})->network.ParameterCount())));
 }
@@ -142,6 +153,7 @@ TEST_F(FineTuningTest, KeysThatWouldDoNothingAreRefused) {
       {{"train.freeze=*"}, "freezes every parameter"},
       {{R"(optimizer.groups=[{parameters: "ups.*"}, {parameters: "mid_atn.*"}])"},
        "optimizer.groups[1].parameters: 'mid_atn.*' matches no parameter. Did you mean mid_attn.*?"},
+      {{R"(optimizer.groups=[{parameters: "downs.*, mid_*"}])"}, R"(as a list: ["downs.*", "mid_*"].)"},
       {{"optimizer.groups=[{lr_scale: 2}]"}, "no parameter is selected"},
       {{R"(optimizer.groups=[{parameters: "*"}, {parameters: "ups.*"}])"}, "optimizer.groups[1] has no effect"},
       {{R"(optimizer.groups=[{parameters: "ups.*"}])", "train.freeze=ups.*"}, "optimizer.groups[0] has no effect"},

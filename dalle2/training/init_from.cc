@@ -5,6 +5,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/checkpoint/history.h"
+#include "dalle2/config/differences.h"
 #include "dalle2/nn/patterns.h"
 
 namespace dalle2 {
@@ -90,6 +91,25 @@ absl::Status CheckInitialWeights(const TrainConfig& config, const Network& netwo
   std::erase_if(stuck, [&](const auto& entry) { return !Selects(freeze, entry.first); });
   LOG_IF(WARNING, !stuck.empty()) << "train.freeze keeps at their initial values " << List(stuck);
   return absl::OkStatus();
+}
+
+void LogChangesFromBase(const Config& config, const Path& run_folder) {
+  if (config.train().init_from().empty()) return;
+  // LoadWeights reports a base that is missing, or of another kind of model.
+  const absl::StatusOr<Path> checkpoint = FindCheckpoint(ResolveStage(config.train().init_from(), run_folder));
+  if (!checkpoint.ok()) return;
+  const absl::StatusOr<Manifest> base = ReadManifest(*checkpoint);
+  const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
+  if (!base.ok() || model == nullptr || base->config().model_case() != config.model_case()) return;
+  const std::string section = absl::StrCat(model->name(), ".");
+  std::string lines;
+  for (const Difference& difference : Differences(base->config(), config)) {
+    // Within a model's section, only the keys for sampling may change.
+    if (difference.key.starts_with(section) && !difference.may_change)
+      absl::StrAppend(&lines, "\n  ", difference.Describe());
+  }
+  LOG_IF(INFO, !lines.empty()) << "The weights of train.init_from were trained with other values of these keys:"
+                               << lines;
 }
 
 absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const Network& network,

@@ -12,6 +12,10 @@ namespace dalle2 {
 // out, on both sides.
 absl::Status CheckInitialWeights(const TrainConfig& config, const Network& network, const Path& checkpoint);
 
+// Logs the keys of the model's section that differ from those of train.init_from's run, other than the sampler's. The
+// weights may fit although they were trained for something else, such as another diffusion prediction.
+void LogChangesFromBase(const Config& config, const Path& run_folder);
+
 // Fills this rank's pieces of the weights. With train.init_partial, it leaves alone those that the checkpoint lacks.
 // All ranks call it.
 absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const Network& network,

@@ -7,6 +7,7 @@
 #include "dalle2/training/branch.h"
 #include "dalle2/training/data_changes.h"
 #include "dalle2/training/evaluator.h"
+#include "dalle2/training/init_from.h"
 
 namespace dalle2 {
 namespace {
@@ -72,6 +73,7 @@ absl::StatusOr<TrainingData> BeginPhase(const Config& last_config, Communicator&
   std::optional<Manifest> saved;
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     ASSIGN_OR_RETURN(saved, NewestManifest(options.folder));
+    if (!saved) LogChangesFromBase(last_config, options.folder);
     ASSIGN_OR_RETURN(phase, ReadPhase(options.folder, saved, last_config));
     return absl::OkStatus();
   }));
