@@ -40,9 +40,20 @@ absl::StatusOr<Manifest> Load(const Path& folder, Pieces state) {
 double CostOf(const Manifest& manifest, const std::string& metric) {
   const MonitorState& monitor = manifest.monitor();
   if (monitor.metric() == metric && monitor.has_last() && monitor.last_step() == manifest.step()) return monitor.last();
+  if (manifest.has_live_val_loss() && metric == "val_loss") return manifest.live_val_loss();
   return manifest.has_val_loss() && metric == (manifest.config().ema().enabled() ? "val_loss_ema" : "val_loss")
              ? manifest.val_loss()
              : INFINITY;
+}
+
+// The manifest, without its large parts.
+Manifest SummaryOf(const Path& folder) {
+  Manifest manifest = ReadManifest(folder).value_or(Manifest());
+  manifest.clear_tensors();
+  manifest.clear_data();
+  manifest.clear_cursor();
+  // Only a copy gives the memory back.
+  return {manifest};
 }
 
 absl::Status Verify(const Path& folder) {
@@ -99,18 +110,28 @@ absl::Status Saver::Commit(const std::vector<std::string>& parts) {
   const CheckpointConfig& config = whole.config().checkpoint();
   const int64_t best = config.keep_best() ? Best(whole.monitor().metric()).second : -1;
   history_.MarkBest(best);
+  // A run that has changed its metric also keeps what was best by the earlier ones, which it can no longer compare.
+  std::set<int64_t> bests = {best};
+  for (const std::string& metric : config.keep_best() ? WatchedMetrics() : std::set<std::string>())
+    bests.insert(Best(metric).second);
   const absl::Status pruned = history_.Prune(config.keep_last(), [&](int64_t step) {
-    return step == best || (config.keep_every_steps() > 0 && step % config.keep_every_steps() == 0);
+    return bests.contains(step) || (config.keep_every_steps() > 0 && step % config.keep_every_steps() == 0);
   });
   LOG_IF(WARNING, !pruned.ok()) << "an old checkpoint is not deleted: " << pruned.message();
   return absl::OkStatus();
 }
 
+std::set<std::string> Saver::WatchedMetrics() const {
+  std::set<std::string> metrics;
+  for (const auto& [step, manifest] : summaries_) metrics.insert(manifest.monitor().metric());
+  return metrics;
+}
+
 std::pair<double, int64_t> Saver::Best(const std::string& metric) {
   std::pair<double, int64_t> best = {INFINITY, -1};
   for (const int64_t step : history_.Steps().value_or(std::vector<int64_t>())) {
-    if (!costs_.contains(step)) costs_[step] = CostOf(ReadManifest(history_.Folder(step)).value_or(Manifest()), metric);
-    best = std::min(best, {costs_[step], step});
+    if (!summaries_.contains(step)) summaries_[step] = SummaryOf(history_.Folder(step));
+    best = std::min(best, {CostOf(summaries_[step], metric), step});
   }
   return best;
 }

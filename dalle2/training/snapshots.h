@@ -3,6 +3,7 @@
 
 #include <future>
 #include <optional>
+#include <set>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
@@ -32,12 +33,14 @@ class Saver {
 
  private:
   absl::Status Commit(const std::vector<std::string>& parts);
+  // Of the checkpoints that Best has seen.
+  std::set<std::string> WatchedMetrics() const;
 
   Communicator& group_;
   const CheckpointHistory history_;
   Manifest manifest_;
   std::future<absl::StatusOr<Manifest>> written_;
-  std::map<int64_t, double> costs_;  // On rank 0, of the manifests that have been read.
+  std::map<int64_t, Manifest> summaries_;  // On rank 0, of the manifests that have been read.
 };
 
 // Fills `state` from the newest checkpoint that is whole, and sets newer, damaged ones aside. Returns nothing if there
