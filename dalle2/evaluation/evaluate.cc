@@ -16,6 +16,7 @@
 #include "dalle2/sampling/generate.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/run_folder.h"
+#include "dalle2/training/split_rules.h"
 
 namespace dalle2 {
 namespace {
@@ -145,21 +146,6 @@ class ImageEvaluator {
   std::map<std::string, std::pair<at::Tensor, std::string>> real_;
 };
 
-// Data that has grown where it was keeps the splits that the run had, so that nothing it trained on is scored.
-DataConfig SplitAsInRun(const DataConfig& config, const Manifest& manifest) {
-  const DataConfig& trained_on = manifest.config().data();
-  if (config.splits().SerializeAsString() != trained_on.splits().SerializeAsString() ||
-      config.max_rows() != trained_on.max_rows())
-    return config;
-  const std::vector<DataConfig::Source> sources = SourcesOf(config);
-  DataIdentity identity = manifest.data();
-  for (int i = 0; i < std::min<int>(identity.sources_size(), std::ssize(sources)); ++i) {
-    if (identity.sources(i).location() != LocationOf(sources[i]) || sources[i].split_rule().ByteSizeLong() > 0)
-      identity.mutable_sources(i)->clear_split_rule();
-  }
-  return WithSplitRules(config, identity);
-}
-
 // Scoring on other data may be meant, so that is only a warning.
 absl::Status CheckData(const Dataset& data, DataIdentity trained_on) {
   RETURN_IF_ERROR(data.CheckFiles());
@@ -183,8 +169,8 @@ absl::StatusOr<Metrics> EvaluateCheckpoint(const Path& checkpoint, Config config
   const Path folder = RunFolderOf(checkpoint);
   RETURN_IF_ERROR(OnRankZero(group, [&] { return task.prepare_data(task.config.data(), folder); }));
   ASSIGN_OR_RETURN(CheckpointReader reader, CheckpointReader::Open(checkpoint));
-  absl::StatusOr<TrainingData> training_data =
-      task.open_data(SplitAsInRun(task.config.data(), reader.manifest()), folder, group);
+  absl::StatusOr<TrainingData> training_data = task.open_data(
+      WithSplitRules(task.config.data(), SplitRulesOfRun(reader.manifest(), task.config.data())), folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, training_data.status()));
   RETURN_IF_ERROR(LongWorkOnRankZero(group, [&] { return CheckData(*training_data->data, reader.manifest().data()); }));
   RETURN_IF_ERROR(MergeFrozen(FrozenOf(reader.manifest()), "the checkpoint was trained with", "the config now has",

@@ -169,6 +169,19 @@ TEST_F(GrowingDataTest, ShardsKeepTheirSplitsWhenTheSourcesAreRegrouped) {
   EXPECT_EQ(ReadManifest(CheckpointHistory(root / "run").Folder(36))->amendments_size(), 2);
 }
 
+TEST_F(GrowingDataTest, DataThatComesBackAndAFineTuneKeepTheSplits) {
+  const std::string all = "data.url=" + Shards(0, 108);
+  ASSERT_OK(TrainMore(1, {"data.url=" + Shards(0, 98)}));
+  ASSERT_OK_AND_ASSIGN(const Samples before, TrainMore(12, {all}));
+  ASSERT_OK_AND_ASSIGN(const Samples tuned,
+                       TrainMore(12, {all, "train.init_from=" + (root / "run").string()}, "tuned"));
+  EXPECT_EQ(Below(216, tuned), Below(216, before));
+  for (int i = 0; i < 8; ++i) Put(root / "images" / absl::StrCat(i, ".jpg"), shards.MembersOf(i)[0].second);
+  ASSERT_OK(TrainMore(1, {"data.url=" + (root / "images").string()}));
+  ASSERT_OK_AND_ASSIGN(const Samples after, TrainMore(12, {all}));
+  EXPECT_EQ(Below(216, after), Below(216, before));
+}
+
 TEST_F(GrowingDataTest, ShardsOfOneNumberCannotChangeTheirPlaces) {
   Put(root / "other/00000.tar", Contents(shards.tar(9)));
   const std::string other = root / "other";

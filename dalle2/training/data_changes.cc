@@ -4,6 +4,8 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/checkpoint.h"
+#include "dalle2/checkpoint/history.h"
 #include "dalle2/config/differences.h"
 #include "dalle2/data/collection.h"
 #include "dalle2/data/identity.h"
@@ -74,7 +76,22 @@ absl::StatusOr<DataIdentity> CarryOver(const Manifest& saved, const DataConfig& 
     }
     *source.mutable_split_rule() = given;
   }
+  // A source may come back after an amendment has removed or replaced it.
+  const DataIdentity known = SplitRulesOfRun(saved, config);
+  for (int i = 0; i < known.sources_size(); ++i) {
+    if (known.sources(i).has_split_rule())
+      *identity.mutable_sources(i)->mutable_split_rule() = known.sources(i).split_rule();
+  }
   return identity;
+}
+
+// A fine-tune on the data of its base holds out what the base held out, even if the data has grown.
+DataIdentity SplitRulesOfBase(const Config& config, const Path& folder) {
+  if (config.train().init_from().empty()) return {};
+  // Loading the weights will say what is wrong with that checkpoint.
+  const absl::StatusOr<Path> checkpoint = FindCheckpoint(ResolveStage(config.train().init_from(), folder));
+  const absl::StatusOr<Manifest> base = checkpoint.ok() ? ReadManifest(*checkpoint) : checkpoint.status();
+  return base.ok() ? SplitRulesOfRun(*base, config.data()) : DataIdentity();
 }
 
 // Other filters or other stored embeddings make other samples usable, though the shards are the same.
@@ -155,6 +172,8 @@ absl::StatusOr<bool> AmendData(const Config& config, bool may_amend, const Manif
     ASSIGN_OR_RETURN(const bool has_inherited,
                      InheritSplitRules(saved.data(), identity, SourcesOf(config.data()), phase.data));
     if (has_inherited) return true;
+    for (int i = 0; i < identity.sources_size(); ++i)
+      WarnIfSamplesAreRenamed(phase.data.sources(i), identity.sources(i));
   }
   phase.data = std::move(identity);
   phase.SetNewAmendment(std::move(amendment));
@@ -189,6 +208,8 @@ absl::StatusOr<TrainingData> OpenDataOfPhase(const Task& task, Communicator& gro
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     if (saved) {
       ASSIGN_OR_RETURN(phase.data, CarryOver(*saved, task.config.data()));
+    } else {
+      phase.data = SplitRulesOfBase(task.config, options.folder);
     }
     return task.prepare_data(task.config.data(), options.folder);
   }));

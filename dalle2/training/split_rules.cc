@@ -4,6 +4,9 @@
 
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
+#include "dalle2/config/differences.h"
+#include "dalle2/data/collection.h"
+#include "dalle2/data/identity.h"
 
 namespace dalle2 {
 namespace {
@@ -71,6 +74,39 @@ absl::StatusOr<const DataConfig::SplitRule*> EarlierRule(const DataPart& part, c
 }
 
 }  // namespace
+
+DataIdentity SplitRulesOfRun(const Manifest& run, const DataConfig& config) {
+  std::map<std::string, DataConfig::SplitRule> rules;
+  for (const Amendment& amendment : run.amendments()) {
+    for (const DataConfig::Source& source : SourcesOf(amendment.before().data()))
+      rules[LocationOf(source)] = source.split_rule();
+  }
+  for (const DataIdentity::Source& source : run.data().sources()) rules[source.location()] = source.split_rule();
+  const DataConfig& trained_on = run.config().data();
+  const bool has_same_splits =
+      Differences(trained_on.splits(), config.splits()).empty() && config.max_rows() == trained_on.max_rows();
+  DataIdentity identity;
+  for (const DataConfig::Source& source : SourcesOf(config)) {
+    DataIdentity::Source& found = *identity.add_sources();
+    const DataConfig::SplitRule& rule = rules[LocationOf(source)];
+    if (has_same_splits && source.split_rule().ByteSizeLong() == 0 && rule.ByteSizeLong() > 0)
+      *found.mutable_split_rule() = rule;
+  }
+  return identity;
+}
+
+void WarnIfSamplesAreRenamed(const DataIdentity::Source& before, const DataIdentity::Source& now) {
+  if (before.parts().empty() || now.parts().empty()) return;
+  const bool was_folder = before.parts(0).has_images();
+  const bool is_folder = now.parts(0).has_images();
+  const bool has_same_names = std::ranges::equal(before.parts(), now.parts(), {}, &DataPart::names, &DataPart::names);
+  const bool has_new_root = is_folder && before.location() != now.location() && !has_same_names;
+  LOG_IF(WARNING, was_folder != is_folder || has_new_root)
+      << now.location() << " takes the place of " << before.location()
+      << ". A sample's split follows from its path within the folder, or from its shard and key. Samples that have "
+         "another path or shard now count as new, so held-out ones among them may be trained on. To add data, keep "
+         "the earlier data as it was, as one of data.sources.";
+}
 
 absl::StatusOr<bool> RecoverSplitRule(const Manifest& saved, const Dataset& data, DataIdentity& carried) {
   const auto has_rule = [](const DataIdentity::Source& source) { return source.has_split_rule(); };

@@ -12,8 +12,15 @@
 
 namespace dalle2 {
 
-// Both take `carried`, which is what the data was opened with. They return true if they have changed a rule in it, and
-// the data must then be opened again.
+// For each source of `config`, the rule by which a run has split the data at that location, now or before an amendment.
+// A source that the run never had, or for which the config has a rule or other splits, gets none.
+DataIdentity SplitRulesOfRun(const Manifest& run, const DataConfig& config);
+
+// Warns if a source has changed in a way that may give its samples other names, which nothing can check.
+void WarnIfSamplesAreRenamed(const DataIdentity::Source& before, const DataIdentity::Source& now);
+
+// The next two take `carried`, which is what the data was opened with. They return true if they have changed a rule in
+// it, and the data must then be opened again.
 
 // Older checkpoints did not record their rules. If the data has changed since one of those, this finds the rule from
 // the checkpoint's cursor.

@@ -95,6 +95,9 @@ absl::StatusOr<std::vector<std::string>> ChangesSinceCensus(const Layout& layout
                                                             const DataContext& context, DataIdentity::Source& saved) {
   const std::vector<Shard> shards = layout.Parts({});
   ASSIGN_OR_RETURN(const std::vector<DataPart> parts, StampParts(layout, shards, /*thorough=*/false));
+  if (const bool is_folder = ImagesIn(parts) > 0; is_folder != (ImagesIn(saved.parts()) > 0))
+    return std::vector{
+        absl::StrCat(is_folder ? "it is" : "it is no longer", " a folder of images", is_folder ? " now" : "")};
   if (const int64_t images = ImagesIn(parts); images != ImagesIn(saved.parts()))
     return std::vector{
         absl::StrCat("it has ", WithCommas(images), " images, and had ", WithCommas(ImagesIn(saved.parts())))};
