@@ -37,7 +37,7 @@ std::string Items(const nlohmann::json& event, const char* key) {
 
 // Whether the change is to the data's files, or to a key of the data section.
 bool ChangesData(const RunChange& change) {
-  return absl::StrContains(change.text, "the data has changed") || absl::StrContains(change.text, " data.");
+  return absl::StrContains(change.text, "the data ") || absl::StrContains(change.text, " data.");
 }
 
 std::string Summary(const Curves& curves, const nlohmann::json& start, const std::vector<RunChange>& changes) {

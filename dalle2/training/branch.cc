@@ -8,6 +8,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/checkpoint/recipe_folder.h"
+#include "dalle2/config/fields.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/tracking/metrics_log.h"
 #include "dalle2/tracking/run_events.h"
@@ -51,16 +52,8 @@ absl::StatusOr<Manifest> ReadParent(const Path& checkpoint) {
   return manifest.ok() ? manifest : BadInput("--from: ", manifest.status().message(), " Give another checkpoint.");
 }
 
-// "stage:NAME" is a folder beside the run, which a run elsewhere must name by its path.
-Config Detached(Config config, const Path& run) {
-  const auto resolved = [&](const std::string& name) { return ResolveStage(name, run).string(); };
-  EncoderConfig& encoder = *config.mutable_encoder();
-  if (encoder.clip().starts_with("stage:")) encoder.set_clip(resolved(encoder.clip()));
-  if (encoder.vae().starts_with("stage:")) encoder.set_vae(resolved(encoder.vae()));
-  if (const std::string base = config.train().init_from(); base.starts_with("stage:"))
-    config.mutable_train()->set_init_from(resolved(base));
-  if (const std::string clip = config.evaluate().clip_score().clip(); clip.starts_with("stage:"))
-    config.mutable_evaluate()->mutable_clip_score()->set_clip(resolved(clip));
+Config Detached(const Config& of_run, const Path& run) {
+  Config config = WithStagesAsPaths(of_run, run);
   if (config.checkpoint().has_mirror_url()) config.mutable_checkpoint()->clear_mirror_url();
   if (config.tracker().has_wandb()) {
     config.mutable_tracker()->mutable_wandb()->clear_id();
@@ -69,9 +62,12 @@ Config Detached(Config config, const Path& run) {
   return config;
 }
 
-void Detach(Amendment& amendment, const Path& run) {
-  *amendment.mutable_before() = Detached(amendment.before(), run);
-  *amendment.mutable_after() = Detached(amendment.after(), run);
+// The run that train.init_from names may have saved more checkpoints since, so a replay names the one that was taken.
+Config ForReplay(const Config& of_run, const RunOptions& options) {
+  Config config = Detached(of_run, Canonical(options.replay));
+  const std::string taken = TextOf(RunEvents(options.replay).Last("init"), "checkpoint");
+  if (options.from.empty() && !taken.empty()) config.mutable_train()->set_init_from(taken);
+  return config;
 }
 
 absl::Status CheckNothingIsShared(const Config& config, const Config& parent) {
@@ -128,7 +124,10 @@ absl::Status CopyHistory(const Path& parent, int64_t step, const Path& folder) {
 absl::Status CopyCheckpoint(const Path& checkpoint, Manifest manifest, const CheckpointHistory& history) {
   const Path parent = RunOf(checkpoint);
   *manifest.mutable_config() = Detached(manifest.config(), parent);
-  for (Amendment& amendment : *manifest.mutable_amendments()) Detach(amendment, parent);
+  for (Amendment& amendment : *manifest.mutable_amendments()) {
+    *amendment.mutable_before() = Detached(amendment.before(), parent);
+    *amendment.mutable_after() = Detached(amendment.after(), parent);
+  }
   manifest.set_run_id(NewRunId());
   BranchPoint& point = *manifest.add_branch_points();
   point.set_checkpoint(checkpoint.string());
@@ -211,11 +210,27 @@ absl::StatusOr<bool> CheckOrigin(const RunOptions& options) {
 
 }  // namespace
 
+Config WithStagesAsPaths(Config config, const Path& run) {
+  const auto resolved = [&](const std::string& name) { return ResolveStage(name, run).string(); };
+  EncoderConfig& encoder = *config.mutable_encoder();
+  if (encoder.clip().starts_with("stage:")) encoder.set_clip(resolved(encoder.clip()));
+  if (encoder.vae().starts_with("stage:")) encoder.set_vae(resolved(encoder.vae()));
+  if (const std::string base = config.train().init_from(); base.starts_with("stage:"))
+    config.mutable_train()->set_init_from(resolved(base));
+  if (const std::string clip = config.evaluate().clip_score().clip(); clip.starts_with("stage:"))
+    config.mutable_evaluate()->mutable_clip_score()->set_clip(resolved(clip));
+  return config;
+}
+
 absl::StatusOr<std::optional<Config>> InheritedConfig(const RunOptions& options) {
   if (!options.replay.empty()) {
+    if (Exists(options.replay / kRecipeName)) {
+      return BadInput("--replay: ", options.replay.string(), " holds a recipe. Name one of its stages, as in ",
+                      (options.replay / "STAGE").string(), ".");
+    }
     ASSIGN_OR_RETURN(const std::optional<Config> config, ConfigOfRun(options.replay));
     if (!config) return BadInput("--replay: ", options.replay.string(), " holds no run. Give a run's --output_dir.");
-    return Detached(*config, Canonical(options.replay));
+    return ForReplay(*config, options);
   }
   if (options.from.empty()) return std::nullopt;
   ASSIGN_OR_RETURN(const Path checkpoint, FindParent(options.from));
@@ -234,7 +249,10 @@ absl::Status CreateBranch(const RunOptions& options, const Config& config) {
     ASSIGN_OR_RETURN(const std::optional<Config> replayed, ConfigOfRun(options.replay));
     RETURN_IF_ERROR(CheckNothingIsShared(config, replayed.value_or(Config())));
     ASSIGN_OR_RETURN(Amendments amendments, AmendmentsOf(options.replay));
-    for (Amendment& amendment : amendments) Detach(amendment, Canonical(options.replay));
+    for (Amendment& amendment : amendments) {
+      *amendment.mutable_before() = ForReplay(amendment.before(), options);
+      *amendment.mutable_after() = ForReplay(amendment.after(), options);
+    }
     RETURN_IF_ERROR(WriteAmendments(options.folder, amendments));
   }
   return options.from.empty() ? absl::OkStatus() : CopyFromCheckpoint(options, config);
@@ -251,7 +269,12 @@ absl::Status CheckConfigOfRun(Config& config, int ranks, const RunOptions& optio
   if (is_new) {
     ASSIGN_OR_RETURN(const std::optional<Config> inherited, InheritedConfig(options));
     const bool is_replay = !options.replay.empty();
-    return ResolveAndCheckConfig(config, inherited, ranks, is_replay ? options.replay : options.from, !is_replay);
+    RETURN_IF_ERROR(
+        ResolveAndCheckConfig(config, inherited, ranks, is_replay ? options.replay : options.from, /*amend=*/true));
+    const std::vector<std::string> changes = LastingDifferences(inherited.value_or(config), config);
+    if (!is_replay || changes.empty()) return absl::OkStatus();
+    return BadInput("--replay repeats a run as it was, and the config differs (", absl::StrJoin(changes, "; "),
+                    "). Undo the change, or branch with --from alone.");
   }
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(options.folder));
   ASSIGN_OR_RETURN(const std::optional<Manifest> saved, NewestManifest(options.folder));

@@ -13,6 +13,9 @@ namespace dalle2 {
 // what would write to that run's mirror or trackers.
 absl::StatusOr<std::optional<Config>> InheritedConfig(const RunOptions& options);
 
+// "stage:NAME" is a folder beside the run in `run`, which a run elsewhere must name by its path.
+Config WithStagesAsPaths(Config config, const Path& run);
+
 // Fills the options' folder with the checkpoint, the history and the amendments that they name. If the folder holds a
 // run already, it only checks that this is where that run came from, so the same command again resumes. The caller
 // holds the folder's lock.

@@ -167,7 +167,7 @@ std::optional<Amendment> MakeAmendment(const Manifest& saved, const Config& conf
   if (!data_changes.empty() || saved.config().data().sources_size() != config.data().sources_size())
     amendment.set_data_before(Fingerprint(saved.data()));
   for (const Difference& difference : AmendedKeys(amendment)) amendment.add_changes(difference.Describe());
-  if (!data_changes.empty()) amendment.add_changes(absl::StrCat("the data has changed: ", JoinChanges(data_changes)));
+  if (!data_changes.empty()) amendment.add_changes(absl::StrCat("the data (", JoinChanges(data_changes), ")"));
   return amendment.changes().empty() ? std::nullopt : std::optional(amendment);
 }
 

@@ -22,10 +22,14 @@ absl::Status CheckTrainConfig(const Config& config) {
   if (config.checkpoint().has_mirror_url() && !config.checkpoint().mirror_url().starts_with("s3://"))
     return BadInput("checkpoint.mirror_url must be s3://BUCKET/FOLDER.");
   const OptimizerConfig& optimizer = config.optimizer();
-  if (optimizer.min_lr() > 0 && ((optimizer.cosine_decay_steps() == 0 && optimizer.half_life_steps() == 0) ||
-                                 optimizer.min_lr() > optimizer.lr())) {
+  if (optimizer.min_lr() > 0 && optimizer.cosine_decay_steps() == 0 && optimizer.half_life_steps() == 0) {
     return BadInput(
-        "optimizer.min_lr needs optimizer.cosine_decay_steps or half_life_steps, and must be at most optimizer.lr.");
+        "optimizer.min_lr needs optimizer.cosine_decay_steps or half_life_steps. For a constant rate, also "
+        "give optimizer.min_lr=0.");
+  }
+  if (optimizer.min_lr() > optimizer.lr()) {
+    return BadInput("optimizer.min_lr, ", optimizer.min_lr(), ", is where the rate's decay ends, and must be at most ",
+                    "optimizer.lr, ", optimizer.lr(), ". Lower both.");
   }
   return absl::OkStatus();
 }

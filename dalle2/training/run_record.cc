@@ -88,7 +88,9 @@ void RunRecord::AddAmendments(int64_t step, const std::vector<Amendment>& amendm
     recorded.emplace(amendment.step(), absl::StrJoin(amendment.changes(), "; "));
   const std::set<std::pair<int64_t, std::string>> shown = AmendmentsIn(RunEvents(folder_));
   for (const auto& [after, text] : shown) {
-    if (after >= step && !recorded.contains({after, text})) AddEvent(folder_, "withdraw", after, {{"text", text}});
+    if (after < step || recorded.contains({after, text})) continue;
+    LOG(INFO) << "An earlier amendment after step " << after << " is taken back: " << text << ".";
+    AddEvent(folder_, "withdraw", after, {{"text", text}});
   }
   for (const auto& [after, text] : recorded) {
     if (after != step) continue;
@@ -96,6 +98,12 @@ void RunRecord::AddAmendments(int64_t step, const std::vector<Amendment>& amendm
     // A job that is killed before its next save makes the same amendment again.
     if (!shown.contains({after, text})) AddEvent(folder_, "amend", step, {{"text", text}});
   }
+}
+
+void RunRecord::AddInitialCheckpoint(const Path& checkpoint) {
+  const std::string path = std::filesystem::absolute(checkpoint).lexically_normal();
+  if (log_)
+    AddEvent(folder_, "init", 0, {{"checkpoint", path}, {"text", absl::StrCat("Took the weights of ", path, ".")}});
 }
 
 void RunRecord::AddKernelWarnings(int64_t step) {

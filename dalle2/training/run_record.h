@@ -34,6 +34,8 @@ class RunRecord {
   // Brings the events up to date with the run's amendments. It logs the one at `step`, and withdraws any that a job
   // made and never saved, and that is no longer among them.
   void AddAmendments(int64_t step, const std::vector<Amendment>& amendments);
+  // Which checkpoint train.init_from stood for. A replay needs the same.
+  void AddInitialCheckpoint(const Path& checkpoint);
   // Also logs it.
   void AddRemark(int64_t step, const std::string& text);
   // Puts the job's into the report. The log already has them.

@@ -8,6 +8,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/checkpoint/frozen.h"
+#include "dalle2/optim/adamw.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/data_changes.h"
@@ -95,16 +96,18 @@ class Trainer {
 
  private:
   absl::StatusOr<Ending> TakeSteps(const std::optional<Manifest>& saved) {
-    RETURN_IF_ERROR(Start(saved));
+    if (saved) RETURN_IF_ERROR(Resume(*saved));
     first_step_ = step_ + 1;
     stop_at_ = std::min(plan_.last_step(), EndOfPhase());
     if (options_.max_steps > 0) stop_at_ = std::min(stop_at_, options_.max_steps);
     if (options_.profile) stop_at_ = std::min(stop_at_, step_ + kProfiledSteps);
+    // A job that is refused must record nothing.
+    const bool would_train = phase_.NewAmendment() != nullptr ? step_ < stop_at_ : HasStepsLeft();
+    if (would_train && !options_.why_frozen.empty()) return AllReduceStatus(group_, BadInput(options_.why_frozen));
+    RETURN_IF_ERROR(Start(saved));
     if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
-    const bool is_over = step_ >= stop_at_ || monitor_.out_of_patience();
-    LOG_IF(INFO, is_over) << "No step is left to take.";
-    if (!is_over && !options_.why_frozen.empty()) return AllReduceStatus(group_, BadInput(options_.why_frozen));
-    if (!is_over) RETURN_IF_ERROR(evaluator_.PreparePrompts());
+    LOG_IF(INFO, !HasStepsLeft()) << "No step is left to take. " << WhyNoStepIsLeft();
+    if (HasStepsLeft()) RETURN_IF_ERROR(evaluator_.PreparePrompts());
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size(), group_.rank() == 0);
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
@@ -122,6 +125,20 @@ class Trainer {
   absl::Status CheckFolder() const { return claim_.lock ? claim_.lock->Check() : absl::OkStatus(); }
 
   int64_t EndOfPhase() const { return phase_.NextAmendment() == nullptr ? INT64_MAX : phase_.NextAmendment()->step(); }
+
+  bool HasStepsLeft() const { return step_ < stop_at_ && !monitor_.out_of_patience(); }
+
+  std::string WhyNoStepIsLeft() const {
+    if (step_ >= plan_.last_step()) {
+      return absl::StrCat("The run is at step ", step_, ", and is planned to end at step ", plan_.last_step(),
+                          ". To train it further, raise ",
+                          task_.config.train().has_steps() ? "train.steps" : "train.epochs",
+                          ", which counts from its first step.");
+    }
+    return monitor_.out_of_patience()
+               ? "The run has stopped early. A higher stopping.patience lets it go on."
+               : absl::StrCat("The run is at step ", step_, ", and --max_steps counts from its first step.");
+  }
 
   bool EndsEarly() const { return stopping_ || monitor_.out_of_patience(); }
 
@@ -252,8 +269,10 @@ class Trainer {
       saved_step_ = step_ = saved->step();
       if (stepper_.has_ema() && !saved->config().ema().enabled()) stepper_.RestartEma();
     } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
+      const Path named = ResolveStage(base, options_.folder);
+      initial_checkpoint_ = Broadcast(group_, FindCheckpoint(named).value_or(named));
       const auto fill = [&](const Pieces& weights) {
-        return LoadWeights(group_, task_.config.train(), task_.network, ResolveStage(base, options_.folder), weights);
+        return LoadWeights(group_, task_.config.train(), task_.network, initial_checkpoint_, weights);
       };
       RETURN_IF_ERROR(stepper_.Initialize(fill));
     } else {
@@ -278,7 +297,6 @@ class Trainer {
   }
 
   absl::Status Start(const std::optional<Manifest>& saved) {
-    if (saved) RETURN_IF_ERROR(Resume(*saved));
     stepper_.set_sample_offset(plan_.Samples(0));
     absl::StatusOr<std::unique_ptr<Source>> source =
         data_.Open({.global_batch = task_.config.train().global_batch_size(),
@@ -295,12 +313,17 @@ class Trainer {
     RETURN_IF_ERROR(
         record_.Open(last_config_, step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     record_.AddKernelWarnings(step_);
+    if (!initial_checkpoint_.empty()) record_.AddInitialCheckpoint(initial_checkpoint_);
     RETURN_IF_ERROR(OnRankZero(group_, [this] { return WriteAmendments(options_.folder, phase_.amendments); }));
     record_.AddAmendments(step_, phase_.amendments);
     // A signal or a fault may have cut short the evaluation of the step that was saved.
     if (step_ > 0 && (!record_.HasEvaluation(step_) || saved->unevaluated()))
       RETURN_IF_ERROR(EvaluateIfDue(plan_.Validates(step_)));
-    if (phase_.NewAmendment() != nullptr) monitor_.ForgetGains();
+    if (phase_.NewAmendment() != nullptr) {
+      monitor_.ForgetGains();
+      LOG(INFO) << "The learning rate of step " << step_ + 1 << " is "
+                << LearningRate(task_.config.optimizer(), step_ + 1) * monitor_.state().lr_scale() << ".";
+    }
     record_.StartTracker();
     if (saved) checkpoints_.Resumed(step_);
     return absl::OkStatus();
@@ -485,6 +508,7 @@ class Trainer {
   std::optional<double> live_val_loss_;
   double gradient_wait_s_ = 0;
   DataCursor cursor_;
+  Path initial_checkpoint_;  // If this job has loaded train.init_from.
   bool save_due_ = false;
   bool stopping_ = false;
   bool evaluation_interrupted_ = false;
