@@ -75,6 +75,7 @@ absl::StatusOr<int> RunTrain(const std::vector<std::string>& overrides, char** a
                         .amend = FLAGS_amend,
                         .from = FLAGS_from,
                         .replay = FLAGS_replay,
+                        .has_own_config = file.empty(),
                         .build = BuildIdentity(),
                         .profile = FLAGS_flops_profiler,
                         .trace = FLAGS_trace,

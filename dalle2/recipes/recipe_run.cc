@@ -3,6 +3,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/recipe_folder.h"
+#include "dalle2/config/fields.h"
 #include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/sampling/generate.h"
@@ -51,19 +52,33 @@ absl::StatusOr<std::string> UserOfStage(const std::string& name, const Stages& s
 // More steps of an encoder would leave the stages that were trained with it unusable. Returns why it may take none.
 absl::StatusOr<std::string> WhyFrozen(const std::string& name, const Recipe& recipe,
                                       const std::vector<Recipe::Stage>& stages, const Path& folder) {
-  if (name.empty()) return "";
   ASSIGN_OR_RETURN(const std::string running, UserOfStage(name, stages, folder));
   if (!running.empty()) {
+    ASSIGN_OR_RETURN(const std::optional<Manifest> own, NewestManifest(folder / name));
     return absl::StrCat(
         "stage ", running,
         " was trained with this stage's weights, and more steps would change them. Keep its length with ", name,
-        ":train.steps=N, or move ", (folder / running).string(), " away to train that anew.");
+        ":train.steps=", own ? absl::StrCat(own->step()) : "N", ", or move ", (folder / running).string(),
+        " away to train that anew.");
   }
   ASSIGN_OR_RETURN(const std::string other, UserOfStage(name, recipe.stage(), folder));
   LOG_IF(WARNING, !other.empty())
       << "stage " << other
       << " was trained with this stage's weights, and cannot be used if this one takes more steps.";
   return "";
+}
+
+// The same for a single run, whose folder may be that of a recipe's stage.
+absl::StatusOr<std::string> WhyFolderIsFrozen(const Path& run) {
+  const Path stage = (std::filesystem::absolute(run).lexically_normal() / "").parent_path();
+  const Path folder = stage.parent_path();
+  Recipe recipe;
+  if (!ParseText(ReadFile(folder / kRecipeName).value_or(""), kRecipeName, recipe).ok()) return "";
+  ASSIGN_OR_RETURN(const std::string user, UserOfStage(stage.filename(), recipe.stage(), folder));
+  if (user.empty()) return "";
+  return absl::StrCat("stage ", user, " of the recipe in ", folder.string(),
+                      " was trained with this stage's weights, and more steps would change them. To train it further, "
+                      "branch it with --from into a new --output_dir.");
 }
 
 }  // namespace
@@ -104,7 +119,10 @@ absl::StatusOr<Ending> TrainStages(const Recipe& recipe, const std::vector<Recip
     RunOptions own = options;
     if (!stage.name().empty()) own.folder /= stage.name();
     LOG_IF(INFO, !stage.name().empty()) << "Stage " << stage.name() << ".";
-    const auto why_frozen = [&] { return WhyFrozen(stage.name(), recipe, stages, options.folder); };
+    const auto why_frozen = [&]() -> absl::StatusOr<std::string> {
+      if (!stage.name().empty()) return WhyFrozen(stage.name(), recipe, stages, options.folder);
+      return options.has_own_config ? WhyFolderIsFrozen(options.folder) : "";
+    };
     ASSIGN_OR_RETURN(own.why_frozen, FromRankZero(*job.group, why_frozen));
     ASSIGN_OR_RETURN(Task task, MakeTask(stage.config(), job.device));
     const absl::StatusOr<Ending> ending = Train(std::move(task), job, own);

@@ -1,5 +1,6 @@
 // --amend, --from and --replay: a run that changes its plan is still a function of its config and its record.
 
+#include "absl/strings/substitute.h"
 #include "dalle2/checkpoint/amendments.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/testing/files.h"
@@ -196,6 +197,48 @@ TEST_F(AmendTest, AReplayStopsIfFilesWereAddedInPlace) {
   ASSERT_OK(TrainQuietly("run", {Until(3), "--amend"}));
   EXPECT_THAT(TrainQuietly("again", {"--replay=" + (root / "run").string()}),
               IsBadInput("not what it was until step 2"));
+}
+
+TEST_F(AmendTest, AReplayOfAFineTuneStartsFromTheSameCheckpoint) {
+  ASSERT_OK(TrainQuietly("base", {Until(1)}));
+  ASSERT_THAT(Train("tuned", {"train.steps=1", "train.init_from=" + (root / "base").string()}), Ends(0, "step_1"));
+  ASSERT_OK(TrainQuietly("base", {Until(2)}));
+  ASSERT_THAT(Execute("train", {"--replay", root / "tuned", "--output_dir", root / "again"}),
+              Ends(0, "base/checkpoints/step_1"));
+  ExpectSameRun("again", "tuned");
+}
+
+TEST_F(AmendTest, TheBestCheckpointOutlivesAChangeOfTheMetric) {
+  const Arguments options = {"validation={samples: 2 every_steps: 1}", "checkpoint={keep_best: true keep_last: 1}"};
+  ASSERT_OK(TrainQuietly("run", options + Arguments{Until(2)}));
+  const Path best = fs::canonical(root / "run/best");
+  ASSERT_OK(TrainQuietly("run", options + Arguments{Until(5), "--amend", "ema.enabled=false"}));
+  EXPECT_TRUE(Exists(best));
+  const std::map<int, double> losses = Metric(root / "run", "val_loss");
+  const int lowest = std::ranges::min_element(losses, {}, [](const auto& entry) { return entry.second; })->first;
+  EXPECT_TRUE(IsSameFile(root / "run/best", Checkpoint("run", lowest)));
+}
+
+TEST_F(AmendTest, ARecipeGoesOnWithEachStagesOwnConfig) {
+  Put(root / "recipe.txt", absl::Substitute(R"(
+      all { data { url: "$0" image_size: 8 } train { global_batch_size: 2 steps: 1 } validation { samples: 0 } grid { pictures: 0 } }
+      stage { name: "vae" config { vae { discrete { num_tokens: 2 codebook_dim: 4 hidden_dim: 2 num_layers: 1 } } } }
+      stage { name: "decoder" config { encoder { vae: "stage:vae" } decoder { latent { stride: 2 }
+              unet { dim: 8 dim_mults: [1] channels: 4 resnet_groups: 2 num_resnet_blocks: 0 attn_heads: 1 } } } })",
+                                            data.data().string()));
+  const auto train = [&](const std::string& run, const Arguments& more) {
+    return Execute("train", Arguments{"--output_dir", root / run} + more);
+  };
+  EXPECT_THAT(train("all", {"--amend"}), Ends(2, "holds no run"));
+  ASSERT_THAT(train("all", {"--config", root / "recipe.txt"}), Ends(0, "Stage decoder"));
+  EXPECT_THAT(train("all/vae", {"train.steps=2"}), Ends(2, "more steps would change them"));
+  EXPECT_THAT(train("all", {"--amend", "train.steps=2", "optimizer.lr=1"}), Ends(2, "vae:train.steps=1,"));
+  ASSERT_THAT(train("all", {"--amend", "--stage=decoder", "train.steps=2", "optimizer.lr=0.01"}), Ends(0, "Amended"));
+  ASSERT_THAT(train("all/decoder", {"--amend", "train.steps=4", Until(3), "optimizer.lr=0.02"}), Ends(0, "Amended"));
+  ASSERT_THAT(train("all", {}), Ends(0, "decoder/checkpoints/step_4"));
+  EXPECT_EQ(Metric(root / "all/decoder", "lr").at(4), 0.02);
+  EXPECT_FALSE(Exists(root / "all/vae/amendments.textproto"));
+  EXPECT_THAT(train("sweep", {"--config", root / "all/decoder/resolved_config.textproto", Until(1)}), Ends(0, "Saved"));
 }
 
 TEST_F(AmendTest, AnEmaThatIsTurnedOnStartsFromTheWeights) {

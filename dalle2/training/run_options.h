@@ -11,11 +11,12 @@ namespace dalle2 {
 
 struct RunOptions {
   Path folder;
-  int64_t max_steps = 0;  // Stop and save at this step. 0: at the run's end.
-  bool amend = false;     // Resume although the data, or a key that is marked may_amend, has changed.
-  Path from;              // A checkpoint of another run, which this one branches from.
-  Path replay;            // Another run, whose amendments this one makes at the same steps.
-  std::string build;      // For the manifests.
+  int64_t max_steps = 0;        // Stop and save at this step. 0: at the run's end.
+  bool amend = false;           // Resume although the data, or a key that is marked may_amend, has changed.
+  Path from;                    // A checkpoint of another run, which this one branches from.
+  Path replay;                  // Another run, whose amendments this one makes at the same steps.
+  bool has_own_config = false;  // No --config was given.
+  std::string build;            // For the manifests.
   // Stop after kProfiledSteps, and print where they went. It also writes `trace`, if that is set.
   bool profile = false;
   Path trace;
