@@ -21,7 +21,8 @@ std::string PrintText(const google::protobuf::Message& message);
 absl::Status CheckKey(std::string_view key, const std::vector<const google::protobuf::Message*>& configs);
 
 // Sets the field `key`. A string is taken as it is, a list is "1,2" or "[1, 2]" (see string_list.h for strings) and
-// replaces the old list, a message is "{...}", and an empty value returns the field to its default.
+// replaces the old list, a message is "{...}", and an empty value returns the field to its default. A key may name an
+// element of a list of sections, as in data.sources[1].weight.
 absl::Status SetField(std::string_view key, std::string_view value, google::protobuf::Message& message);
 
 // Applies each "key=value".

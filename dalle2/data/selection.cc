@@ -66,6 +66,7 @@ absl::Status CheckTally(FieldTally tally, const MetadataSource& source, const Da
   }
   tally.names.insert(source.other_fields.begin(), source.other_fields.end());
   std::vector<std::string> names;
+  names.reserve(tally.names.size());
   for (const std::string& name : tally.names) names.push_back(Printable(name));
   for (const FilterTest& test : context.filter.tests()) {
     if (!tally.Lacks(test)) continue;

@@ -114,7 +114,7 @@ std::string History(const RunEvents& events) {
   for (const nlohmann::json& event : events.all()) {
     const std::string kind = TextOf(event, "event");
     std::string what = kind == "amend" ? EscapeHtml(DescribeChange(event)) : Field(event, "text");
-    if (kind == "withdraw") what = "Took back an amendment that was never saved: " + what;
+    if (kind == "withdraw") what.insert(0, "Took back an amendment that was never saved: ");
     if (kind == "start") {
       what = absl::StrCat(has_started ? "Restarted" : "Started", " on ", Count(event, "ranks"), " × ",
                           Field(event, "device"), ".", running ? " The job before it was killed." : "");

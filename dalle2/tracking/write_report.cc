@@ -23,7 +23,7 @@ absl::StatusOr<std::string> PageOf(const std::vector<Path>& folders) {
 absl::StatusOr<Path> WriteReport(const std::string& list, const Path& out) {
   ASSIGN_OR_RETURN(const std::vector<Path> folders, SplitFolders(list));
   ASSIGN_OR_RETURN(const std::string html, PageOf(folders));
-  const Path file = out.empty() ? folders[0] / (folders.size() == 1 ? "report.html" : "comparison.html") : out;
+  Path file = out.empty() ? folders[0] / (folders.size() == 1 ? "report.html" : "comparison.html") : out;
   RETURN_IF_ERROR(WriteFileAtomically(file, html));
   return file;
 }
