@@ -1,5 +1,6 @@
 #include "dalle2/checkpoint/checkpoint.h"
 
+#include "dalle2/checkpoint/history.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 
@@ -72,6 +73,12 @@ TEST_F(PiecesTest, NoCutOrFlippedByteGivesWrongValues) {
 TEST(WriteTest, RefusesValuesThatAreNotFinite) {
   EXPECT_THAT(WriteTensors(NewFolder(), "a.safetensors", AsPieces({{"w", at::ones({3}) / 0}})).status().message(),
               testing::HasSubstr("w is no longer finite"));
+}
+
+TEST(HistoryTest, ASaveDoesNotBringBackARunsFolder) {
+  const Path run = NewFolder() / "moved";
+  EXPECT_FALSE(CheckpointHistory(run).Begin().ok());
+  EXPECT_FALSE(Exists(run));
 }
 
 }  // namespace

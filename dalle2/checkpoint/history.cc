@@ -6,6 +6,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/subfolder.h"
 
 namespace dalle2 {
 
@@ -26,7 +27,8 @@ Path CheckpointHistory::Folder(int64_t step) const { return root_ / absl::StrCat
 
 absl::Status CheckpointHistory::Begin() const {
   RETURN_IF_ERROR(RemoveTree(Draft()));
-  return MakeFolders(Draft());
+  RETURN_IF_ERROR(MakeSubfolder(root_));
+  return MakeSubfolder(Draft());
 }
 
 absl::Status CheckpointHistory::Commit(int64_t step) const { return RenameDurably(Draft(), Folder(step)); }

@@ -112,7 +112,7 @@ std::vector<std::string> BuiltInNames(const Path& folder) {
 
 absl::Status NoSuchFile(const Path& file, const Path& built_in_folder) {
   const std::vector<std::string> names = BuiltInNames(built_in_folder);
-  const absl::Status status = ReadFile(file).status();
+  absl::Status status = ReadFile(file).status();
   const std::string name = file.stem();
   if (std::ranges::count(names, name) > 0)
     return BadInput(status.message(), " The built-in one of that name is ", name, ".");

@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/io/image/image.h"
+#include "dalle2/io/subfolder.h"
 #include "dalle2/tracking/grid_cells.h"
 #include "dalle2/tracking/label.h"
 
@@ -50,10 +51,7 @@ at::Tensor PromptedPart(const SampleGrid& grid, int64_t top, std::vector<GridCel
   return part;
 }
 
-}  // namespace
-
-absl::Status WritePicture(const Path& path, const at::Tensor& picture,
-                          const std::map<std::string, std::string>& notes) {
+std::string EncodePicture(const at::Tensor& picture, const std::map<std::string, std::string>& notes) {
   const at::Tensor bytes =
       (picture.nan_to_num().clamp(0, 1) * 255).round().to(at::kByte).permute({1, 2, 0}).contiguous();
   const uint8_t* data = bytes.data_ptr<uint8_t>();
@@ -61,8 +59,15 @@ absl::Status WritePicture(const Path& path, const at::Tensor& picture,
                        static_cast<int>(bytes.size(0)),
                        static_cast<int>(bytes.size(2)),
                        {data, data + bytes.numel()}};
+  return EncodePng(image, notes);
+}
+
+}  // namespace
+
+absl::Status WritePicture(const Path& path, const at::Tensor& picture,
+                          const std::map<std::string, std::string>& notes) {
   RETURN_IF_ERROR(MakeFolders(path.parent_path()));
-  return WriteFileAtomically(path, EncodePng(image, notes));
+  return WriteFileAtomically(path, EncodePicture(picture, notes));
 }
 
 at::Tensor MakeGrid(const at::Tensor& pictures, int64_t columns) {
@@ -90,7 +95,9 @@ absl::Status WriteSampleGrid(const Path& path, const SampleGrid& grid) {
   }
   const int64_t width = std::max(parts.front().size(2), parts.back().size(2));
   for (at::Tensor& part : parts) part = at::constant_pad_nd(part, {0, width - part.size(2)}, 1);
-  return WritePicture(path, at::cat(parts, 1), {{kGridCellsNote, EncodeGridCells(cells)}});
+  const std::string png = EncodePicture(at::cat(parts, 1), {{kGridCellsNote, EncodeGridCells(cells)}});
+  RETURN_IF_ERROR(MakeSubfolder(path.parent_path()));
+  return WriteFileAtomically(path, png);
 }
 
 }  // namespace dalle2

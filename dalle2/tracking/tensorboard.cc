@@ -9,6 +9,7 @@
 #include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 #include "dalle2/io/image/image.h"
+#include "dalle2/io/subfolder.h"
 #include "dalle2/tracking/hyperparameters.h"
 #include "dalle2/tracking/run_events.h"
 #include "dalle2/tracking/tensorboard_event.pb.h"
@@ -80,7 +81,7 @@ TensorboardEvent ChangeEvent(const RunChange& change) {
 
 absl::StatusOr<TensorboardLog> TensorboardLog::Open(const Path& run_folder) {
   const Path folder = run_folder / "tensorboard";
-  RETURN_IF_ERROR(MakeFolders(folder));
+  RETURN_IF_ERROR(MakeSubfolder(folder));
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   for (const std::string& name : names) {
     if (name.starts_with("events.out.tfevents.") && name.ends_with(".dalle2"))
