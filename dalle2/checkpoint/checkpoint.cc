@@ -30,10 +30,11 @@ std::string Heading(std::string_view body) {
   return absl::StrFormat("%s%d, crc32c %08x", kFirstWords, kCheckpointFormat, crc32c::Crc32c(body.data(), body.size()));
 }
 
-absl::StatusOr<File> CreateFor(const Path& path, const TensorMap& tensors) {
+absl::StatusOr<File> CreateFor(const Path& path, const TensorMap& tensors,
+                               const std::map<std::string, std::string>& metadata) {
   std::vector<SafetensorsEntry> entries;
   for (const auto& [name, tensor] : tensors) entries.push_back({name, "F32", tensor.sizes().vec(), 4 * tensor.numel()});
-  return CreateSafetensors(path, entries);
+  return CreateSafetensors(path, entries, metadata);
 }
 
 std::string_view BytesOf(const at::Tensor& host) {
@@ -72,9 +73,10 @@ absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& fil
   return manifest;
 }
 
-absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors) {
+absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors,
+                              const std::map<std::string, std::string>& metadata) {
   const Path partial = path.string() + ".partial";
-  ASSIGN_OR_RETURN(File file, CreateFor(partial, tensors));
+  ASSIGN_OR_RETURN(File file, CreateFor(partial, tensors, metadata));
   for (const auto& [name, tensor] : tensors) RETURN_IF_ERROR(file.Write(BytesOf(tensor.cpu().contiguous())));
   RETURN_IF_ERROR(file.Sync());
   return RenameDurably(partial, path);

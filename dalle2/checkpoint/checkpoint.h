@@ -20,7 +20,8 @@ inline constexpr int kCheckpointFormat = 1;
 absl::StatusOr<Manifest> WriteTensors(const Path& folder, const std::string& file_name, const Pieces& pieces);
 
 // A file for others to read, which belongs to no checkpoint. It is replaced atomically.
-absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors);
+absl::Status WriteSafetensors(const Path& path, const TensorMap& tensors,
+                              const std::map<std::string, std::string>& metadata = {});
 
 // What may be a credential is left out of its URLs.
 absl::Status WriteManifest(const Path& folder, const Manifest& manifest);

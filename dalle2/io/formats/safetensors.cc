@@ -6,15 +6,17 @@
 
 namespace dalle2 {
 
-absl::StatusOr<File> CreateSafetensors(const Path& path, const std::vector<SafetensorsEntry>& entries) {
+absl::StatusOr<File> CreateSafetensors(const Path& path, const std::vector<SafetensorsEntry>& entries,
+                                       const std::map<std::string, std::string>& metadata) {
   nlohmann::json header = nlohmann::json::object();
+  if (!metadata.empty()) header["__metadata__"] = metadata;
   int64_t offset = 0;
   for (const SafetensorsEntry& entry : entries) {
     header[entry.key] = {
         {"dtype", entry.dtype}, {"shape", entry.shape}, {"data_offsets", {offset, offset + entry.bytes}}};
     offset += entry.bytes;
   }
-  std::string text = header.dump();
+  std::string text = header.dump(-1, ' ', /*ensure_ascii=*/false, nlohmann::json::error_handler_t::replace);
   text.append((8 - text.size() % 8) % 8, ' ');
   const uint64_t length = text.size();
   ASSIGN_OR_RETURN(File file, File::Create(path));

@@ -20,7 +20,8 @@ struct SafetensorsEntry {
 };
 
 // Creates the file and writes its header. The caller then writes each entry's bytes, in order.
-absl::StatusOr<File> CreateSafetensors(const Path& path, const std::vector<SafetensorsEntry>& entries);
+absl::StatusOr<File> CreateSafetensors(const Path& path, const std::vector<SafetensorsEntry>& entries,
+                                       const std::map<std::string, std::string>& metadata = {});
 
 struct SafetensorsFile {
   File file;
