@@ -17,6 +17,8 @@
 
 DEFINE_string(from, "", "import: a Python trainer's checkpoint, or a pretrained VAE. Nothing in it is executed.");
 DEFINE_string(config, "", "A JSON config, one of ours, or the .yaml of a VQGAN.");
+DEFINE_string(saved_by, "",
+              "import, config: the version of the Python trainer, such as 1.1.0, for a file that does not name it.");
 DEFINE_string(stage, "", "shards, fetch: the stage of a recipe.");
 DEFINE_string(checkpoint, "",
               "export: a run's folder or one checkpoints/step_N. For a cascade, A,B,... or its recipe's.");
@@ -41,9 +43,9 @@ using Strings = std::vector<std::string>;
 constexpr std::string_view kHelp =
     R"(Moves weights and configs between the Python trainers and dalle2, packs shards, and downloads frozen models.
 
-Usage:    dalle2 convert import --from=FILE [--config=FILE] --out=DIR [key=value ...]
+Usage:    dalle2 convert import --from=FILE [--config=FILE] [--saved_by=VERSION] --out=DIR [key=value ...]
           dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip]
-          dalle2 convert config --config=FILE.json [key=value ...]
+          dalle2 convert config --config=FILE.json [--saved_by=VERSION] [key=value ...]
           dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
           dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME] [evaluate.fid={} ...]
 Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=runs/a
@@ -51,7 +53,7 @@ Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=ru
 
 absl::Status CheckFlags(std::string_view action, const Strings& needed, const Strings& optional = {}) {
   for (const std::string flag :
-       {"from", "config", "stage", "checkpoint", "out", "no_ema", "with_clip", "shard_size", "resize"}) {
+       {"from", "config", "saved_by", "stage", "checkpoint", "out", "no_ema", "with_clip", "shard_size", "resize"}) {
     const bool is_needed = std::ranges::count(needed, flag) > 0;
     if (is_needed == FlagIsSet(flag.c_str()) || std::ranges::count(optional, flag) > 0) continue;
     return BadInput("convert ", action, is_needed ? " needs --" : " takes no --", flag, ". See --help.");
@@ -67,20 +69,25 @@ absl::StatusOr<Recipe> UsersRecipe(const Strings& overrides) {
   return recipe;
 }
 
+absl::StatusOr<std::optional<Version>> SavedBy() {
+  const std::optional<Version> version = Version::Parse(FLAGS_saved_by);
+  if (version || !FlagIsSet("saved_by")) return version;
+  return BadInput("--saved_by must be a version of three numbers, such as 1.1.0.");
+}
+
 absl::Status PrintConfig(const Strings& overrides) {
-  RETURN_IF_ERROR(CheckFlags("config", {"config"}));
-  ASSIGN_OR_RETURN(const Recipe recipe, UsersRecipe(overrides));
+  RETURN_IF_ERROR(CheckFlags("config", {"config"}, {"saved_by"}));
+  ASSIGN_OR_RETURN(const std::optional<Version> saved_by, SavedBy());
+  ASSIGN_OR_RETURN(Recipe recipe, UsersRecipe(overrides));
+  if (saved_by) RETURN_IF_ERROR(At("--saved_by", AdaptRecipe(*saved_by, recipe)));
   std::cout << (IsSingleConfig(recipe) ? PrintText(recipe.stage(0).config()) : PrintText(recipe));
   return absl::OkStatus();
 }
 
 absl::Status Import(const Strings& overrides) {
-  RETURN_IF_ERROR(CheckFlags("import", {"from", "out"}, {"config"}));
-  const auto load_recipe = [&]() -> absl::StatusOr<Recipe> {
-    RETURN_IF_ERROR(CheckFlags("import", {"from", "config", "out"}));
-    return UsersRecipe(overrides);
-  };
-  return ImportWeights({FLAGS_from, FLAGS_config, overrides, FLAGS_out, BuildIdentity(), load_recipe});
+  RETURN_IF_ERROR(CheckFlags("import", {"from", "out"}, {"config", "saved_by"}));
+  ASSIGN_OR_RETURN(const std::optional<Version> saved_by, SavedBy());
+  return ImportWeights({FLAGS_from, FLAGS_config, overrides, FLAGS_out, saved_by}, BuildIdentity());
 }
 
 absl::Status Export(const Strings& rest) {

@@ -10,85 +10,126 @@
 namespace dalle2 {
 namespace {
 
-using Keys = std::vector<std::pair<std::string, int64_t>>;  // With their numbers of dimensions.
+// A parameter of Python's network.
+struct Key {
+  std::string name;  // Ours.
+  size_t dimensions;
+};
 
 constexpr std::string_view kCure = " Give the config that it was trained with.";
+constexpr std::string_view kRotaryFrequencies = "rotary_emb.freqs";
 
-absl::StatusOr<at::Tensor> Read(const TorchFile& file, const Pickled& value, const std::string& key,
-                                at::IntArrayRef shape) {
+absl::StatusOr<LazyTensor> Find(const TorchFile& file, const Pickled& value, const std::string& key,
+                                const std::vector<int64_t>& shape) {
   if (value.kind == Pickled::Kind::kNone) return BadInput("it has no ", key, ".", kCure);
-  const absl::StatusOr<at::Tensor> tensor = file.Tensor(value);
-  RETURN_IF_ERROR(At(key, tensor.status()));
-  if (tensor->sizes() != shape) {
-    return BadInput(key, " is [", absl::StrJoin(tensor->sizes(), ", "), "], and the config makes it [",
+  if (!TorchFile::IsTensor(value)) return At(key, file.Tensor(value).status());
+  if (TorchFile::Shape(value) != shape) {
+    return BadInput(key, " is [", absl::StrJoin(TorchFile::Shape(value), ", "), "], and the config makes it [",
                     absl::StrJoin(shape, ", "), "].", kCure);
   }
-  if (!tensor->isfinite().all().item<bool>()) return BadInput(key, " is not finite. Import an earlier checkpoint.");
-  return tensor->to(at::kFloat);
+  return [&file, &value, key]() -> absl::StatusOr<at::Tensor> {
+    const absl::StatusOr<at::Tensor> tensor = file.Tensor(value);
+    RETURN_IF_ERROR(At(key, tensor.status()));
+    if (!tensor->isfinite().all().item<bool>()) return BadInput(key, " is not finite. Import an earlier checkpoint.");
+    return tensor->to(at::kFloat);
+  };
 }
 
-// A prior's file holds a packaging.Version, in whose state the release is the first list of numbers.
-std::string VersionOf(const Pickled& value, int depth = 0) {
-  if (value.kind == Pickled::Kind::kString) return depth == 0 ? value.text : "";
-  const auto is_number = [](const Pickled* item) { return item->kind == Pickled::Kind::kInteger; };
-  if (!value.items.empty() && std::ranges::all_of(value.items, is_number)) {
-    return absl::StrJoin(value.items, ".",
-                         [](std::string* out, const Pickled* item) { absl::StrAppend(out, item->integer); });
-  }
-  std::vector<const Pickled*> parts = value.items;
-  if (value.state != nullptr) parts.push_back(value.state);
-  for (const auto& entry : value.entries) parts.push_back(entry.second);
-  for (size_t i = 0; i < std::min<size_t>(parts.size(), 16) && depth < 4; ++i) {
-    if (std::string version = VersionOf(*parts[i], depth + 1); !version.empty()) return version;
-  }
-  return "";
+LazyTensor Zeros(const std::vector<int64_t>& shape) {
+  return [shape] { return at::zeros(shape); };
+}
+
+// PyTorch and the trainers have stored counts both as numbers and as tensors.
+std::optional<int64_t> Count(const TorchFile& file, const Pickled& value, int64_t index = 0) {
+  if (value.kind == Pickled::Kind::kInteger) return std::max<int64_t>(value.integer, 0);
+  const absl::StatusOr<at::Tensor> counts = file.Tensor(value);
+  if (!counts.ok() || counts->numel() <= index) return std::nullopt;
+  return counts->flatten()[index].to(at::kDouble).nan_to_num().clamp(0, 1e15).item<int64_t>();
 }
 
 // In the order of the network's parameters().
-absl::StatusOr<Keys> KeysOf(const TorchFile& file, const Pickled& model, const Shapes& shapes,
-                            const PythonNames& names) {
-  Keys keys;
+absl::StatusOr<std::vector<Key>> KeysOf(const Pickled& model, const Shapes& shapes, const PythonNames& names) {
+  std::map<std::string, std::string, std::less<>> ours;
+  for (const Shapes* known : {&shapes, &names.unused}) {
+    for (const auto& [name, shape] : *known) {
+      if (!names.absent.contains(name)) ours[names.key(name)] = name;
+    }
+  }
+  std::vector<Key> keys;
   for (const auto& [key, value] : model.entries) {
     std::string_view rest = key->text;
     if (!absl::ConsumePrefix(&rest, names.prefix) || names.ignores(rest)) continue;
-    const std::string name(rest);
-    if (!shapes.contains(name) && !names.unused.contains(name)) {
-      if (name.ends_with("rotary_emb.freqs") && !names.unused.empty()) continue;
-      return BadInput("it has ", key->text, ", and the config's network does not.", kCure);
-    }
-    ASSIGN_OR_RETURN(const at::Tensor tensor, file.Tensor(*value));
-    keys.emplace_back(name, tensor.dim());
+    const auto found = ours.find(rest);
+    if (found == ours.end() && rest.ends_with(kRotaryFrequencies) && !names.unused.empty()) continue;
+    if (found == ours.end()) return BadInput("it has ", key->text, ", and the config's network does not.", kCure);
+    keys.push_back({found->second, TorchFile::Shape(*value).size()});
   }
   if (keys.empty())
     return BadInput("it has no key that starts with ", names.prefix, " Give a file of the config's kind of model.");
   return keys;
 }
 
+absl::Status FindWeights(const TorchFile& file, const ModelLayout& layout, const PythonNames& names, Imported& out) {
+  const Pickled& model = StateDictOf(file, names.model);
+  const Pickled& ema = file.root()["ema"];
+  const bool averages = layout.config.ema().enabled();
+  if (ema.entries.empty() == averages) {
+    out.notes.emplace_back(averages ? "it has no EMA, so that starts as a copy of the weights."
+                                    : "its EMA is left out, as the config turns the EMA off.");
+  }
+  for (const auto& [name, shape] : layout.shapes) {
+    const bool is_absent = names.absent.contains(name);
+    const std::string key = names.prefix + names.key(name);
+    ASSIGN_OR_RETURN(const LazyTensor weight, is_absent ? Zeros(shape) : Find(file, model[key], key, shape));
+    out.in_file["weights/" + name] = weight;
+    if (!averages) continue;
+    const std::string averaged = names.ema_prefix + names.key(name);
+    ASSIGN_OR_RETURN(out.in_file["ema/" + name],
+                     is_absent || ema.entries.empty() ? weight : Find(file, ema[averaged], averaged, shape));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckSchedule(const TorchFile& file, const ModelLayout& layout, const PythonNames& names) {
+  if (layout.alpha_bar.empty()) return absl::OkStatus();
+  const std::string key = names.schedule + "alphas_cumprod";
+  ASSIGN_OR_RETURN(const LazyTensor read,
+                   Find(file, StateDictOf(file, names.model)[key], key, {std::ssize(layout.alpha_bar)}));
+  ASSIGN_OR_RETURN(const at::Tensor theirs, read());
+  if (at::allclose(theirs, at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat), 0, 2e-3)) return absl::OkStatus();
+  return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
+}
+
 // The optimizer's state is keyed by each parameter's place. With weight decay, the matrices are a group of their own.
 // A frozen CLIP may come first in each group.
-absl::Status ImportAdam(const TorchFile& file, const Pickled& optimizer, const Keys& keys, const Shapes& shapes,
-                        Imported& out) {
+absl::Status FindAdam(const TorchFile& file, const Pickled& optimizer, const std::vector<Key>& keys,
+                      const Shapes& shapes, Imported& out) {
+  for (const auto& [name, shape] : shapes) out.in_file["adam_m/" + name] = out.in_file["adam_v/" + name] = Zeros(shape);
+  out.state["trainer/updates"] = at::zeros({});
   const Pickled& state = optimizer["state"];
-  if (state.entries.empty()) out.notes.emplace_back("it has no optimizer state, so Adam would start afresh.");
+  if (state.entries.empty()) {
+    out.notes.emplace_back("it has no optimizer state, so Adam would start afresh.");
+    return absl::OkStatus();
+  }
   const Pickled& groups = optimizer["param_groups"];
   std::array<size_t, 2> left = {groups.Item(0)["params"].items.size(), groups.Item(1)["params"].items.size()};
-  out.state["trainer/updates"] = at::zeros({});
+  int64_t updates = 0;
   for (const auto& [name, dimensions] : std::views::reverse(keys)) {
     const size_t group = groups.items.size() == 2 && dimensions < 2 ? 1 : 0;
-    if (left[group] == 0 && !state.entries.empty())
-      return BadInput("its optimizer has fewer parameters than its network.");
-    const Pickled& own = state[groups.Item(group)["params"].Item(--left[group]).integer];
+    if (left[group] == 0) return BadInput("its optimizer has fewer parameters than its network.");
+    const Pickled& own = state[groups.Item(group)["params"].Item(left[group] - 1).integer];
+    // Newer rotary-embedding-torch makes them a frozen parameter, which has a place and no state. Older has a buffer.
+    if (name.ends_with(kRotaryFrequencies) && !own.entries.empty()) continue;
+    --left[group];
     const auto shape = shapes.find(name);
-    if (shape == shapes.end()) continue;
+    if (shape == shapes.end() || own.entries.empty()) continue;
     for (const auto& [ours, theirs] : {std::pair{"adam_m/", "exp_avg"}, {"adam_v/", "exp_avg_sq"}}) {
-      at::Tensor& moment = out.state[ours + name] = at::zeros({}).expand(shape->second);
-      if (own.entries.empty()) continue;
-      ASSIGN_OR_RETURN(moment, Read(file, own[theirs], absl::StrCat(theirs, " of ", name), shape->second));
+      ASSIGN_OR_RETURN(out.in_file[ours + name],
+                       Find(file, own[theirs], absl::StrCat(theirs, " of ", name), shape->second));
     }
-    // A number before PyTorch 1.12, and a tensor since.
-    const at::Tensor count = file.Tensor(own["step"]).value_or(at::full({}, own["step"].integer)).to(at::kFloat).sum();
-    out.state["trainer/updates"] = at::maximum(out.state["trainer/updates"], count);
+    updates = std::max(updates, Count(file, own["step"]).value_or(0));
   }
+  out.state["trainer/updates"].fill_(updates);
   return absl::OkStatus();
 }
 
@@ -114,52 +155,18 @@ TensorMap ScheduleBuffers(const DiffusionConfig& config, const std::vector<doubl
 
 }  // namespace
 
+const Pickled& StateDictOf(const TorchFile& file, std::string_view key) {
+  return file.root()[key].entries.empty() ? file.root() : file.root()[key];
+}
+
 absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout& layout, const PythonNames& names) {
-  const Pickled& root = file.root();
-  const bool bare = root[names.model].entries.empty();
-  const Pickled& model = bare ? root : root[names.model];
-  // The mathematics has changed under the same keys between releases, so matching keys prove nothing.
-  const std::string version = VersionOf(root["version"]);
-  if (!bare && version != names.version) {
-    return BadInput("it was saved by ", names.project, " '", version, "', and only ", names.version,
-                    " has been tested. If that release loads it and samples well, save it again from there.");
-  }
-  ASSIGN_OR_RETURN(const Keys keys, KeysOf(file, model, layout.shapes, names));
+  ASSIGN_OR_RETURN(const std::vector<Key> keys, KeysOf(StateDictOf(file, names.model), layout.shapes, names));
   Imported out;
-  if (bare)
-    out.notes.push_back(
-        absl::StrCat("it names no version, and is read as ", names.project, " ", names.version, " would read it."));
-
-  const Pickled& ema = root["ema"];
-  const bool averages = layout.config.ema().enabled();
-  if (ema.entries.empty() == averages) {
-    out.notes.emplace_back(averages ? "it has no EMA, so that starts as a copy of the weights."
-                                    : "its EMA is left out, as the config turns the EMA off.");
-  }
-  for (const auto& [name, shape] : layout.shapes) {
-    const std::string key = names.prefix + name;
-    ASSIGN_OR_RETURN(out.state["weights/" + name], Read(file, model[key], key, shape));
-    if (!averages) continue;
-    const std::string averaged = names.ema_prefix + name;
-    const auto& ema_entry = ema.entries.empty() ? model[key] : ema[averaged];
-    ASSIGN_OR_RETURN(out.state["ema/" + name], Read(file, ema_entry, averaged, shape));
-  }
-
-  if (!layout.alpha_bar.empty()) {
-    const at::Tensor schedule = at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat);
-    const std::string schedule_key = names.schedule + "alphas_cumprod";
-    ASSIGN_OR_RETURN(const at::Tensor theirs, Read(file, model[schedule_key], schedule_key, schedule.sizes()));
-    if (!at::allclose(theirs, schedule, 0, 2e-3))
-      return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
-  }
-
-  RETURN_IF_ERROR(ImportAdam(file, root[names.optimizer], keys, layout.shapes, out));
-  if (const absl::StatusOr<at::Tensor> steps = file.Tensor(root[names.steps]);
-      steps.ok() && steps->numel() > names.stage) {
-    out.step = std::max<int64_t>(steps->flatten()[names.stage].item<int64_t>(), 0);
-  } else if (names.steps.empty()) {
-    out.step = out.state["trainer/updates"].item<int64_t>();
-  }
+  RETURN_IF_ERROR(FindWeights(file, layout, names, out));
+  RETURN_IF_ERROR(CheckSchedule(file, layout, names));
+  RETURN_IF_ERROR(FindAdam(file, file.root()[names.optimizer], keys, layout.shapes, out));
+  out.step = names.steps.empty() ? out.state["trainer/updates"].item<int64_t>()
+                                 : Count(file, file.root()[names.steps], names.stage).value_or(0);
   return out;
 }
 

@@ -1,7 +1,9 @@
 // What moving weights between the Python trainers and our checkpoints has in common.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,9 +24,14 @@ struct ModelLayout {
   std::map<std::string, std::string> aliases;  // Further names of shared parameters, with their own.
 };
 
+// A float32 tensor that is read each time that it is needed, so that a file may be larger than the memory.
+using LazyTensor = std::function<absl::StatusOr<at::Tensor>()>;
+
+// A checkpoint's weights/, ema/, adam_m/, adam_v/ and trainer/updates, each in one of the two maps.
 struct Imported {
   int64_t step = 0;
-  TensorMap state;  // weights/, ema/, adam_m/, adam_v/ and trainer/updates. They may be views of the file.
+  TensorMap state;
+  std::map<std::string, LazyTensor> in_file;  // The file must outlive them.
   std::vector<std::string> notes;
 };
 
@@ -34,16 +41,20 @@ struct PythonNames {
   std::string ema_prefix;  // In `ema`.
   std::string schedule;    // The NoiseScheduler's prefix.
   std::string optimizer;
-  std::string steps;  // Empty if only the optimizer counts them.
-  int64_t stage = 0;  // Its place in `steps`.
-  Shapes unused;      // Parameters that only Python has. One that layers share is named once.
-  std::string project = "DALLE2-pytorch";
-  std::string version = "1.15.6";
-  std::string model = "model";                                                             // The key of the state_dict.
+  std::string steps;            // Empty if only the optimizer counts them.
+  int64_t stage = 0;            // Its place in `steps`.
+  Shapes unused;                // Parameters that only Python has. One that layers share is named once.
+  std::string model = "model";  // The key of the state_dict.
   std::function<bool(std::string_view)> ignores = [](std::string_view) { return false; };  // Keys that are not trained.
+  // Python's name for one of our parameters, or for one of `unused`.
+  std::function<std::string(const std::string&)> key = std::identity();
+  std::set<std::string> absent;  // Parameters that only we have. They start as zeros.
 };
 
-// Takes what a trainer's `save` wrote, or a bare state_dict.
+// The state_dict in what a trainer's `save` wrote, or else the root itself.
+const Pickled& StateDictOf(const TorchFile& file, std::string_view key = "model");
+
+// Checks every name and shape against the layout, and reads only the smallest tensors.
 absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout& layout, const PythonNames& names);
 
 // Adds a NoiseScheduler's buffers, which Python stores beside the weights.

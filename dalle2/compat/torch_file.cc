@@ -138,6 +138,8 @@ bool TorchFile::IsTensor(const Pickled& value) {
          TypeOf(call.Item(0));
 }
 
+std::vector<int64_t> TorchFile::Shape(const Pickled& value) { return Integers(RebuildCall(&value)->Item(2)); }
+
 absl::StatusOr<at::Tensor> TorchFile::Tensor(const Pickled& value) const {
   if (!IsTensor(value)) return BadInput("it is not a plain tensor, or is of a type that is not supported.");
   const Pickled& call = *RebuildCall(&value);

@@ -24,6 +24,8 @@ class TorchFile {
   const Pickled& root() const;
 
   static bool IsTensor(const Pickled& value);
+  // That of a tensor, without reading it.
+  static std::vector<int64_t> Shape(const Pickled& value);
   // The tensor that `value` describes, in its own type. Tensors that share a storage in the file may share it here.
   absl::StatusOr<at::Tensor> Tensor(const Pickled& value) const;
 

@@ -6,9 +6,8 @@
 namespace dalle2 {
 
 std::vector<int64_t> UnetPlaces(const TorchFile& file) {
-  const Pickled& model = file.root()["model"].entries.empty() ? file.root() : file.root()["model"];
   std::vector<int64_t> places;
-  for (const auto& [key, value] : model.entries) {
+  for (const auto& [key, value] : StateDictOf(file).entries) {
     std::string_view name = key->text;
     int64_t place = 0;
     if (absl::ConsumePrefix(&name, "unets.") && absl::ConsumeSuffix(&name, ".null_text_embed") &&

@@ -1,101 +1,173 @@
 #include "dalle2/conversion/import.h"
 
+#include "absl/strings/match.h"
 #include "dalle2/base/status.h"
-#include "dalle2/checkpoint/checkpoint.h"
-#include "dalle2/checkpoint/history.h"
-#include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/compat/unet_weights.h"
+#include "dalle2/config/fields.h"
+#include "dalle2/conversion/saved_by.h"
+#include "dalle2/conversion/write_run.h"
 #include "dalle2/families/make_task.h"
-#include "dalle2/families/python_format.h"
 #include "dalle2/families/registry.h"
-#include "dalle2/training/run_folder.h"
-#include "dalle2/training/snapshots.h"
-#include "dalle2/training/stepper.h"
+#include "dalle2/recipes/load_config.h"
 
 namespace dalle2 {
 namespace {
 
-absl::Status CheckUnused(const Path& folder) {
-  ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
-  return earlier || Exists(folder / kRecipeName)
-             ? BadInput(folder.string(), " already holds a run. Give another --out.")
-             : absl::OkStatus();
+// A file from someone else must not decide which commands a later `train` runs.
+void LeaveOutCommands(Recipe& recipe, std::vector<std::string>& notes) {
+  bool found = false;
+  RewriteUrls(recipe, [&](std::string_view url) {
+    const bool is_command = absl::StrContainsIgnoreCase(url, "pipe:");
+    found = found || is_command;
+    return std::string(is_command ? "" : url);
+  });
+  if (found) notes.emplace_back("its config reads data through a pipe: command, which is left out. Give data.url.");
 }
 
-// As a run with one checkpoint.
-absl::Status WriteRun(ImportedStage stage, const std::string& build) {
-  ASSIGN_OR_RETURN(const RunFolderLock lock, RunFolderLock::Take(stage.folder, "--out"));
-  Manifest manifest;
-  manifest.set_build(build);
-  manifest.set_step(stage.imported.step);
-  *manifest.mutable_config() = stage.config;
-  manifest.mutable_frozen()->Assign(stage.frozen.begin(), stage.frozen.end());
-  stage.imported.state.merge(InitialTrainerState());
-  RETURN_IF_ERROR(WriteResolvedConfig(stage.folder, stage.given, stage.config));
-  const std::unique_ptr<Communicator> alone = GroupOfOne();
-  Saver saver(*alone, CheckpointHistory(stage.folder));
-  saver.Begin(manifest, AsPieces(stage.imported.state), /*in_background=*/false);
-  RETURN_IF_ERROR(saver.Finish());
-  const bool is_autoencoder = MakeFamily(stage.config)->Traits().role == SamplingTraits::Role::kAutoencoder;
-  LOG(INFO) << "Imported step " << manifest.step() << " into " << stage.folder.string()
-            << (is_autoencoder ? ". encoder.vae can name it."
-                               : ". `sample` can use it, and `train` can go on with it.");
-  return absl::OkStatus();
-}
-
-// Makes a run of each of the recipe's stages that the file holds.
-absl::StatusOr<ImportedRuns> ImportWithRecipe(const ImportRequest& request, const Recipe& recipe) {
-  const std::string from = request.from.string();
-  const TorchFile& file = *request.file;
-  const bool single = recipe.stage(0).name().empty();
-  ImportedRuns runs;
-  if (!single) runs.recipe = recipe;
-  for (const Recipe::Stage& stage : recipe.stage()) {
-    const PythonFormat& format = MakeFamily(stage.config())->Python();
-    if (!format.traits().imports_with_config) continue;
-    // A single config is tried on any file, so that the error says what does not fit.
-    if (!single && format.CountNetworks(file) == 0) continue;
-    ASSIGN_OR_RETURN(const ModelLayout layout, LayOut(stage.config()));
-    absl::StatusOr<Imported> imported = format.ImportWithConfig(file, layout, std::ssize(runs.stages));
-    RETURN_IF_ERROR(At(from, imported.status()));
-    runs.stages.push_back({single ? request.out : request.out / stage.name(), layout.config, *std::move(imported)});
-    runs.stages.back().given = stage.config();
+absl::StatusOr<Recipe> StoredRecipe(const TorchFile& file, std::vector<std::string>& notes) {
+  for (const std::shared_ptr<const Family>& family : AllFamilies()) {
+    const absl::StatusOr<Json> json = family->Python().StoredConfig(file, notes);
+    if (json.ok() && json->is_null()) continue;
+    absl::StatusOr<Recipe> recipe = json.ok() ? family->Python().ReadJson(*json, notes) : json.status();
+    if (!recipe.ok())
+      return BadInput("the config that it holds cannot be used: ", recipe.status().message(), " Or give --config.");
+    LeaveOutCommands(*recipe, notes);
+    return recipe;
   }
-  const int64_t unets = CountUnets(file);
-  if (runs.stages.empty())
-    return BadInput("--config has no ", unets > 0 ? "decoder" : "prior", " for ", from,
-                    ". A CLIP needs no import: encoder.clip reads it as it is.");
-  LOG_IF(WARNING, unets > std::ssize(runs.stages))
-      << from << " holds " << unets << " U-Nets, and the config has only the first " << runs.stages.size() << ".";
+  return BadInput("it holds no config, so convert import needs --config. Give the one that it was trained with.");
+}
+
+// The training scripts name the checkpoint that they go on from. Here that is --from.
+absl::StatusOr<Recipe> UsersRecipe(const Path& config, std::vector<std::string>& notes) {
+  const absl::StatusOr<std::string> text = ReadConfigText(config);
+  absl::StatusOr<Json> json = text.ok() ? ParseJson(*text) : text.status();
+  if (!json.ok() || !json->is_object()) return LoadRecipe(config, {}, notes);
+  json->erase("load");
+  if (json->contains("tracker") && json->at("tracker").is_object()) json->at("tracker").erase("load");
+  absl::StatusOr<Recipe> recipe = RecipeFromJson(*json, notes);
+  RETURN_IF_ERROR(At(config.string(), recipe.status()));
+  return recipe;
+}
+
+absl::StatusOr<Recipe> RecipeFor(const TorchFile& file, const ImportOptions& options) {
+  std::vector<std::string> notes;
+  absl::StatusOr<Recipe> recipe =
+      options.config.empty() ? StoredRecipe(file, notes) : UsersRecipe(options.config, notes);
+  RETURN_IF_ERROR(options.config.empty() ? At(options.from.string(), recipe.status()) : recipe.status());
+  LOG_IF(INFO, options.config.empty()) << "Using the config that " << options.from.string() << " holds.";
+  for (const std::string& note : notes) LOG(WARNING) << note;
+  RETURN_IF_ERROR(OverrideStages(options.overrides, *recipe));
+  for (const Recipe::Stage& stage : recipe->stage()) RETURN_IF_ERROR(MakeTask(stage.config(), at::kCPU).status());
+  return recipe;
+}
+
+// A stage of the recipe that the file holds.
+struct HeldStage {
+  int index;      // In the recipe.
+  int64_t place;  // Among those of its family.
+};
+
+std::vector<HeldStage> HeldStages(const TorchFile& file, const Recipe& recipe) {
+  // A single config is tried on any file, so that the error says what does not fit.
+  const bool single = IsSingleConfig(recipe);
+  std::vector<HeldStage> held;
+  int64_t places = 0;
+  for (int index = 0; index < recipe.stage_size(); ++index) {
+    const PythonFormat& format = MakeFamily(recipe.stage(index).config())->Python();
+    if (!format.traits().imports_with_config || (!single && format.CountNetworks(file) == 0)) continue;
+    const int64_t place = places++;
+    if (single || format.HoldsStage(file, place)) {
+      held.push_back({index, place});
+    } else {
+      LOG(WARNING) << "the file has no weights for stage " << recipe.stage(index).name() << ".";
+    }
+  }
+  return held;
+}
+
+// Makes a run of each held stage, with the mathematics of `version`.
+absl::StatusOr<ImportedRuns> ReadAs(const Version& version, const TorchFile& file, Recipe recipe,
+                                    const std::vector<HeldStage>& held, const Path& out) {
+  ImportedRuns runs;
+  for (const auto& [index, place] : held) {
+    Config& config = *recipe.mutable_stage(index)->mutable_config();
+    const PythonFormat& format = MakeFamily(config)->Python();
+    std::vector<std::string> notes;
+    RETURN_IF_ERROR(format.AdaptTo(version, config, notes));
+    ASSIGN_OR_RETURN(const ModelLayout layout, LayOut(config));
+    ASSIGN_OR_RETURN(Imported imported, format.ImportWithConfig({file, layout, place, version}));
+    imported.notes.insert(imported.notes.begin(), notes.begin(), notes.end());
+    runs.stages.push_back({.folder = IsSingleConfig(recipe) ? out : out / recipe.stage(index).name(),
+                           .config = layout.config,
+                           .imported = std::move(imported),
+                           .given = config});
+  }
+  if (!IsSingleConfig(recipe)) runs.recipe = recipe;
   return runs;
 }
 
-absl::StatusOr<ImportedRuns> ReadRuns(const ImportRequest& request, const ImportOptions& options) {
+absl::StatusOr<ImportedRuns> ReadWithRecipe(const TorchFile& file, const Recipe& recipe, const ImportOptions& options) {
+  const std::vector<HeldStage> held = HeldStages(file, recipe);
+  const int64_t unets = CountUnets(file);
+  if (held.empty())
+    return BadInput("--config has no ", unets > 0 ? "decoder" : "prior",
+                    " for it. A CLIP needs no import: encoder.clip reads it as it is.");
+  LOG_IF(WARNING, unets > std::ssize(held))
+      << options.from.string() << " holds " << unets << " U-Nets, and the config has only " << held.size() << ".";
+  const Versions versions = MakeFamily(recipe.stage(held[0].index).config())->Python().versions();
+  const auto read_as = [&](const Version& version) { return ReadAs(version, file, recipe, held, options.out); };
+  return ReadAsSaved(versions, {StampOf(file.root()), options.saved_by, options.presumed}, read_as);
+}
+
+const PythonFormat* FormatWithOwnConfig(const ImportRequest& request) {
   for (const std::shared_ptr<const Family>& family : AllFamilies()) {
-    if (!family->Python().RecognizesWeights(request)) continue;
-    absl::StatusOr<ImportedRuns> runs = family->Python().Import(request);
-    RETURN_IF_ERROR(At(request.from.string(), runs.status()));
-    return runs;
+    if (family->Python().RecognizesWeights(request)) return &family->Python();
   }
-  RETURN_IF_ERROR(request.file.status());
-  ASSIGN_OR_RETURN(const Recipe recipe, options.load_recipe());
-  return ImportWithRecipe(request, recipe);
+  return nullptr;
 }
 
 }  // namespace
 
-absl::Status ImportWeights(const ImportOptions& options) {
-  // The imported tensors may be views of this file.
-  const absl::StatusOr<TorchFile> file = TorchFile::Open(options.from);
-  const ImportRequest request = {options.from, file, options.config, options.overrides, options.out, LayOut};
-  ASSIGN_OR_RETURN(ImportedRuns runs, ReadRuns(request, options));
-  for (const ImportedStage& stage : runs.stages) {
-    for (const std::string& note : stage.imported.notes) LOG(WARNING) << options.from.string() << ": " << note;
-    RETURN_IF_ERROR(CheckUnused(stage.folder));
+absl::StatusOr<ImportedRuns> ReadRuns(const absl::StatusOr<TorchFile>& file, const ImportOptions& options) {
+  const ImportRequest request = {options.from, file,   options.config,  options.overrides,
+                                 options.out,  LayOut, options.saved_by};
+  absl::StatusOr<ImportedRuns> runs;
+  if (const PythonFormat* format = FormatWithOwnConfig(request)) {
+    runs = format->Import(request);
+  } else {
+    RETURN_IF_ERROR(file.status());
+    ASSIGN_OR_RETURN(const Recipe recipe, RecipeFor(*file, options));
+    runs = ReadWithRecipe(*file, recipe, options);
   }
-  if (runs.recipe) RETURN_IF_ERROR(WriteRecipe(options.out, *runs.recipe));
-  for (ImportedStage& stage : runs.stages) RETURN_IF_ERROR(WriteRun(std::move(stage), options.build));
-  return absl::OkStatus();
+  RETURN_IF_ERROR(At(options.from.string(), runs.status()));
+  for (const ImportedStage& stage : runs->stages) {
+    for (const std::string& note : stage.imported.notes) LOG(WARNING) << options.from.string() << ": " << note;
+  }
+  // Reading every tensor once now means that a damaged file leaves nothing behind.
+  for (const ImportedStage& stage : runs->stages) {
+    for (const auto& [name, read] : stage.imported.in_file) RETURN_IF_ERROR(At(options.from.string(), read().status()));
+  }
+  return runs;
+}
+
+absl::Status AdaptRecipe(const Version& version, Recipe& recipe) {
+  std::vector<std::string> notes;
+  bool adapted = false;
+  for (Recipe::Stage& stage : *recipe.mutable_stage()) {
+    const PythonFormat& format = MakeFamily(stage.config())->Python();
+    if (format.versions().starts.empty()) continue;
+    RETURN_IF_ERROR(CheckKnown(format.versions(), version));
+    RETURN_IF_ERROR(format.AdaptTo(version, *stage.mutable_config(), notes));
+    adapted = true;
+  }
+  for (const std::string& note : notes) LOG(WARNING) << note;
+  return adapted ? absl::OkStatus() : BadInput("this kind of model is the same in all versions. Leave the flag out.");
+}
+
+absl::Status ImportWeights(const ImportOptions& options, const std::string& build) {
+  const absl::StatusOr<TorchFile> file = TorchFile::Open(options.from);
+  ASSIGN_OR_RETURN(const ImportedRuns runs, ReadRuns(file, options));
+  return WriteRuns(runs, options.out, build);
 }
 
 }  // namespace dalle2

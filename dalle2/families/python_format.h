@@ -12,6 +12,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/compat/json_section.h"
 #include "dalle2/compat/python_weights.h"
+#include "dalle2/compat/version.h"
 #include "dalle2/config/checkpoint.pb.h"
 #include "dalle2/training/task.h"
 
@@ -26,6 +27,24 @@ struct ImportRequest {
   std::vector<std::string> overrides;
   Path out;
   std::function<absl::StatusOr<ModelLayout>(const Config&)> lay_out;  // LayOut of make_task.h.
+  std::optional<Version> saved_by;                                    // If the user has said so.
+};
+
+// One network of a file that needs a config.
+struct NetworkRequest {
+  const TorchFile& file;
+  const ModelLayout& layout;
+  int64_t stage;  // Its place among the config's stages of this family, from 0.
+  Version version;
+};
+
+// The versions of a trainer whose files are imported.
+struct Versions {
+  std::string project;
+  // The first version of each stretch that has the same parameters and the same mathematics, oldest first.
+  std::vector<Version> starts;
+  Version newest;
+  Version likely;  // That of most published files that name none.
 };
 
 // A run that is yet to be written.
@@ -78,10 +97,20 @@ class PythonFormat {
   // Weights that need the user's config.
 
   virtual int64_t CountNetworks(const TorchFile& /*file*/) const { return 0; }
-  virtual absl::StatusOr<Imported> ImportWithConfig(const TorchFile& /*file*/, const ModelLayout& /*layout*/,
-                                                    int64_t /*stage*/) const {
-    return Unsupported();
+  // A cascade's file may hold only the stages that were trained.
+  virtual bool HoldsStage(const TorchFile& /*file*/, int64_t /*stage*/) const { return true; }
+  // The config that the trainer stored beside the weights, as ReadJson takes it. It is null if there is none.
+  virtual absl::StatusOr<Json> StoredConfig(const TorchFile& /*file*/, std::vector<std::string>& /*notes*/) const {
+    return Json();
   }
+  virtual Versions versions() const { return {}; }
+  // Sets the options that give that version's mathematics, unless the config has set them. An error says why that
+  // version's model of this config cannot be had. `config` is valid.
+  virtual absl::Status AdaptTo(const Version& /*version*/, Config& /*config*/,
+                               std::vector<std::string>& /*notes*/) const {
+    return absl::OkStatus();
+  }
+  virtual absl::StatusOr<Imported> ImportWithConfig(const NetworkRequest& /*request*/) const { return Unsupported(); }
 
   // Weights that carry their own config.
 

@@ -29,10 +29,7 @@ Recipe OneStage(const Config& config) {
 
 absl::StatusOr<Recipe> FromJson(std::string_view text, std::vector<std::string>& notes) {
   ASSIGN_OR_RETURN(const Json json, ParseJson(text));
-  for (const std::shared_ptr<const Family>& family : AllFamilies()) {
-    if (family->Python().RecognizesJson(json)) return family->Python().ReadJson(json, notes);
-  }
-  return BadInput("it is not the JSON config of a Python trainer.");
+  return RecipeFromJson(json, notes);
 }
 
 absl::StatusOr<Recipe> FromText(std::string_view text, const Path& file) {
@@ -185,6 +182,13 @@ absl::Status OverrideStages(const std::vector<std::string>& overrides, Recipe& r
     RETURN_IF_ERROR(status);
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<Recipe> RecipeFromJson(const Json& json, std::vector<std::string>& notes) {
+  for (const std::shared_ptr<const Family>& family : AllFamilies()) {
+    if (family->Python().RecognizesJson(json)) return family->Python().ReadJson(json, notes);
+  }
+  return BadInput("it is not the JSON config of a Python trainer.");
 }
 
 absl::StatusOr<Recipe> LoadRecipe(const Path& file, const std::vector<std::string>& overrides,

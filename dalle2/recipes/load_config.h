@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dalle2/compat/json_section.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/io/file.h"
 
@@ -21,6 +22,9 @@ absl::StatusOr<std::string> ReadSiteText(const Path& file);
 // each JSON key that has no effect.
 absl::StatusOr<Recipe> LoadRecipe(const Path& file, const std::vector<std::string>& overrides,
                                   std::vector<std::string>& notes);
+
+// The same for JSON that has been parsed.
+absl::StatusOr<Recipe> RecipeFromJson(const Json& json, std::vector<std::string>& notes);
 
 // "key=value" sets each stage that it fits: one under decoder, prior or clip those with that model, and any other all.
 // "NAME:key=value" sets only that stage.

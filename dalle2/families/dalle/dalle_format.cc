@@ -49,12 +49,8 @@ absl::StatusOr<Imported> ImportTransformer(const TorchFile& file, const ModelLay
     return name.starts_with("vae.") || name == "transformer.pos_emb" || name.ends_with(".master_layout") ||
            layout.aliases.contains(std::string(name));
   };
-  ASSIGN_OR_RETURN(Imported imported, ImportNetwork(file, layout,
-                                                    {.optimizer = "opt_state",
-                                                     .project = "DALLE-pytorch",
-                                                     .version = std::string(kVersion),
-                                                     .model = "weights",
-                                                     .ignores = ignores}));
+  ASSIGN_OR_RETURN(Imported imported,
+                   ImportNetwork(file, layout, {.optimizer = "opt_state", .model = "weights", .ignores = ignores}));
   if (std::ranges::count(layout.config.dalle().attn_types(), DalleConfig::sparse) > 0)
     imported.notes.emplace_back(
         "its sparse layers saw other random blocks under DeepSpeed than they do here. Train them on for a while.");
@@ -89,6 +85,9 @@ absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) c
     return BadInput(
         "it holds no weights, as after a save with ZeRO. Put in those of DeepSpeed's zero_to_fp32.py, under the key "
         "'weights'.");
+  if (const std::string version = request.saved_by ? request.saved_by->ToString() : StampOf(file.root());
+      version != kVersion)
+    return BadInput("it was saved by DALLE-pytorch '", version, "', and only ", kVersion, " has been tested.");
   ASSIGN_OR_RETURN(const TensorMap weights, WeightsIn(file, file.root()["weights"]));
   ASSIGN_OR_RETURN(const ImportedStage vae, ImportInnerVae(request, weights, file.root()["vae_params"]));
   ASSIGN_OR_RETURN(const std::unique_ptr<Vae> model, MakeVae(vae.config.vae()));

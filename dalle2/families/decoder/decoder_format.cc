@@ -52,8 +52,10 @@ absl::StatusOr<Recipe> DecoderFormat::ReadJson(const Json& json, std::vector<std
 
 int64_t DecoderFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file); }
 
-absl::StatusOr<Imported> DecoderFormat::ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
-                                                         int64_t stage) const {
+Versions DecoderFormat::versions() const { return {"DALLE2-pytorch", {{1, 15, 6}}, {1, 15, 6}, {1, 15, 6}}; }
+
+absl::StatusOr<Imported> DecoderFormat::ImportWithConfig(const NetworkRequest& request) const {
+  const auto& [file, layout, stage, version] = request;
   const DecoderConfig& decoder = layout.config.decoder();
   if (decoder.has_latent())
     return BadInput("DALLE2-pytorch's own VAE is not supported, so its latent stages cannot be imported.");

@@ -12,8 +12,8 @@ class DecoderFormat : public PythonFormat {
   bool RecognizesJson(const Json& json) const override;
   absl::StatusOr<Recipe> ReadJson(const Json& json, std::vector<std::string>& notes) const override;
   int64_t CountNetworks(const TorchFile& file) const override;
-  absl::StatusOr<Imported> ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
-                                            int64_t stage) const override;
+  Versions versions() const override;
+  absl::StatusOr<Imported> ImportWithConfig(const NetworkRequest& request) const override;
   absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
 };
 

@@ -29,10 +29,7 @@ Shapes UnusedInPython(const ImagenConfig& resolved) {
 }
 
 PythonNames NamesOf(const ModelLayout& layout, int64_t stage) {
-  PythonNames names = UnetNames(stage, UnusedInPython(layout.config.imagen()));
-  names.project = "imagen-pytorch";
-  names.version = "2.1.0";
-  return names;
+  return UnetNames(stage, UnusedInPython(layout.config.imagen()));
 }
 
 }  // namespace
@@ -47,8 +44,10 @@ absl::StatusOr<Recipe> ImagenFormat::ReadJson(const Json& /*json*/, std::vector<
 
 int64_t ImagenFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file); }
 
-absl::StatusOr<Imported> ImagenFormat::ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
-                                                        int64_t stage) const {
+Versions ImagenFormat::versions() const { return {"imagen-pytorch", {{2, 1, 0}}, {2, 1, 0}, {2, 1, 0}}; }
+
+absl::StatusOr<Imported> ImagenFormat::ImportWithConfig(const NetworkRequest& request) const {
+  const auto& [file, layout, stage, version] = request;
   const std::vector<int64_t> places = UnetPlaces(file);
   const int64_t place = stage < std::ssize(places) ? places[stage] : stage;
   if (place > 0 && !layout.config.imagen().has_upsampler())

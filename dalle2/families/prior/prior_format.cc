@@ -33,8 +33,10 @@ absl::StatusOr<Recipe> PriorFormat::ReadJson(const Json& json, std::vector<std::
 // DALLE2-pytorch saves either U-Nets or one prior.
 int64_t PriorFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file) == 0 ? 1 : 0; }
 
-absl::StatusOr<Imported> PriorFormat::ImportWithConfig(const TorchFile& file, const ModelLayout& layout,
-                                                       int64_t /*stage*/) const {
+Versions PriorFormat::versions() const { return {"DALLE2-pytorch", {{1, 15, 6}}, {1, 15, 6}, {1, 15, 6}}; }
+
+absl::StatusOr<Imported> PriorFormat::ImportWithConfig(const NetworkRequest& request) const {
+  const auto& [file, layout, stage, version] = request;
   const PriorNetworkConfig& net = layout.config.prior().net();
   PythonNames names = {.prefix = "net.",
                        .ema_prefix = "ema_model.net.",
