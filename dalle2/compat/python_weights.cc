@@ -17,6 +17,7 @@ struct Key {
 };
 
 constexpr std::string_view kCure = " Give the config that it was trained with.";
+constexpr std::string_view kNamesFit = "dalle2/names_fit";
 constexpr std::string_view kRotaryFrequencies = "rotary_emb.freqs";
 
 absl::StatusOr<LazyTensor> Find(const TorchFile& file, const Pickled& value, const std::string& key,
@@ -55,12 +56,14 @@ absl::StatusOr<std::vector<Key>> KeysOf(const Pickled& model, const Shapes& shap
       if (!names.absent.contains(name)) ours[names.key(name)] = name;
     }
   }
+  const bool has_rotary =
+      std::ranges::any_of(names.unused, [](const auto& unused) { return unused.first.ends_with(kRotaryFrequencies); });
   std::vector<Key> keys;
   for (const auto& [key, value] : model.entries) {
     std::string_view rest = key->text;
     if (!absl::ConsumePrefix(&rest, names.prefix) || names.ignores(rest)) continue;
     const auto found = ours.find(rest);
-    if (found == ours.end() && rest.ends_with(kRotaryFrequencies) && !names.unused.empty()) continue;
+    if (found == ours.end() && rest.ends_with(kRotaryFrequencies) && has_rotary) continue;
     if (found == ours.end()) return BadInput("it has ", key->text, ", and the config's network does not.", kCure);
     keys.push_back({found->second, TorchFile::Shape(*value).size()});
   }
@@ -97,7 +100,9 @@ absl::Status CheckSchedule(const TorchFile& file, const ModelLayout& layout, con
                    Find(file, StateDictOf(file, names.model)[key], key, {std::ssize(layout.alpha_bar)}));
   ASSIGN_OR_RETURN(const at::Tensor theirs, read());
   if (at::allclose(theirs, at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat), 0, 2e-3)) return absl::OkStatus();
-  return BadInput("its noise schedule is not the config's beta_schedule.", kCure);
+  return BadInput(
+      key, " shows another noise schedule than the config's beta_schedule.", kCure,
+      " DALLE2-pytorch before 1.0.3 gave every U-Net of a JSON config the cosine schedule, unless it named another.");
 }
 
 // The optimizer's state is keyed by each parameter's place. With weight decay, the matrices are a group of their own.
@@ -162,13 +167,17 @@ const Pickled& StateDictOf(const TorchFile& file, std::string_view key) {
 absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout& layout, const PythonNames& names) {
   ASSIGN_OR_RETURN(const std::vector<Key> keys, KeysOf(StateDictOf(file, names.model), layout.shapes, names));
   Imported out;
-  RETURN_IF_ERROR(FindWeights(file, layout, names, out));
-  RETURN_IF_ERROR(CheckSchedule(file, layout, names));
-  RETURN_IF_ERROR(FindAdam(file, file.root()[names.optimizer], keys, layout.shapes, out));
+  absl::Status status = FindWeights(file, layout, names, out);
+  if (status.ok()) status = CheckSchedule(file, layout, names);
+  if (status.ok()) status = FindAdam(file, file.root()[names.optimizer], keys, layout.shapes, out);
+  status.SetPayload(kNamesFit, {});
+  RETURN_IF_ERROR(status);
   out.step = names.steps.empty() ? out.state["trainer/updates"].item<int64_t>()
                                  : Count(file, file.root()[names.steps], names.stage).value_or(0);
   return out;
 }
+
+bool NamesFit(const absl::Status& error) { return error.GetPayload(kNamesFit).has_value(); }
 
 void AddSchedule(const std::string& prefix, const DiffusionConfig& config, const std::vector<double>& alpha_bar,
                  TensorMap& state) {

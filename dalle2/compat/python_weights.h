@@ -57,6 +57,9 @@ const Pickled& StateDictOf(const TorchFile& file, std::string_view key = "model"
 // Checks every name and shape against the layout, and reads only the smallest tensors.
 absl::StatusOr<Imported> ImportNetwork(const TorchFile& file, const ModelLayout& layout, const PythonNames& names);
 
+// Whether ImportNetwork gave this error after it had found a place for each of the file's keys.
+bool NamesFit(const absl::Status& error);
+
 // Adds a NoiseScheduler's buffers, which Python stores beside the weights.
 void AddSchedule(const std::string& prefix, const DiffusionConfig& config, const std::vector<double>& alpha_bar,
                  TensorMap& state);

@@ -67,7 +67,8 @@ void CompareMessages(const Message& before, const Message& now, const Difference
     const FieldDescriptor& field = *before.GetDescriptor()->field(i);
     const Difference place = {.key = absl::StrCat(section.key, section.key.empty() ? "" : ".", field.name()),
                               .may_change = section.may_change || field.options().GetExtension(may_change),
-                              .may_amend = section.may_amend || field.options().GetExtension(may_amend)};
+                              .may_amend = section.may_amend || field.options().GetExtension(may_amend),
+                              .tied_to_weights = field.options().GetExtension(tied_to_weights)};
     if (field.message_type() == nullptr) {
       Difference values = WithValues(place, PrintValue(before, field), PrintValue(now, field));
       if (values.before != values.now) found.push_back(std::move(values));

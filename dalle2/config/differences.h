@@ -15,6 +15,7 @@ struct Difference {
   // Whether the key, or a section that holds it, has these options of options.proto.
   bool may_change = false;
   bool may_amend = false;
+  bool tied_to_weights = false;
 
   // "optimizer.lr: 0.001, now 0.0005"
   std::string Describe() const;

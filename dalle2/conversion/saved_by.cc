@@ -21,6 +21,12 @@ ImportedRuns WithNote(ImportedRuns runs, const std::string& note) {
   return runs;
 }
 
+size_t CountNotes(const ImportedRuns& runs) {
+  size_t count = 0;
+  for (const ImportedStage& stage : runs.stages) count += stage.imported.notes.size();
+  return count;
+}
+
 size_t StretchOf(const Versions& versions, const Version& version) {
   return std::ranges::upper_bound(versions.starts, version) - versions.starts.begin() - 1;
 }
@@ -49,22 +55,27 @@ std::set<std::string> OpenKeys(const std::vector<Fit>& fits, bool for_sampling) 
 absl::StatusOr<ImportedRuns> ReadByKeys(const Versions& versions, const std::optional<Version>& presumed,
                                         const ReadAsVersion& read_as) {
   std::vector<Fit> fits;
+  Version nearest = versions.newest;  // The one whose error says the most.
   for (size_t stretch = 0; stretch < versions.starts.size(); ++stretch) {
     absl::StatusOr<ImportedRuns> runs = read_as(versions.starts[stretch]);
+    if (NamesFit(runs.status())) nearest = versions.starts[stretch];
     if (runs.ok()) fits.push_back({stretch, *std::move(runs)});
   }
   if (fits.empty()) {
-    const Version tried = presumed.value_or(versions.newest);
-    return BadInput("read as ", versions.project, " ", tried.ToString(), ", ", read_as(tried).status().message(),
-                    " It names no version, and no other fits either. --saved_by=VERSION shows what another lacks.");
+    return BadInput("it names no version, and fits none of ", versions.project, "'s. Read as ", nearest.ToString(),
+                    ", ", read_as(nearest).status().message());
   }
   const auto fit_of = [&](const Version& version) {
     return std::ranges::find(fits, StretchOf(versions, version), &Fit::stretch);
   };
+  // A version that would ignore more of the config's keys than the newest that fits is not the likely one.
+  const auto is_plausible = [&](const Version& version) {
+    return fit_of(version) != fits.end() && CountNotes(fit_of(version)->runs) <= CountNotes(fits.back().runs);
+  };
   Version likely = versions.starts[fits.back().stretch];
-  for (const Version& better : {versions.likely, versions.newest, presumed.value_or(versions.newest)}) {
-    if (fit_of(better) != fits.end()) likely = better;
-  }
+  if (is_plausible(versions.likely)) likely = versions.likely;
+  if (is_plausible(versions.newest)) likely = versions.newest;
+  if (presumed && fit_of(*presumed) != fits.end()) likely = *presumed;
   const std::string found = absl::StrCat("it names no version, and has the parameters of ", RangeOf(versions, fits));
   std::set<std::string> open = OpenKeys(fits, /*for_sampling=*/false);
   // Scripts import bare files of the newest version with no flag, and must go on working.

@@ -39,8 +39,9 @@ at::Tensor SampleLoop(const Sampler& sampler, const Denoiser& denoiser, const at
   const auto denoise = [&](const at::Tensor& noisy, double time) {
     const NoiseLevel at_time = level(time);
     const at::Tensor output = denoiser(at_time.NetworkInput(noisy), at_time.condition, x0);
-    x0 = sampler.bound(at_time.EstimateX0(noisy, output));
-    return Estimate{output, x0};
+    const at::Tensor unclipped = at_time.EstimateX0(noisy, output);
+    x0 = sampler.bound(unclipped);
+    return Estimate{output, x0, unclipped};
   };
 
   for (int64_t i = first; i < steps; ++i) {

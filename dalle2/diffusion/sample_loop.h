@@ -32,7 +32,7 @@ struct Scales {
 struct GridPoint {
   double time = 0;  // What Sampler::level takes: a timestep, a time in [0, 1], or EDM's sigma.
   Scales scales;
-  // Those that DDIM moves between. They differ from `scales` only in the prior, which follows DALLE2-pytorch.
+  // Those that DDIM moves between. They differ from `scales` only where a sampler follows DALLE2-pytorch.
   Scales ddim_scales = scales;
   int64_t noise_index = 0;  // Of the noise that is drawn in the step from this point.
   bool noiseless = false;   // The step to this point adds no fresh noise.
@@ -41,6 +41,7 @@ struct GridPoint {
 struct Estimate {
   at::Tensor output;  // The network's.
   at::Tensor x0;      // Within what the data can be.
+  at::Tensor unclipped_x0;
 };
 
 // What a solver is given.

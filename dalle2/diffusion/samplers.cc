@@ -80,6 +80,17 @@ Sampler DpmSolverSampler(const AnySamplerConfig& config, const DiffusionProcess&
   return OnTimesteps(process, EvenTimes(process.config().timesteps(), steps), DpmSolver);
 }
 
+// With `previous_alphas` it reads each step's level one timestep early.
+template <typename AnySamplerConfig>
+Sampler DdimSampler(const AnySamplerConfig& config, const DiffusionProcess& process, const std::vector<int64_t>& times,
+                    bool previous_alphas) {
+  const auto solver = config.ddim_unclipped_noise() ? DdimWithUnclippedNoise : Ddim;
+  Sampler sampler = OnTimesteps(process, times, std::bind_front(solver, config.ddim_eta()));
+  if (!previous_alphas) return sampler;
+  for (GridPoint& point : sampler.grid) point.ddim_scales = ScalesAt(process, static_cast<int64_t>(point.time) - 1);
+  return sampler;
+}
+
 int ImagenSteps(const ImagenSamplerConfig& config, int of_original) {
   if (config.has_steps()) return config.steps();
   if (config.solver() == ImagenSamplerConfig::original) return of_original;
@@ -113,8 +124,7 @@ Sampler DecoderSampler(const SamplerConfig& config, const DiffusionProcess& proc
   if (config.solver() == SamplerConfig::dpm_solver) {
     sampler = DpmSolverSampler(config, process);
   } else if (config.has_steps() && config.steps() < timesteps) {
-    sampler =
-        OnTimesteps(process, DdimTimes(0, timesteps, config.steps() + 1), std::bind_front(Ddim, config.ddim_eta()));
+    sampler = DdimSampler(config, process, DdimTimes(0, timesteps, config.steps() + 1), config.ddim_previous_alphas());
   } else {
     sampler = DdpmSampler(process);
   }
@@ -128,9 +138,9 @@ Sampler PriorSampler(const PriorSamplerConfig& config, const DiffusionProcess& p
   if (config.solver() == SamplerConfig::dpm_solver) {
     sampler = DpmSolverSampler(config, process);
   } else if (config.has_steps() && config.steps() < timesteps) {
-    sampler = OnTimesteps(process, DdimTimes(-1, timesteps, config.steps()), std::bind_front(Ddim, config.ddim_eta()));
-    // DALLE2-pytorch's prior reads each step's level one timestep early.
-    for (GridPoint& point : sampler.grid) point.ddim_scales = ScalesAt(process, static_cast<int64_t>(point.time) - 1);
+    const std::vector<int64_t> times = config.ddim_ends_at_zero() ? DdimTimes(0, timesteps, config.steps() + 1)
+                                                                  : DdimTimes(-1, timesteps, config.steps());
+    sampler = DdimSampler(config, process, times, /*previous_alphas=*/true);
   } else {
     sampler = DdpmSampler(process);
   }

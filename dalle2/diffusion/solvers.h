@@ -14,6 +14,8 @@ at::Tensor Ancestral(const SolverStep& step);
 
 // Song et al. (2021), equations 12 and 16. `eta` is the share of fresh noise, and 0 is deterministic.
 at::Tensor Ddim(double eta, const SolverStep& step);
+// The same, but the noise that it keeps is the network's own, whatever clipping did to the estimate of x_0.
+at::Tensor DdimWithUnclippedNoise(double eta, const SolverStep& step);
 
 // DPM-Solver++(2M): Lu et al. (2022), algorithm 2. It is DDIM with an estimate of x_0 that is extrapolated from the
 // last.

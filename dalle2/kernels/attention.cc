@@ -53,6 +53,14 @@ at::Tensor AttendWithBias(const at::Tensor& q, const at::Tensor& k, const at::Te
   return product(rng.Dropout(weights, dropout), v);
 }
 
+at::Tensor AttendWithFp32Logits(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& bias,
+                                double scale, const Rng& rng, double dropout) {
+  const int64_t heads = q.size(1);
+  const at::Tensor products = at::matmul((q * scale).flatten(1, 2), k.mT()).unflatten(1, {heads, -1});
+  const at::Tensor weights = rng.Dropout((products.to(at::kFloat) + bias).softmax(3), dropout);
+  return at::matmul(weights.flatten(1, 2).to(v.scalar_type()), v).unflatten(1, {heads, -1});
+}
+
 at::Tensor AttendToProjected(const at::Tensor& x, const at::Tensor& keys, const at::Tensor& values, int64_t heads) {
   // A CPU's softmax over so few keys is vectorised across the tokens. A GPU's is fast only over the last dimension.
   if (x.is_cpu()) {

@@ -15,6 +15,10 @@ at::Tensor Attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor&
 at::Tensor AttendWithBias(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& bias,
                           double scale, const Rng& rng, double dropout);
 
+// The same in plain operators, with the logits in fp32. The bias may also be [batch, heads, queries, keys].
+at::Tensor AttendWithFp32Logits(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& bias,
+                                double scale, const Rng& rng, double dropout);
+
 // Attention from `x`, [batch, tokens, dim], to a few keys and values, [batch, heads * keys, dim], into which each
 // head's query and output projections have been folded. Returns [batch, tokens, dim].
 at::Tensor AttendToProjected(const at::Tensor& x, const at::Tensor& keys, const at::Tensor& values, int64_t heads);

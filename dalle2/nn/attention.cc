@@ -26,11 +26,11 @@ at::Tensor AttentionCore::Attend(at::Tensor q, at::Tensor k, const at::Tensor& v
 NullKeyAttention::NullKeyAttention(int64_t dim, int64_t context_dim, int64_t key_heads, const AttentionOptions& options)
     : AttentionCore(options),
       null_kv_(AddParameter("null_kv", {2, options.head_dim}, Init::Normal())),
-      norm_(Add<GainNorm>("norm", dim)),
+      norm_(Add<GainNorm>("norm", dim, options.stable_norms)),
       to_q_(Add<Linear>("to_q", dim, options.heads * options.head_dim, Bias::kNo)),
       to_kv_(Add<Linear>("to_kv", context_dim, 2 * key_heads * options.head_dim, Bias::kNo)),
       to_out_(Add<Linear>("to_out.0", options.heads * options.head_dim, dim, Bias::kNo)),
-      out_norm_(Add<GainNorm>("to_out.1", dim)) {}
+      out_norm_(Add<GainNorm>("to_out.1", dim, options.stable_norms)) {}
 
 Tensors NullKeyAttention::WithNull(const at::Tensor& kv, int64_t heads) const {
   Tensors both = kv.chunk(2, 2);
@@ -87,20 +87,22 @@ at::Tensor CrossAttention::ForwardLinear(const at::Tensor& x, const at::Tensor& 
   return out_norm_->Forward(to_out_->Forward(MergeHeads(at::matmul(q, summary))), x);
 }
 
-LinearAttention::LinearAttention(int64_t dim, int64_t heads, int64_t head_dim)
-    : heads_(heads),
-      norm_(Add<GainNorm>("norm", std::vector<int64_t>{1, dim, 1, 1})),
-      to_qkv_(Add<Conv2d>("to_qkv", dim, 3 * heads * head_dim, ConvOptions{.bias = Bias::kNo})),
-      to_out_(Add<Conv2d>("to_out.0", heads * head_dim, dim, ConvOptions{.bias = Bias::kNo})),
-      out_norm_(Add<GainNorm>("to_out.1", std::vector<int64_t>{1, dim, 1, 1})) {}
+LinearAttention::LinearAttention(int64_t dim, const LinearAttentionOptions& options)
+    : options_(options),
+      norm_(Add<GainNorm>("norm", std::vector<int64_t>{1, dim, 1, 1}, options.stable_norms)),
+      to_qkv_(Add<Conv2d>("to_qkv", dim, 3 * options.heads * options.head_dim, ConvOptions{.bias = Bias::kNo})),
+      to_out_(Add<Conv2d>("to_out.0", options.heads * options.head_dim, dim, ConvOptions{.bias = Bias::kNo})),
+      out_norm_(Add<GainNorm>("to_out.1", std::vector<int64_t>{1, dim, 1, 1}, options.stable_norms)) {}
 
 at::Tensor LinearAttention::Forward(const at::Tensor& x) const {
   const Tensors qkv = to_qkv_->ForwardTokens(norm_->Forward(x)).chunk(3, 2);
-  const at::Tensor q = Softmax(SplitHeads(qkv[0], heads_), 3);
-  const at::Tensor k = SplitHeads(Softmax(qkv[1], 1), heads_);
-  const at::Tensor v = L2Normalize(SplitHeads(qkv[2], heads_));
+  const at::Tensor q = Softmax(SplitHeads(qkv[0], options_.heads), 3);
+  const at::Tensor k = SplitHeads(Softmax(qkv[1], 1), options_.heads);
+  at::Tensor v = SplitHeads(qkv[2], options_.heads);
+  if (options_.unit_values) v = L2Normalize(v);
   // The original divides Q by sqrt(head_dim), and K and V by sqrt(tokens) each. The context is the smallest operand.
-  const double scale = 1 / (std::sqrt(static_cast<double>(q.size(3))) * static_cast<double>(x.size(1)));
+  const double tokens = options_.divide_values ? static_cast<double>(x.size(1)) : 1;
+  const double scale = 1 / (std::sqrt(static_cast<double>(q.size(3))) * tokens);
   const at::Tensor context = at::matmul(k.transpose(2, 3), v) * scale;  // [batch, heads, head_dim, head_dim]
   return out_norm_->Forward(to_out_->ForwardTokens(at::gelu(MergeHeads(at::matmul(q, context)))), x);
 }

@@ -14,6 +14,7 @@ struct AttentionOptions {
   bool cosine;                   // Queries and keys get unit length first.
   double scale;                  // Of the logits.
   bool learned_lengths = false;  // With `cosine`: each of their dimensions then gets a gain.
+  bool stable_norms = false;     // See GainNorm.
 };
 
 // Attention as its options say, on [batch, heads, tokens, head_dim]. Keys and values may have one head.
@@ -71,14 +72,22 @@ class CrossAttention : public NullKeyAttention {
   at::Tensor AttendToFew(const at::Tensor& normed, const at::Tensor& k, const at::Tensor& v) const;
 };
 
+struct LinearAttentionOptions {
+  int64_t heads;
+  int64_t head_dim;
+  bool unit_values;    // Values get unit length.
+  bool divide_values;  // By the number of tokens.
+  bool stable_norms;
+};
+
 // softmax(Q) (softmax(K)^T V), linear in the number of tokens (Shen et al., 2018).
 class LinearAttention : public Module {
  public:
-  LinearAttention(int64_t dim, int64_t heads, int64_t head_dim);
+  LinearAttention(int64_t dim, const LinearAttentionOptions& options);
   at::Tensor Forward(const at::Tensor& x) const;
 
  private:
-  int64_t heads_;
+  LinearAttentionOptions options_;
   const GainNorm* norm_;
   const Conv2d* to_qkv_;
   const Conv2d* to_out_;

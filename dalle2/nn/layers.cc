@@ -86,13 +86,20 @@ at::Tensor LayerNorm::AddScaledTo(const at::Tensor& residual, const at::Tensor& 
   return LayerNormalize(x, *weight_ * scale.flatten(), *bias_ * scale.flatten(), epsilon_, residual);
 }
 
-GainNorm::GainNorm(std::vector<int64_t> shape) : gain_(AddParameter("g", std::move(shape), Init::Constant(1))) {}
+GainNorm::GainNorm(std::vector<int64_t> shape, bool stable)
+    : gain_(AddParameter("g", std::move(shape), Init::Constant(1))), stable_(stable) {}
 
 at::Tensor GainNorm::Forward(const at::Tensor& x, const at::Tensor& residual) const {
-  return LayerNormalize(x, gain_->flatten(), {}, kEpsilon, residual);
+  if (!stable_) return LayerNormalize(x, gain_->flatten(), {}, kEpsilon, residual);
+  // In fp32, since the maximum may be near 0.
+  const at::Tensor wide = x.to(at::kFloat);
+  const at::Tensor maximum = wide.detach().amax(-1, /*keepdim=*/true);
+  // Padding is all zeros, and must stay finite.
+  return LayerNormalize(wide / maximum.masked_fill(maximum == 0, 1), gain_->flatten(), {}, kEpsilon, residual);
 }
 
 at::Tensor GainNorm::ForwardGated(const at::Tensor& x, const Rng& rng, double dropout) const {
+  if (stable_) return rng.Dropout(Forward(Gated(x, Activation::kSilu)), dropout);
   return GatedLayerNormalize(x, gain_->flatten(), kEpsilon, rng, dropout);
 }
 

@@ -91,8 +91,10 @@ class LayerNorm : public Module {
 class GainNorm : public Module {
  public:
   // The gain is stored as `shape`: {dim}, or {1, dim, 1, 1} where the original normalises a feature map.
-  explicit GainNorm(std::vector<int64_t> shape);
-  explicit GainNorm(int64_t dim) : GainNorm(std::vector<int64_t>{dim}) {}
+  // A `stable` norm first divides by the signed maximum (after Ding et al., 2021), which flips a vector that is all
+  // negative.
+  explicit GainNorm(std::vector<int64_t> shape, bool stable = false);
+  explicit GainNorm(int64_t dim, bool stable = false) : GainNorm(std::vector<int64_t>{dim}, stable) {}
   // Adds `residual`, if that is given.
   at::Tensor Forward(const at::Tensor& x, const at::Tensor& residual = {}) const;
   // Between SwiGLU and dropout.
@@ -100,6 +102,7 @@ class GainNorm : public Module {
 
  private:
   const at::Tensor* gain_;
+  bool stable_;
 };
 
 // PyTorch's usual start for a layer with this many inputs to each unit.

@@ -111,7 +111,7 @@ absl::Status CheckWithoutData(Config unresolved, const Config& config, const Run
 void WarnIfInitialWeightsDoNotFit(const Task& task) {
   const absl::StatusOr<Path> checkpoint = FindCheckpoint(task.config.train().init_from());
   if (task.config.train().init_from().empty() || !checkpoint.ok()) return;
-  const absl::Status fits = CheckInitialWeights(task.config.train(), task.network, *checkpoint);
+  const absl::Status fits = CheckInitialWeights(task.config, task.network, *checkpoint);
   LOG_IF(WARNING, !fits.ok()) << "as it is, the run would not start here: " << fits.message();
 }
 

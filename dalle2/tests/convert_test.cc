@@ -142,7 +142,7 @@ TEST_F(ConvertTest, AFileThatDoesNotFitIsRefused) {
               Ends(2, "it has unets.0.to_image_hiddens.0.weight"));
   EXPECT_THAT(Import({"decoder.unet.sparse_attn=true"}), Ends(2, "it has no unets.0.downs.0.3.fn"));
   EXPECT_THAT(Import({"decoder.diffusion.beta_schedule=jsd"}), Ends(2, "noise schedule"));
-  EXPECT_THAT(Import({"--from", python / "old_version.pth"}), Ends(2, "DALLE2-pytorch '1.4.0'"));
+  EXPECT_THAT(Import({"--from", python / "old_version.pth"}), Ends(2, "read as DALLE2-pytorch 1.4.0"));
   const std::string bytes = Contents(python / "trainer.pth");
   for (const std::string& spoiled :
        {bytes.substr(0, bytes.size() / 2), absl::StrReplaceAll(bytes, {{"exp_avg_sq", "exp_avg_sp"}})}) {

@@ -11,7 +11,7 @@
 #include "dalle2/model/prior/network.h"
 #include "dalle2/model/prior/prior.h"
 #include "dalle2/model/unet/decoder.h"
-#include "dalle2/model/unet/layers.h"
+#include "dalle2/model/unet/resize.h"
 #include "dalle2/model/unet/unet.h"
 #include "dalle2/model/vae/kinds.h"
 #include "dalle2/testing/recording.h"
@@ -235,8 +235,8 @@ TEST(DalleFormulaTest, EachTokenIsTheLikeliestOfTheGuidedLogits) {
 
 TEST(OblongTest, CubicEnlargingIsThatOfASquareWithZerosBeyondTheEdge) {
   const at::Tensor x = Pattern("map", {1, 2, 3, 5});
-  const at::Tensor square = EnlargeCubic(at::constant_pad_nd(x, {0, 0, 0, 2}), {10, 10});
-  EXPECT_TRUE(Close(EnlargeCubic(x, {6, 10}), square.slice(2, 0, 6), 1e-6));
+  const at::Tensor square = ResizeCubic(at::constant_pad_nd(x, {0, 0, 0, 2}), {10, 10});
+  EXPECT_TRUE(Close(ResizeCubic(x, {6, 10}), square.slice(2, 0, 6), 1e-6));
 }
 
 TEST(OblongTest, AVaeTreatsTheLeftOfAWideImageAsThatOfASquare) {

@@ -58,13 +58,30 @@ absl::StatusOr<bool> ReadWhatFits(const TrainConfig& config, const Path& checkpo
   return reader.ReadWeightPieces(std::move(weights), /*averaged=*/config.init_weights() != TrainConfig::live);
 }
 
+// Imported weights may fit a network that computes something else with them.
+absl::Status CheckMathematics(const Config& base, const Config& config, const Path& checkpoint) {
+  if (config.train().init_partial() || base.model_case() != config.model_case()) return absl::OkStatus();
+  std::string lines;
+  for (const Difference& difference : Differences(base, config)) {
+    if (difference.tied_to_weights) absl::StrAppend(&lines, "\n  ", difference.Describe());
+  }
+  if (lines.empty()) return absl::OkStatus();
+  return BadInput(kKey, ": ", checkpoint.string(),
+                  " was trained with other mathematics. Start from the resolved_config.textproto of its run, or set "
+                  "train.init_partial=true to change these keys on purpose:",
+                  lines);
+}
+
 }  // namespace
 
-absl::Status CheckInitialWeights(const TrainConfig& config, const Network& network, const Path& checkpoint) {
+absl::Status CheckInitialWeights(const Config& whole, const Network& network, const Path& checkpoint) {
+  const TrainConfig& config = whole.train();
   const absl::StatusOr<Manifest> manifest = ReadManifest(checkpoint);
   RETURN_IF_ERROR(At(kKey, manifest.status()));
   if (config.init_weights() == TrainConfig::ema && !manifest->config().ema().enabled())
     return BadInput("train.init_weights is ema, and ", checkpoint.string(), " has no EMA. Set it to live.");
+
+  RETURN_IF_ERROR(CheckMathematics(manifest->config(), whole, checkpoint));
 
   Shapes wanted;
   for (const auto& [name, parameter] : network.Parameters()) wanted[name] = parameter->shape;
@@ -112,7 +129,7 @@ void LogChangesFromBase(const Config& config, const Path& run_folder) {
                                << lines;
 }
 
-absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const Network& network,
+absl::Status LoadWeights(Communicator& group, const Config& config, const Network& network,
                          const Path& run_or_checkpoint, Pieces weights) {
   // That run may be saving just now, and all ranks must take the same checkpoint.
   const auto choose = [&]() -> absl::StatusOr<std::string> {
@@ -122,7 +139,7 @@ absl::Status LoadWeights(Communicator& group, const TrainConfig& config, const N
     return found->string();
   };
   ASSIGN_OR_RETURN(const std::string folder, FromRankZero(group, choose));
-  const absl::StatusOr<bool> averaged = ReadWhatFits(config, folder, std::move(weights));
+  const absl::StatusOr<bool> averaged = ReadWhatFits(config.train(), folder, std::move(weights));
   RETURN_IF_ERROR(AllReduceStatus(group, At(kKey, averaged.status())));
   LOG(INFO) << "Starting from the " << (*averaged ? "EMA" : "live") << " weights of " << folder << ".";
   return absl::OkStatus();

@@ -272,7 +272,7 @@ class Trainer {
       const Path named = ResolveStage(base, options_.folder);
       initial_checkpoint_ = Broadcast(group_, FindCheckpoint(named).value_or(named));
       const auto fill = [&](const Pieces& weights) {
-        return LoadWeights(group_, task_.config.train(), task_.network, initial_checkpoint_, weights);
+        return LoadWeights(group_, task_.config, task_.network, initial_checkpoint_, weights);
       };
       RETURN_IF_ERROR(stepper_.Initialize(fill));
     } else {

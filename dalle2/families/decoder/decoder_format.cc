@@ -1,21 +1,14 @@
 #include "dalle2/families/decoder/decoder_format.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/compat/dalle2_pytorch.h"
 #include "dalle2/compat/unet_weights.h"
 #include "dalle2/families/decoder/decoder_json.h"
+#include "dalle2/families/decoder/decoder_versions.h"
 #include "dalle2/model/unet/decoder.h"
 
 namespace dalle2 {
 namespace {
-
-// Python's U-Net always has these, and ours only if it uses them.
-Shapes AlwaysInPython(const UnetConfig& unet) {
-  return {{"null_image_embed", {1, unet.num_image_tokens(), unet.cond_dim()}},
-          {"null_image_hiddens", {1, 4 * unet.dim()}},
-          {"null_text_embed", {1, unet.max_text_len(), unet.cond_dim()}},
-          {"norm_cond.weight", {unet.cond_dim()}},
-          {"norm_cond.bias", {unet.cond_dim()}}};
-}
 
 void WarnOfDifferences(const DecoderConfig& decoder, int64_t stage) {
   const UnetConfig& unet = decoder.unet();
@@ -52,19 +45,33 @@ absl::StatusOr<Recipe> DecoderFormat::ReadJson(const Json& json, std::vector<std
 
 int64_t DecoderFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file); }
 
-Versions DecoderFormat::versions() const { return {"DALLE2-pytorch", {{1, 15, 6}}, {1, 15, 6}, {1, 15, 6}}; }
+bool DecoderFormat::HoldsStage(const TorchFile& file, int64_t stage) const {
+  return std::ranges::count(UnetPlaces(file), stage) > 0;
+}
+
+absl::StatusOr<Json> DecoderFormat::StoredConfig(const TorchFile& file, std::vector<std::string>& notes) const {
+  return StoredTrainingConfig(file, "decoder", notes);
+}
+
+Versions DecoderFormat::versions() const { return DecoderVersions(); }
+
+absl::Status DecoderFormat::AdaptTo(const Version& version, Config& config, std::vector<std::string>& notes) const {
+  AdaptDecoder(version, config, notes);
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Imported> DecoderFormat::ImportWithConfig(const NetworkRequest& request) const {
-  const auto& [file, layout, stage, version] = request;
-  const DecoderConfig& decoder = layout.config.decoder();
+  const DecoderConfig& decoder = request.layout.config.decoder();
   if (decoder.has_latent())
     return BadInput("DALLE2-pytorch's own VAE is not supported, so its latent stages cannot be imported.");
-  return ImportNetwork(file, layout, UnetNames(stage, AlwaysInPython(decoder.unet())));
+  // Python's first U-Net is never an upsampler, so a config of one upsampler means the second.
+  const int64_t place = request.stage == 0 && decoder.has_upsampler() ? 1 : request.stage;
+  return ImportNetwork(request.file, request.layout, DecoderNames(request.version, request.layout, place));
 }
 
 absl::StatusOr<Exported> DecoderFormat::Export(const ExportRequest& request) const {
   const DecoderConfig& decoder = request.layout.config.decoder();
-  const PythonNames names = UnetNames(request.stage, AlwaysInPython(decoder.unet()));
+  const PythonNames names = DecoderNames(kNewestDalle2Pytorch, request.layout, request.stage);
   TensorMap state = UnetStateDict(names, request.weights);
   AddSchedule(names.schedule, decoder.diffusion(), request.layout.alpha_bar, state);
   if (decoder.unet().lowres_noise_cond()) {

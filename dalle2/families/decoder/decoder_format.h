@@ -12,7 +12,10 @@ class DecoderFormat : public PythonFormat {
   bool RecognizesJson(const Json& json) const override;
   absl::StatusOr<Recipe> ReadJson(const Json& json, std::vector<std::string>& notes) const override;
   int64_t CountNetworks(const TorchFile& file) const override;
+  bool HoldsStage(const TorchFile& file, int64_t stage) const override;
+  absl::StatusOr<Json> StoredConfig(const TorchFile& file, std::vector<std::string>& notes) const override;
   Versions versions() const override;
+  absl::Status AdaptTo(const Version& version, Config& config, std::vector<std::string>& notes) const override;
   absl::StatusOr<Imported> ImportWithConfig(const NetworkRequest& request) const override;
   absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
 };

@@ -19,9 +19,12 @@ struct Stage {
   size_t count;
 };
 
+// A config that was pickled has 0 and 1 for false and true.
+Json AsNumber(const Json& value) { return value.is_boolean() ? Json(value.get<bool>() ? 1 : 0) : value; }
+
 // The decoder sets these on its U-Nets, whatever their own sections say.
 void NoteIfOverruled(JsonSection& unet, const std::string& key, const Json& actual) {
-  if (const Json& value = unet.Take(key); !value.is_null() && value != actual) {
+  if (const Json& value = unet.Take(key); !value.is_null() && AsNumber(value) != AsNumber(actual)) {
     unet.Note(key, absl::StrCat("has no effect: the decoder makes it ", actual.dump(), ", as in Python."));
   }
 }
@@ -41,6 +44,11 @@ void TranslateUnet(JsonSection unet, bool unconditional, Config& config) {
     unet.NoEffect("image_embed_dim", "only the first U-Net gets image embeddings, as in Python.");
   for (const auto* key : {"attend_at_middle", "out_dim"}) unet.NoEffect(key, "it has none in Python either.");
   unet.Map("checkpoint_during_training", "parallel.recompute");
+  // Before 0.21.0 this chose between nearest neighbours and a transposed convolution.
+  if (const Json& nearest = unet.Take("nearest_upsample"); !nearest.is_null()) {
+    config.mutable_decoder()->mutable_unet()->set_pixel_shuffle_upsample(false);
+    config.mutable_decoder()->mutable_unet()->set_transposed_upsample(!unet.Bool("nearest_upsample", nearest, false));
+  }
   unet.MapTheRest(*UnetConfig::descriptor(), "decoder.unet.");
   if (first && !unconditional && config.decoder().unet().image_embed_dim() == 0) {
     unet.Refuse("image_embed_dim",
@@ -68,6 +76,7 @@ void TranslateDiffusion(JsonSection& decoder, const Stage& stage, Config& config
   if (is_on("predict_x_start") && !for_latents_only) diffusion.set_prediction(DiffusionConfig::x_start);
   if (is_on("predict_v")) diffusion.set_prediction(DiffusionConfig::v);
   decoder.MapAt("sample_timesteps", stage.index, "decoder.sampler.steps");
+  decoder.NoEffect("sampling_timesteps", "only 0.19.0 had it. The key is sample_timesteps.");
   decoder.Map("ddim_sampling_eta", "decoder.sampler.ddim_eta");
   decoder.Map("use_dynamic_thres", "decoder.sampler.dynamic_thresholding");
   decoder.Map("dynamic_thres_percentile", "decoder.sampler.dynamic_thresholding_percentile");
@@ -75,15 +84,17 @@ void TranslateDiffusion(JsonSection& decoder, const Stage& stage, Config& config
 
 void TranslateUpsampler(JsonSection& decoder, const Stage& stage, Config& config) {
   if (stage.index == 0) {
-    for (const auto* key :
-         {"random_crop_sizes", "use_noise_for_lowres_cond", "use_blur_for_lowres_cond", "lowres_downsample_first",
-          "blur_prob", "blur_sigma", "blur_kernel_size", "lowres_noise_sample_level"}) {
+    for (const auto* key : {"random_crop_sizes", "use_noise_for_lowres_cond", "use_blur_for_lowres_cond",
+                            "lowres_downsample_first", "blur_prob", "blur_sigma", "blur_kernel_size",
+                            "lowres_noise_sample_level", "lowres_downsample_mode_nearest"}) {
       decoder.Take(key);
       if (stage.count == 1) decoder.NoEffect(key, "it is for upsamplers, and there is one U-Net.");
     }
     return;
   }
   config.mutable_decoder()->mutable_upsampler()->set_nearest(true);
+  decoder.NoEffect("lowres_downsample_mode_nearest",
+                   "the version that saved the weights decides how images are resized.");
   decoder.Map("lowres_downsample_first", "decoder.upsampler.downsample_first");
   decoder.Map("lowres_noise_sample_level", "decoder.upsampler.sample_noise_level");
   for (const std::string key : {"blur_prob", "blur_sigma", "blur_kernel_size"})
@@ -191,6 +202,7 @@ void TranslateShards(JsonSection& data, Config& config) {
   const int64_t last = integer("end_shard", kNoEnd);
   const auto width = static_cast<int>(std::min<int64_t>(integer("shard_width", 6), 18));
   const Json& url = data.Take("webdataset_base_url");
+  if (url.is_null() && data.object().empty()) return;  // A config of the model alone.
   if (!url.is_string()) return data.Refuse("webdataset_base_url", "must be a path with {} for the shard's number.");
   if (last < first) return data.Refuse("end_shard", "is below start_shard. It is the number of the last shard.");
   const std::string range =

@@ -1,14 +1,14 @@
 #include "dalle2/families/prior/prior_format.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/compat/dalle2_pytorch.h"
 #include "dalle2/compat/unet_weights.h"
 #include "dalle2/families/prior/prior_json.h"
+#include "dalle2/families/prior/prior_versions.h"
 #include "dalle2/model/prior/prior.h"
 
 namespace dalle2 {
 namespace {
-
-std::string RotaryName(int layer) { return absl::StrCat("causal_transformer.layers.", layer, ".0.rotary_emb.freqs"); }
 
 at::Tensor RotaryFrequencies(const PriorNetworkConfig& net) {
   const int turned = std::min(net.dim_head(), 32);
@@ -33,25 +33,24 @@ absl::StatusOr<Recipe> PriorFormat::ReadJson(const Json& json, std::vector<std::
 // DALLE2-pytorch saves either U-Nets or one prior.
 int64_t PriorFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file) == 0 ? 1 : 0; }
 
-Versions PriorFormat::versions() const { return {"DALLE2-pytorch", {{1, 15, 6}}, {1, 15, 6}, {1, 15, 6}}; }
+absl::StatusOr<Json> PriorFormat::StoredConfig(const TorchFile& file, std::vector<std::string>& notes) const {
+  return StoredTrainingConfig(file, "prior", notes);
+}
+
+Versions PriorFormat::versions() const { return PriorVersions(); }
+
+absl::Status PriorFormat::AdaptTo(const Version& version, Config& config, std::vector<std::string>& notes) const {
+  AdaptPrior(version, config, notes);
+  return absl::OkStatus();
+}
 
 absl::StatusOr<Imported> PriorFormat::ImportWithConfig(const NetworkRequest& request) const {
-  const auto& [file, layout, stage, version] = request;
-  const PriorNetworkConfig& net = layout.config.prior().net();
-  PythonNames names = {.prefix = "net.",
-                       .ema_prefix = "ema_model.net.",
-                       .schedule = "noise_scheduler.",
-                       .optimizer = "optimizer",
-                       .steps = "step"};
-  if (net.rotary_emb()) {
-    // Nothing else in the file tells that it was trained without.
-    const Pickled& model = file.root()["model"].entries.empty() ? file.root() : file.root()["model"];
-    if (!model["net.learned_query"].text.empty() && model["net." + RotaryName(0)].text.empty())
-      return BadInput("it was trained with rotary_emb false. Give the config that it was trained with.");
-    names.unused[RotaryName(0)] = RotaryFrequencies(net).sizes().vec();
-  }
-  if (net.max_text_len() == 0) names.unused["null_text_encodings"] = {1, 0, net.dim()};
-  return ImportNetwork(file, layout, names);
+  const Pickled& model = StateDictOf(request.file);
+  const auto has = [&](const std::string& name) { return TorchFile::IsTensor(model["net." + name]); };
+  // Nothing else in the file tells that it was trained without.
+  if (request.layout.config.prior().net().rotary_emb() && has("learned_query") && !has(RotaryName(0)))
+    return BadInput("it was trained with rotary_emb false. Give the config that it was trained with.");
+  return ImportNetwork(request.file, request.layout, PriorNames(request.version, request.layout));
 }
 
 absl::StatusOr<Exported> PriorFormat::Export(const ExportRequest& request) const {

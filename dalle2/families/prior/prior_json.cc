@@ -26,6 +26,7 @@ void TranslatePrediction(JsonSection& prior, Config& config) {
 void TranslatePrior(JsonSection prior, Config& config) {
   config.mutable_prior()->set_normalize_embeds(false);  // So that weights mean the same in both programs.
   JsonSection net = prior.Section("net");
+  net.NoEffect("attend_all_text_encodings", "only 0.22.3 had it, and there any padding gave NaN.");
   net.MapTheRest(*PriorNetworkConfig::descriptor(), "prior.net.");
   net.Finish();
   TranslateClip(prior, config);
@@ -49,6 +50,7 @@ void TranslateData(JsonSection data, Config& config) {
   data.Map("image_url", "data.url");
   // Without text encodings, Python finds the text's embeddings there.
   data.Map("meta_url", config.prior().condition_on_text_encodings() ? "data.metadata_url" : "data.text_embeddings_url");
+  config.mutable_train()->set_batch_size_per_rank(64);  // The default before 1.0.1.
   data.Map("batch_size", "train.batch_size_per_rank");
   data.Map("num_data_points", "data.max_rows");
   config.mutable_validation()->set_every_seconds(3600);

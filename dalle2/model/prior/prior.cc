@@ -43,7 +43,11 @@ absl::Status CheckProcess(const PriorConfig& config) {
   }
   if (sampler.solver() == SamplerConfig::dpm_solver && sampler.has_ddim_eta() && sampler.ddim_eta() != 0)
     return BadInput("dpm_solver adds no noise, so prior.sampler.ddim_eta has no meaning for it. Set it to 0.");
-  if (sampler.cond_scale() != 1 && (config.text_cond_drop_prob() == 0 || config.image_cond_drop_prob() == 0)) {
+  const bool can_drop_image = !config.net().mask_text();
+  if (!can_drop_image && config.image_cond_drop_prob() > 0)
+    return BadInput("prior.image_cond_drop_prob does not go with prior.net.mask_text. Set it to 0.");
+  if (sampler.cond_scale() != 1 &&
+      (config.text_cond_drop_prob() == 0 || (can_drop_image && config.image_cond_drop_prob() == 0))) {
     return BadInput("prior.sampler.cond_scale is ", sampler.cond_scale(),
                     ", but guidance needs a prior that is trained with prior.text_cond_drop_prob and "
                     "prior.image_cond_drop_prob above 0. Set it to 1.");

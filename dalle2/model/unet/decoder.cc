@@ -11,11 +11,11 @@ namespace {
 
 absl::Status ResolveLatent(DecoderConfig& config) {
   const UpsamplerConfig& upsampler = config.upsampler();
-  if (config.sampler().dynamic_thresholding() || upsampler.has_crop_size() || !upsampler.downsample_first() ||
-      (upsampler.has_blur_prob() && upsampler.blur_prob() > 0)) {
+  if (config.sampler().dynamic_thresholding() || upsampler.has_crop_size() || upsampler.cubic() ||
+      !upsampler.downsample_first() || (upsampler.has_blur_prob() && upsampler.blur_prob() > 0)) {
     return BadInput(
-        "decoder.latent does not go with dynamic_thresholding, or with an upsampler's blur or crops, which work on "
-        "pixels. Leave them out.");
+        "decoder.latent does not go with dynamic_thresholding, or with an upsampler's blur, crops or cubic filter, "
+        "which work on pixels. Leave them out.");
   }
   if (config.has_upsampler()) config.mutable_upsampler()->set_blur_prob(0);
   if (config.diffusion().has_learned_variance() && config.diffusion().learned_variance())

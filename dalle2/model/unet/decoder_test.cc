@@ -158,6 +158,9 @@ TEST(UnetTest, TheRecordingsSwitchEveryOption) {
   LoadRecording(RecordingPath("upsampler"), *config.mutable_unet());
   note(config.unet());
   used.emplace("solver");  // The original has no other.
+  // Those of its old versions are in tests/versions_test.cc.
+  used.insert({"strided_downsample", "transposed_upsample", "lowres_to_last_layer", "linear_attn_values",
+               "stable_norms", "ddim_previous_alphas", "ddim_unclipped_noise"});
   for (const auto* type : {UnetConfig::descriptor(), DiffusionConfig::descriptor(), SamplerConfig::descriptor()}) {
     for (int i = 0; i < type->field_count(); ++i)
       EXPECT_TRUE(used.contains(type->field(i)->name())) << type->field(i)->name();

@@ -22,8 +22,11 @@ ResnetBlock::ResnetBlock(const ResnetOptions& options)
       block1_(Add<ConvNormAct>("block1", options.in, options.out, options.groups, options.standardize)),
       block2_(Add<ConvNormAct>("block2", options.out, options.out, options.groups, options.standardize)) {
   if (options.context_dim > 0) {
-    const AttentionOptions attention = {
-        .heads = 8, .head_dim = 64, .cosine = options.cosine_attention, .scale = options.cosine_attention ? 16 : 0.125};
+    const AttentionOptions attention = {.heads = 8,
+                                        .head_dim = 64,
+                                        .cosine = options.cosine_attention,
+                                        .scale = options.cosine_attention ? 16 : 0.125,
+                                        .stable_norms = options.stable_norms};
     cross_attention_ = Add<CrossAttention>("cross_attn", options.out, options.context_dim, attention);
   }
   if (options.in != options.out) shortcut_ = Add<Conv2d>("res_conv", options.in, options.out);
@@ -66,19 +69,13 @@ at::Tensor Upsample::Forward(const at::Tensor& x) const {
   return project_->Forward(at::upsample_nearest2d(x, {2 * x.size(2), 2 * x.size(3)}));
 }
 
-at::Tensor EnlargeCubic(const at::Tensor& x, at::IntArrayRef size) {
-  if (x.sizes().slice(2) == size) return x;
-  const at::TensorOptions options = x.options().dtype(at::kFloat);
-  const auto weights = [&](int64_t from, int64_t to) {
-    const at::Tensor centre = (at::arange(to, options) + 0.5) * (static_cast<double>(from) / to) - 0.5;
-    const at::Tensor d = (centre.unsqueeze(1) - at::arange(from, options)).abs();  // [to, from]
-    const at::Tensor near = (1.5 * d - 2.5) * d * d + 1;
-    const at::Tensor far = ((2.5 - 0.5 * d) * d - 4) * d + 2;
-    return at::where(d <= 1, near, far * (d < 2));
-  };
-  const at::Tensor across = weights(x.size(3), size[1]);
-  const at::Tensor down = x.size(2) == x.size(3) && size[0] == size[1] ? across : weights(x.size(2), size[0]);
-  return at::matmul(down, at::matmul(x, across.t())).contiguous(at::MemoryFormat::ChannelsLast);
+TransposedUpsample::TransposedUpsample(int64_t in, int64_t out)
+    : weight_(AddProductParameter("weight", {in, out, 4, 4}, ByFanIn(16 * out))),
+      bias_(AddProductParameter("bias", {out}, ByFanIn(16 * out))) {}
+
+at::Tensor TransposedUpsample::Forward(const at::Tensor& x) const {
+  return at::conv_transpose2d(x, *weight_, *bias_, /*stride=*/2, /*padding=*/1)
+      .contiguous(at::MemoryFormat::ChannelsLast);
 }
 
 }  // namespace dalle2

@@ -31,6 +31,7 @@ struct ResnetOptions {
   int64_t groups;
   bool standardize;
   bool cosine_attention;
+  bool stable_norms;
 };
 
 class ResnetBlock : public Module {
@@ -78,7 +79,15 @@ class Upsample : public Module {
   const Conv2d* project_;
 };
 
-// Enlarges a map to `size`, [height, width], as resize-right does: Catmull-Rom, with zeros beyond the edge.
-at::Tensor EnlargeCubic(const at::Tensor& x, at::IntArrayRef size);
+// Doubles the size by a transposed 4x4 convolution.
+class TransposedUpsample : public Module {
+ public:
+  TransposedUpsample(int64_t in, int64_t out);
+  at::Tensor Forward(const at::Tensor& x) const;
+
+ private:
+  const at::Tensor* weight_;
+  const at::Tensor* bias_;
+};
 
 }  // namespace dalle2

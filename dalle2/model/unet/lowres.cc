@@ -1,6 +1,7 @@
 #include "dalle2/model/unet/lowres.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/model/unet/resize.h"
 
 namespace dalle2 {
 namespace {
@@ -78,8 +79,19 @@ at::Tensor LowresConditioner::Blur(const at::Tensor& pictures, const RandomInput
   return x;
 }
 
-at::Tensor LowresConditioner::Enlarged(const at::Tensor& small, at::IntArrayRef size) {
-  return at::upsample_nearest2d(small.clamp(0, 1), size) * 2 - 1;
+at::Tensor LowresConditioner::Cubic(const at::Tensor& image, at::IntArrayRef size) const {
+  const at::Tensor resized = ResizeCubic(image, size).contiguous();
+  return config_.clip_cubic() ? resized.clamp(0, 1) : resized;
+}
+
+at::Tensor LowresConditioner::Shrink(const at::Tensor& image) const {
+  if (config_.cubic()) return Cubic(image, {config_.from_size(), config_.from_size()});
+  return ShrinkPictures(image, config_.from_size(), config_.nearest());
+}
+
+at::Tensor LowresConditioner::Enlarged(const at::Tensor& small, at::IntArrayRef size) const {
+  const at::Tensor large = config_.cubic() ? Cubic(small, size) : at::upsample_nearest2d(small.clamp(0, 1), size);
+  return large * 2 - 1;
 }
 
 TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& level, const at::Tensor& noise) const {

@@ -35,9 +35,7 @@ class LowresConditioner {
 
   RandomInputs SampleInputs(const Rng& rng) const;
 
-  at::Tensor Shrink(const at::Tensor& image) const {
-    return ShrinkPictures(image, config_.from_size(), config_.nearest());
-  }
+  at::Tensor Shrink(const at::Tensor& image) const;
 
   // The U-Net's `lowres` and, if it is noised, `lowres_noise_level`. Both take images in [0, 1].
   TensorMap ForTraining(const at::Tensor& image, const RandomInputs& random) const;
@@ -55,7 +53,8 @@ class LowresConditioner {
       : config_(std::move(config)), noised_(noised), shape_(std::move(shape)), process_(std::move(process)) {}
 
   at::Tensor Blur(const at::Tensor& pictures, const RandomInputs& random) const;
-  static at::Tensor Enlarged(const at::Tensor& small, at::IntArrayRef size);
+  at::Tensor Cubic(const at::Tensor& image, at::IntArrayRef size) const;
+  at::Tensor Enlarged(const at::Tensor& small, at::IntArrayRef size) const;
 
   UpsamplerConfig config_;
   bool noised_;

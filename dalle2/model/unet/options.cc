@@ -55,6 +55,11 @@ absl::StatusOr<UnetConfig> ResolveUnet(UnetConfig config) {
     return BadInput("text_embed_dim must be set, since cond_on_text_encodings is true.");
   }
 
+  if (config.transposed_upsample() && config.pixel_shuffle_upsample())
+    return BadInput("transposed_upsample is another way to upsample than pixel_shuffle_upsample. Set one to false.");
+  if (config.strided_downsample() && config.cross_embed_downsample())
+    return BadInput("strided_downsample is another way to downsample than cross_embed_downsample. Set one to false.");
+
   RETURN_IF_ERROR(CheckGroups(config));
   return config;
 }

@@ -35,10 +35,13 @@ class UnetParts : protected MapBuilder {
     return Layer<CrossEmbed>(name, {x.name}, out, x.channels, out, config_.cross_embed_downsample_kernel_sizes(), 2);
   }
 
-  // From a level of the way up to the next, if that is larger.
+  // Whether a level of the way up is followed by a larger one, and that one's channels.
+  bool Doubles(int level) const { return level > 0 || config_.memory_efficient(); }
+  int64_t WidthAbove(int level) const { return level == 0 ? config_.init_dim() : Width(level - 1); }
+
   Map Double(const std::string& name, const Map& x, int level) {
-    if (level == 0 && !config_.memory_efficient()) return x;
-    const int64_t out = level == 0 ? config_.init_dim() : Width(level - 1);
+    if (!Doubles(level)) return x;
+    const int64_t out = WidthAbove(level);
     return Layer<Upsample>(name, {x.name}, out, x.channels, out, config_.pixel_shuffle_upsample());
   }
 

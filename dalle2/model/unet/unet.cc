@@ -4,6 +4,7 @@
 #include "dalle2/model/unet/conditioning.h"
 #include "dalle2/model/unet/layers.h"
 #include "dalle2/model/unet/parts.h"
+#include "dalle2/model/unet/resize.h"
 
 namespace dalle2 {
 namespace {
@@ -28,15 +29,15 @@ class UnetBuilder : UnetParts<UnetConfig> {
       for (size_t i = 0; i < up_maps_.size(); ++i) parts.push_back(Enlarged(i, x));
     }
     parts.push_back(stem);
-    Head("to_out", {Resnet("final_resnet_block", parts, config_.dim(), 0)}, config_.lowres_cond(),
-         config_.channels_out());
+    Head("to_out", {Resnet("final_resnet_block", parts, config_.dim(), 0)},
+         config_.lowres_cond() && config_.lowres_to_last_layer(), config_.channels_out());
     return std::move(network_);
   }
 
  private:
   Map Down(int level, Map x) {
     const std::string name = absl::StrCat("downs.", level);
-    if (config_.memory_efficient()) x = Halve(name + ".0", x, Width(level));
+    if (config_.memory_efficient()) x = Shrink(name + ".0", x, Width(level));
     x = Resnet(name + ".1", {x}, x.channels, level);
     for (int i = 0; i < config_.num_resnet_blocks(level); ++i) {
       x = Resnet(absl::StrCat(name, ".2.", i), {x}, x.channels, level, Context(level));
@@ -44,7 +45,7 @@ class UnetBuilder : UnetParts<UnetConfig> {
     }
     x = LevelAttention(name + ".3", x, level);
     skips_.push_back(x);
-    if (!config_.memory_efficient() && level + 1 < levels_) return Halve(name + ".4", x, Width(level));
+    if (!config_.memory_efficient() && level + 1 < levels_) return Shrink(name + ".4", x, Width(level));
     return Layer<Conv2d>(name + ".4", {x.name}, Width(level), x.channels, Width(level));
   }
 
@@ -57,7 +58,17 @@ class UnetBuilder : UnetParts<UnetConfig> {
     }
     x = LevelAttention(name + ".2", x, level);
     up_maps_.push_back(x);
-    return Double(name + ".3", x, level);
+    return Grow(name + ".3", x, level);
+  }
+
+  Map Shrink(const std::string& name, const Map& x, int64_t out) {
+    if (!config_.strided_downsample()) return Halve(name, x, out);
+    return Layer<Conv2d>(name, {x.name}, out, x.channels, out, ConvOptions{.kernel = 4, .stride = 2});
+  }
+
+  Map Grow(const std::string& name, const Map& x, int level) {
+    if (!config_.transposed_upsample() || !Doubles(level)) return Double(name, x, level);
+    return Layer<TransposedUpsample>(name, {x.name}, WidthAbove(level), x.channels, WidthAbove(level));
   }
 
   // The first level is too large for cross-attention.
@@ -105,6 +116,7 @@ class UnetBuilder : UnetParts<UnetConfig> {
         .groups = config_.resnet_groups(level),
         .standardize = config_.resnet_weight_standardization(),
         .cosine_attention = config_.cosine_sim_cross_attn(),
+        .stable_norms = config_.stable_norms(),
     });
     return AddBlock(name, name, module, reads, out, [module, count = parts.size(), skip_scale](const Tensors& in) {
       return module->Forward(ConcatSkips(in, count, skip_scale), in[count],
@@ -115,13 +127,20 @@ class UnetBuilder : UnetParts<UnetConfig> {
   Map LevelAttention(const std::string& name, const Map& x, int level) {
     if (config_.self_attn(level)) return FullAttention(name, x);
     if (!config_.sparse_attn()) return x;
-    return Residual(name, name + ".fn", x,
-                    std::make_shared<LinearAttention>(x.channels, config_.attn_heads(), config_.attn_dim_head()));
+    const LinearAttentionOptions options = {.heads = config_.attn_heads(),
+                                            .head_dim = config_.attn_dim_head(),
+                                            .unit_values = config_.linear_attn_values() == UnetConfig::unit_length,
+                                            .divide_values = config_.linear_attn_values() != UnetConfig::unscaled,
+                                            .stable_norms = config_.stable_norms()};
+    return Residual(name, name + ".fn", x, std::make_shared<LinearAttention>(x.channels, options));
   }
 
   Map FullAttention(const std::string& name, const Map& x) {
-    const AttentionOptions options = {config_.attn_heads(), config_.attn_dim_head(), config_.cosine_sim_self_attn(),
-                                      config_.self_attn_scale()};
+    const AttentionOptions options = {.heads = config_.attn_heads(),
+                                      .head_dim = config_.attn_dim_head(),
+                                      .cosine = config_.cosine_sim_self_attn(),
+                                      .scale = config_.self_attn_scale(),
+                                      .stable_norms = config_.stable_norms()};
     return Residual(name, name + ".fn.fn", x, std::make_shared<SelfAttention>(x.channels, options));
   }
 
@@ -130,7 +149,7 @@ class UnetBuilder : UnetParts<UnetConfig> {
     const std::string name = absl::StrCat("upsample_combiner.fmap_convs.", index);
     const auto module = std::make_shared<ConvNormAct>(up_maps_[index].channels, config_.dim(), 8, false);
     return AddBlock(name, name, module, {up_maps_[index].name, like.name}, config_.dim(), [module](const Tensors& in) {
-      return module->Forward(EnlargeCubic(in[0], in[1].sizes().slice(2)));
+      return module->Forward(ResizeCubic(in[0], in[1].sizes().slice(2)));
     });
   }
 

@@ -1,0 +1,20 @@
+// What has changed in DALLE2-pytorch's decoder from version to version. The model knows only named options, and this is
+// the one place that ties them to version numbers.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "dalle2/families/python_format.h"
+
+namespace dalle2 {
+
+Versions DecoderVersions();
+
+// See PythonFormat::AdaptTo.
+void AdaptDecoder(const Version& version, Config& config, std::vector<std::string>& notes);
+
+// Where that version's files keep the U-Net at this place of the cascade.
+PythonNames DecoderNames(const Version& version, const ModelLayout& layout, int64_t place);
+
+}  // namespace dalle2
