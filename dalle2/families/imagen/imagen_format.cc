@@ -28,11 +28,11 @@ Shapes UnusedInPython(const ImagenConfig& resolved) {
   return unused;
 }
 
-PythonNames NamesOf(const ModelLayout& layout, int64_t stage) {
+}  // namespace
+
+PythonNames ImagenNames(const ModelLayout& layout, int64_t stage) {
   return UnetNames(stage, UnusedInPython(layout.config.imagen()));
 }
-
-}  // namespace
 
 bool ImagenFormat::RecognizesJson(const Json& json) const { return json.contains("imagen"); }
 
@@ -52,11 +52,7 @@ absl::StatusOr<Imported> ImagenFormat::ImportWithConfig(const NetworkRequest& re
   const int64_t place = stage < std::ssize(places) ? places[stage] : stage;
   if (place > 0 && !layout.config.imagen().has_upsampler())
     return BadInput("its base U-Net is a NullUnet. Give a config of its upsamplers alone.");
-  return ImportNetwork(file, layout, NamesOf(layout, place));
-}
-
-absl::StatusOr<Exported> ImagenFormat::Export(const ExportRequest& request) const {
-  return Exported{UnetStateDict(NamesOf(request.layout, request.stage), request.weights)};
+  return ImportNetwork(file, layout, ImagenNames(layout, place));
 }
 
 }  // namespace dalle2

@@ -16,4 +16,7 @@ class ImagenFormat : public PythonFormat {
   absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
 };
 
+// Where a file keeps the U-Net at this place of the cascade.
+PythonNames ImagenNames(const ModelLayout& layout, int64_t stage);
+
 }  // namespace dalle2

@@ -8,14 +8,6 @@
 #include "dalle2/model/prior/prior.h"
 
 namespace dalle2 {
-namespace {
-
-at::Tensor RotaryFrequencies(const PriorNetworkConfig& net) {
-  const int turned = std::min(net.dim_head(), 32);
-  return at::pow(10000.0, at::arange(0, turned, 2, at::kFloat) / -turned);
-}
-
-}  // namespace
 
 void PriorFormat::Describe(const Task& task, ModelLayout& layout) const {
   const DiffusionProcess& process = static_cast<const Prior&>(*task.objective).process();
@@ -51,17 +43,6 @@ absl::StatusOr<Imported> PriorFormat::ImportWithConfig(const NetworkRequest& req
   if (request.layout.config.prior().net().rotary_emb() && has("learned_query") && !has(RotaryName(0)))
     return BadInput("it was trained with rotary_emb false. Give the config that it was trained with.");
   return ImportNetwork(request.file, request.layout, PriorNames(request.version, request.layout));
-}
-
-absl::StatusOr<Exported> PriorFormat::Export(const ExportRequest& request) const {
-  const ModelLayout& layout = request.layout;
-  const PriorNetworkConfig& net = layout.config.prior().net();
-  TensorMap state = {{"net.null_text_encodings", at::empty({1, 0, net.dim()})}};
-  for (const auto& [name, tensor] : request.weights) state["net." + name] = tensor;
-  for (int layer = 0; layer < net.depth() && net.rotary_emb(); ++layer)
-    state["net." + RotaryName(layer)] = RotaryFrequencies(net);
-  AddSchedule("noise_scheduler.", layout.config.prior().diffusion(), layout.alpha_bar, state);
-  return Exported{state};
 }
 
 }  // namespace dalle2

@@ -97,17 +97,6 @@ absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) con
   return ImportVae(config, weights, request);
 }
 
-absl::Status VaeFormat::CheckExport(const Config& config) const {
-  if (config.vae().has_discrete()) return absl::OkStatus();
-  return BadInput("a pretrained VAE is as it was imported. Give Python its own files.");
-}
-
-absl::StatusOr<Exported> VaeFormat::Export(const ExportRequest& request) const {
-  const TensorMap& weights = request.weights;
-  return Exported{weights, DictOf({{"hparams", VaeHparams(request.layout.config)},
-                                   {"weights", DictOf({weights.begin(), weights.end()})}})};
-}
-
 absl::StatusOr<ImportedStage> ImportInnerVae(const ImportRequest& request, const TensorMap& weights,
                                              const Pickled& hparams) {
   const Path folder = request.out / "vae";
@@ -122,12 +111,6 @@ absl::StatusOr<ImportedStage> ImportInnerVae(const ImportRequest& request, const
   }
   ASSIGN_OR_RETURN(const Config config, VaeConfigOf(hparams));
   return VaeStage(config, WithPrefix(weights, "vae."), folder);
-}
-
-PythonDict VaeHparams(const Config& config) {
-  PythonDict dict = Hparams(config.vae().discrete(), {"anneal_rate", "temp_min"});
-  dict.insert("image_size", config.data().image_size());
-  return dict;
 }
 
 TensorMap WithPrefix(const TensorMap& weights, std::string_view prefix) {
