@@ -3,6 +3,8 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "dalle2/base/status.h"
+#include "dalle2/compat/pickled_safetensors.h"
+#include "dalle2/compat/wrappers.h"
 #include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/formats/zip.h"
 
@@ -38,17 +40,18 @@ absl::StatusOr<std::vector<Pickle>> ParseLegacyHead(std::string_view bytes) {
   return pickles;
 }
 
+// At ZeRO stage 3 each rank has a part of each parameter, and the module's own tensors are empty.
+bool LacksItsParameters(const Pickled& saved) {
+  const Pickled& module = saved["module"];
+  const auto is_empty = [](const auto& entry) { return TorchFile::Shape(*entry.second) == std::vector<int64_t>{0}; };
+  const bool is_deepspeeds = !saved["ds_version"].text.empty() || !saved["param_shapes"].items.empty();
+  return is_deepspeeds && 2 * std::ranges::count_if(module.entries, is_empty) >= std::ssize(module.entries);
+}
+
 }  // namespace
 
 TorchFile::TorchFile(Pickle pickle, ReadStorage read_storage)
-    : pickle_(std::move(pickle)), read_storage_(std::move(read_storage)) {
-  pickle_.StripKeyPrefix("module.");
-}
-
-const Pickled& TorchFile::root() const {
-  const Pickled& root = pickle_.root();
-  return root["module"].entries.empty() ? root : root["module"];
-}
+    : pickle_(std::move(pickle)), root_(&pickle_->root()), read_storage_(std::move(read_storage)) {}
 
 // After the pickles comes each storage, after the number of its elements.
 absl::StatusOr<TorchFile> TorchFile::OpenLegacy(int64_t size, const ReadRange& read) {
@@ -110,7 +113,38 @@ absl::StatusOr<TorchFile> TorchFile::OpenZip(const Path& path) {
                    [zip = *zip, folder](const std::string& key) { return zip.Read(folder + "data/" + key); });
 }
 
+absl::StatusOr<TorchFile> TorchFile::OpenSafetensors(const Path& path) {
+  absl::StatusOr<SafetensorsFile> opened = dalle2::OpenSafetensors(path);
+  if (absl::IsDataLoss(opened.status())) return BadInput(opened.status().message(), " Download or copy it again.");
+  RETURN_IF_ERROR(opened.status());
+  TorchFile file;
+  const absl::StatusOr<const Pickled*> root = DescribeSafetensors(*opened, file.made_);
+  RETURN_IF_ERROR(At(path.string(), root.status()));
+  file.root_ = *root;
+  file.read_storage_ = [stored = std::make_shared<SafetensorsFile>(*std::move(opened))](
+                           const std::string& key) -> absl::StatusOr<std::string> {
+    const SafetensorsEntry& entry = stored->entries.at(key);
+    std::string bytes(entry.bytes, 0);
+    RETURN_IF_ERROR(stored->file.ReadAt(entry.offset, entry.bytes, bytes.data()));
+    return bytes;
+  };
+  return file;
+}
+
 absl::StatusOr<TorchFile> TorchFile::Open(const Path& path) {
+  ASSIGN_OR_RETURN(TorchFile file, OpenAsSaved(path));
+  if (LacksItsParameters(file.root())) {
+    return BadInput(path.string(),
+                    " holds no weights, as after a save with ZeRO stage 3. Import what DeepSpeed's "
+                    "zero_to_fp32.py makes of its folder.");
+  }
+  const absl::StatusOr<const Pickled*> root = Unwrap(file.root(), file.made_, file.notes_);
+  RETURN_IF_ERROR(At(path.string(), root.status()));
+  file.root_ = *root;
+  return file;
+}
+
+absl::StatusOr<TorchFile> TorchFile::OpenAsSaved(const Path& path) {
   ASSIGN_OR_RETURN(File opened, File::OpenToRead(path));
   ASSIGN_OR_RETURN(const int64_t size, opened.Size());
   const auto read = [file = std::make_shared<File>(std::move(opened))](int64_t offset,
@@ -120,12 +154,13 @@ absl::StatusOr<TorchFile> TorchFile::Open(const Path& path) {
     return bytes;
   };
   ASSIGN_OR_RETURN(const std::string start, read(0, std::min<int64_t>(size, 32)));
+  if (KindOfFile(start) == "a safetensors file") return OpenSafetensors(path);
   // The first pickle is a magic number. From protocol 4 on, a frame's header comes before it.
   const bool is_legacy = start.starts_with('\x80') && absl::StrContains(start, "\x8a\x0a\x6c\xfc");
   if (!is_legacy && !start.starts_with("PK")) {
     const std::string_view kind = size == 0 ? "empty" : KindOfFile(start);
     return BadInput(path.string(), " is ", kind.empty() ? "not a PyTorch file" : kind,
-                    ". Give a file that torch.save wrote.");
+                    ". Give a file that torch.save wrote, or safetensors.");
   }
   absl::StatusOr<TorchFile> file = is_legacy ? OpenLegacy(size, read) : OpenZip(path);
   RETURN_IF_ERROR(At(path.string(), file.status()));

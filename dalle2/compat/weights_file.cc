@@ -4,6 +4,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/compat/torch_file.h"
+#include "dalle2/compat/wrappers.h"
 #include "dalle2/io/formats/file_kind.h"
 #include "dalle2/io/formats/model_files.h"
 #include "dalle2/io/formats/safetensors.h"
@@ -36,7 +37,7 @@ absl::StatusOr<TensorMap> ReadSafetensors(const Path& path, const std::function<
 void FindTensors(const Pickled& value, const std::string& name, std::set<const Pickled*>& seen,
                  std::map<std::string, const Pickled*>& found) {
   if (TorchFile::IsTensor(value)) {
-    found[name] = &value;
+    found[WithoutWrapperNames(name)] = &value;
   } else if (name.size() < 500 && seen.insert(&value).second) {
     for (const auto& [key, child] : (value.entries.empty() && value.state != nullptr ? *value.state : value).entries) {
       const bool is_container = key->text == "_modules" || key->text == "_parameters";
@@ -79,9 +80,10 @@ absl::StatusOr<TensorMap> ReadSome(const Path& path, const std::function<bool(st
   if (path.extension() == ".safetensors" || KindOfFile(start) == "a safetensors file") {
     ASSIGN_OR_RETURN(tensors, ReadSafetensors(path, wanted));
   } else {
-    ASSIGN_OR_RETURN(const TorchFile file, TorchFile::Open(path));
+    ASSIGN_OR_RETURN(const TorchFile file, TorchFile::OpenAsSaved(path));
     if (scripted != nullptr) *scripted = file.root().text.starts_with("__torch__.");
-    absl::StatusOr<TensorMap> read = ReadTensors(file, file.root(), wanted);
+    const Pickled& deepspeeds = file.root()["module"];
+    absl::StatusOr<TensorMap> read = ReadTensors(file, deepspeeds.entries.empty() ? file.root() : deepspeeds, wanted);
     RETURN_IF_ERROR(At(path.string(), read.status()));
     tensors = *std::move(read);
   }

@@ -131,6 +131,9 @@ const PythonFormat* FormatWithOwnConfig(const ImportRequest& request) {
 absl::StatusOr<ImportedRuns> ReadRuns(const absl::StatusOr<TorchFile>& file, const ImportOptions& options) {
   const ImportRequest request = {options.from, file,   options.config,  options.overrides,
                                  options.out,  LayOut, options.saved_by};
+  if (file.ok()) {
+    for (const std::string& note : file->notes()) LOG(WARNING) << options.from.string() << ": " << note;
+  }
   absl::StatusOr<ImportedRuns> runs;
   if (const PythonFormat* format = FormatWithOwnConfig(request)) {
     runs = format->Import(request);

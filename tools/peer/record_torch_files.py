@@ -3,6 +3,8 @@
 Run it as: tools/peer/python tools/peer/record_torch_files.py
 """
 
+from typing import Any
+
 import safetensors.torch
 import torch
 from originals import imagen, imagen_trainer
@@ -21,6 +23,43 @@ def write_state_dicts() -> None:
     torch.serialization.set_crc32_options(False)
     torch.save(state, FOLDER / "no_crc.pt")
     torch.serialization.set_crc32_options(True)
+
+
+def cascade(scale: float) -> torch.nn.Module:
+    """It has the parameter by which a cascade's state_dict is known, and one more."""
+    unet = torch.nn.Module()
+    unet.null_text_embed = torch.nn.Parameter(torch.arange(6.0).view(2, 3) * scale)
+    unet.bias = torch.nn.Parameter(torch.arange(2.0) * scale)
+    return torch.nn.ModuleDict({"unets": torch.nn.ModuleList([unet])})
+
+
+def write_wrapped() -> None:
+    """Each file holds cascade(1), and some hold cascade(2) as well."""
+    state, other = cascade(1).state_dict(), cascade(2).state_dict()
+    inner: Any = cascade(1)
+    inner.unets[0] = torch.nn.DataParallel(inner.unets[0])
+    compiled: Any = torch.compile(torch.nn.DataParallel(inner))
+    optimizer = torch.optim.Adam(inner.parameters()).state_dict()
+    lightning = torch.nn.ModuleDict({"decoder": cascade(1), "probe": torch.nn.Linear(1, 1)})
+    average = torch.nn.ModuleDict({"ema_model": cascade(2).get_submodule("unets.0")})
+    trainer = torch.nn.ModuleDict({"decoder": cascade(1), "ema_unets": torch.nn.ModuleList([average])})
+    trainer.register_buffer("steps", torch.tensor([7]))
+    files = {
+        "compiled": compiled.state_dict(),
+        "tutorial": {"epoch": 3, "model_state_dict": state, "optimizer_state_dict": optimizer, "loss": torch.ones(())},
+        "no_version": {"model": {key: value.half() for key, value in state.items()}, "hparams": {"dim": 4}},
+        "lightning": {"state_dict": lightning.state_dict(), "global_step": 7, "pytorch-lightning_version": "2.1.0"},
+        "nested": {"run": {"net": state, "version": "1.1.0"}},
+        "with_ema": {"ema_state_dict": other, "state_dict": state},
+        "trainer": trainer.state_dict(),
+        "two_dicts": {"teacher": state, "student": other},
+        "two_models": torch.nn.ModuleDict({"teacher": cascade(1), "student": cascade(2)}).state_dict(),
+        "zero_3": {"module": {key: torch.empty(0) for key in state}, "ds_version": "0.9.0"},
+    }
+    for name, saved in files.items():
+        torch.save(saved, FOLDER / f"{name}.pt")
+    halved = {f"module.{key}": value.bfloat16() for key, value in state.items()}
+    safetensors.torch.save_file(halved, FOLDER / "bf16.safetensors", {"version": "1.1.0", "config": '{"decoder": {}}'})
 
 
 def write_lone_upsampler() -> None:
@@ -47,4 +86,5 @@ def write_lone_upsampler() -> None:
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
     write_state_dicts()
+    write_wrapped()
     write_lone_upsampler()

@@ -66,15 +66,17 @@ bool IsOpenAiVae(const Path& from) {
   return IsFolder(from) || from.filename() == "encoder.pkl" || from.filename() == "decoder.pkl";
 }
 
+bool IsVqgan(const TorchFile& file) { return TorchFile::IsTensor(StateDictOf(file)["quant_conv.weight"]); }
+
 }  // namespace
 
 bool VaeFormat::RecognizesWeights(const ImportRequest& request) const {
   if (IsOpenAiVae(request.from)) return true;
   if (!request.file.ok()) return false;
   const Pickled& root = request.file->root();
-  const bool is_vqgan = !root["state_dict"].entries.empty();
   // A DALL-E's hparams have the transformer's width.
-  return is_vqgan || (!root["hparams"].entries.empty() && root["hparams"]["dim"].kind == Pickled::Kind::kNone);
+  return IsVqgan(*request.file) ||
+         (!root["hparams"].entries.empty() && root["hparams"]["dim"].kind == Pickled::Kind::kNone);
 }
 
 absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) const {
@@ -86,9 +88,9 @@ absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) con
   }
   const TorchFile& file = *request.file;
   const Pickled& root = file.root();
-  if (!root["state_dict"].entries.empty()) {
+  if (IsVqgan(file)) {
     ASSIGN_OR_RETURN(const Config config, VqganConfigOf(request));
-    ASSIGN_OR_RETURN(const TensorMap weights, WeightsIn(file, root["state_dict"]));
+    ASSIGN_OR_RETURN(const TensorMap weights, WeightsIn(file, StateDictOf(file)));
     return ImportVae(config, weights, request);
   }
   if (!request.config.empty()) return BadInput("it says its own config. Leave --config out.");

@@ -307,14 +307,4 @@ absl::StatusOr<Pickle> Pickle::Parse(std::string_view bytes) {
   return pickle;
 }
 
-void Pickle::StripKeyPrefix(std::string_view prefix) {
-  const auto has_prefix = [&](const auto& entry) { return entry.first->text.starts_with(prefix); };
-  // A key may be shared with another dict, so each gets a new value.
-  for (size_t i = 0, count = values_.size(); i < count; ++i) {
-    if (!std::ranges::all_of(values_[i].entries, has_prefix)) continue;
-    for (auto& [key, value] : values_[i].entries)
-      key = &values_.emplace_back(Pickled{.kind = Pickled::Kind::kString, .text = key->text.substr(prefix.size())});
-  }
-}
-
 }  // namespace dalle2

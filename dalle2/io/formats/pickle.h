@@ -53,9 +53,6 @@ class Pickle {
   // The bytes that it took. More may follow it.
   size_t size() const { return size_; }
 
-  // In each dict whose keys all start with `prefix`, removes it from them.
-  void StripKeyPrefix(std::string_view prefix);
-
   // In the order in which they were made.
   const std::deque<Pickled>& values() const { return values_; }
 
