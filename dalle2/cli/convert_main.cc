@@ -23,9 +23,11 @@ DEFINE_string(stage, "", "shards, fetch: the stage of a recipe.");
 DEFINE_string(checkpoint, "",
               "export: a run's folder or one checkpoints/step_N. For a cascade, A,B,... or its recipe's.");
 DEFINE_string(out, "",
-              "import: a new run's folder. export: a .safetensors, or for DALL-E 1 a .pt. shards: a new folder.");
+              "import: a new run's folder. export: a .safetensors, which gets Python's config beside it, or for DALL-E "
+              "1 a .pt. shards: a new folder.");
 DEFINE_bool(no_ema, false, "export: the live weights instead of their moving average.");
 DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
+DEFINE_bool(force, false, "export: also a model that Python cannot load, or with which it computes something else.");
 DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
 DEFINE_int32(resize, 0, "shards: shrink each image's shorter side to this many pixels, and store it as JPEG.");
 #include "dalle2/conversion/import.h"
@@ -44,7 +46,7 @@ constexpr std::string_view kHelp =
     R"(Moves weights and configs between the Python trainers and dalle2, packs shards, and downloads frozen models.
 
 Usage:    dalle2 convert import --from=FILE [--config=FILE] [--saved_by=VERSION] --out=DIR [key=value ...]
-          dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip]
+          dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip] [--force]
           dalle2 convert config --config=FILE.json [--saved_by=VERSION] [key=value ...]
           dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
           dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME] [evaluate.fid={} ...]
@@ -52,8 +54,8 @@ Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=ru
 )";
 
 absl::Status CheckFlags(std::string_view action, const Strings& needed, const Strings& optional = {}) {
-  for (const std::string flag :
-       {"from", "config", "saved_by", "stage", "checkpoint", "out", "no_ema", "with_clip", "shard_size", "resize"}) {
+  for (const std::string flag : {"from", "config", "saved_by", "stage", "checkpoint", "out", "no_ema", "with_clip",
+                                 "force", "shard_size", "resize"}) {
     const bool is_needed = std::ranges::count(needed, flag) > 0;
     if (is_needed == FlagIsSet(flag.c_str()) || std::ranges::count(optional, flag) > 0) continue;
     return BadInput("convert ", action, is_needed ? " needs --" : " takes no --", flag, ". See --help.");
@@ -91,9 +93,9 @@ absl::Status Import(const Strings& overrides) {
 }
 
 absl::Status Export(const Strings& rest) {
-  RETURN_IF_ERROR(CheckFlags("export", {"checkpoint", "out"}, {"no_ema", "with_clip"}));
+  RETURN_IF_ERROR(CheckFlags("export", {"checkpoint", "out"}, {"no_ema", "with_clip", "force"}));
   if (!rest.empty()) return BadInput("convert export takes only flags, not '", rest[0], "'.");
-  return ExportWeights(FLAGS_checkpoint, FLAGS_out, {!FLAGS_no_ema, FLAGS_with_clip});
+  return ExportWeights(FLAGS_checkpoint, FLAGS_out, {!FLAGS_no_ema, FLAGS_with_clip, FLAGS_force});
 }
 
 absl::Status Shards(const Strings& overrides) {

@@ -4,6 +4,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/compat/unet_weights.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/conversion/model_recipe.h"
 #include "dalle2/conversion/saved_by.h"
 #include "dalle2/conversion/write_run.h"
 #include "dalle2/families/make_task.h"
@@ -25,6 +26,8 @@ void LeaveOutCommands(Recipe& recipe, std::vector<std::string>& notes) {
 }
 
 absl::StatusOr<Recipe> StoredRecipe(const TorchFile& file, std::vector<std::string>& notes) {
+  if (const std::string& exported = file.root()["recipe"].text; exported.starts_with("stage {"))
+    return ParseModelRecipe(exported);
   for (const std::shared_ptr<const Family>& family : AllFamilies()) {
     const absl::StatusOr<Json> json = family->Python().StoredConfig(file, notes);
     if (json.ok() && json->is_null()) continue;

@@ -10,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/status.h"
+#include "dalle2/compat/export_plan.h"
 #include "dalle2/compat/json_section.h"
 #include "dalle2/compat/python_weights.h"
 #include "dalle2/compat/version.h"
@@ -61,16 +62,23 @@ struct ImportedRuns {
   std::optional<Recipe> recipe = {};  // If the stages are those of a recipe.
 };
 
+// Gives the VAE that a model was trained with.
+using LoadVae = std::function<absl::StatusOr<std::shared_ptr<const FrozenVae>>()>;
+
+// All that goes into one exported file.
+struct PlanRequest {
+  std::vector<Config> stages;       // With their models' defaults written out.
+  std::optional<std::string> clip;  // What encoder.clip names, if the file is to hold it.
+  LoadVae load_vae;
+};
+
+// One stage of that.
 struct ExportRequest {
   ModelLayout layout;
   TensorMap weights;
-  int64_t stage = 0;                                                           // Its place in the cascade, from 0.
-  std::function<absl::StatusOr<std::shared_ptr<const FrozenVae>>()> load_vae;  // The one that it was trained with.
-};
-
-struct Exported {
-  TensorMap state_dict;         // Python's model loads it with strict=True.
-  c10::IValue checkpoint = {};  // What the Python trainer gives to torch.save, if Traits::exports_checkpoint.
+  int64_t stage = 0;  // Its place in the cascade, from 0.
+  Version version;    // The plan's.
+  LoadVae load_vae;
 };
 
 class PythonFormat {
@@ -117,10 +125,10 @@ class PythonFormat {
   virtual bool RecognizesWeights(const ImportRequest& /*request*/) const { return false; }
   virtual absl::StatusOr<ImportedRuns> Import(const ImportRequest& /*request*/) const { return Unsupported(); }
 
-  // Export. CheckExport comes before the weights are read. Export warns of all that Python will do differently.
+  // Export. The plan is made before any weights are read. Export gives a stage's part of Python's state_dict.
 
-  virtual absl::Status CheckExport(const Config& /*config*/) const { return absl::OkStatus(); }
-  virtual absl::StatusOr<Exported> Export(const ExportRequest& /*request*/) const { return Unsupported(); }
+  virtual absl::StatusOr<ExportPlan> PlanExport(const PlanRequest& /*request*/) const { return Unsupported(); }
+  virtual absl::StatusOr<TensorMap> Export(const ExportRequest& /*request*/) const { return Unsupported(); }
 
  private:
   static absl::Status Unsupported() { return BadInput("this model has no such Python format."); }

@@ -27,6 +27,19 @@ Recipe OneStage(const Config& config) {
   return recipe;
 }
 
+// A config that `convert export` wrote has the mathematics of the version that it requires.
+absl::StatusOr<Recipe> FromExportedJson(const PythonFormat& format, Json json, std::vector<std::string>& notes) {
+  const std::string requirement = json["requires"].is_string() ? json["requires"].get<std::string>() : "";
+  const std::optional<Version> version = Version::Parse(requirement.substr(requirement.rfind('=') + 1));
+  if (!version)
+    return BadInput("requires must name a version, as in \"dalle2-pytorch==1.15.6\". Correct or remove it.");
+  json.erase("requires");
+  ASSIGN_OR_RETURN(Recipe recipe, format.ReadJson(json, notes));
+  for (Recipe::Stage& stage : *recipe.mutable_stage())
+    RETURN_IF_ERROR(format.AdaptTo(*version, *stage.mutable_config(), notes));
+  return recipe;
+}
+
 absl::StatusOr<Recipe> FromJson(std::string_view text, std::vector<std::string>& notes) {
   ASSIGN_OR_RETURN(const Json json, ParseJson(text));
   return RecipeFromJson(json, notes);
@@ -186,7 +199,9 @@ absl::Status OverrideStages(const std::vector<std::string>& overrides, Recipe& r
 
 absl::StatusOr<Recipe> RecipeFromJson(const Json& json, std::vector<std::string>& notes) {
   for (const std::shared_ptr<const Family>& family : AllFamilies()) {
-    if (family->Python().RecognizesJson(json)) return family->Python().ReadJson(json, notes);
+    if (!family->Python().RecognizesJson(json)) continue;
+    return json.contains("requires") ? FromExportedJson(family->Python(), json, notes)
+                                     : family->Python().ReadJson(json, notes);
   }
   return BadInput("it is not the JSON config of a Python trainer.");
 }

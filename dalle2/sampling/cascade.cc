@@ -120,6 +120,17 @@ absl::StatusOr<std::shared_ptr<const FrozenVae>> Cascade::LoadVae(const Stage& s
   return loaded;
 }
 
+EncoderConfig Cascade::EncodersOf(const Stage& stage) const {
+  const auto placed = [&](const std::string& name, const std::optional<Stage>& own) {
+    const Path path = own ? own->folder : ResolveStage(name, stage.folder / "../..");
+    return Exists(path) ? std::filesystem::absolute(path).lexically_normal().string() : name;
+  };
+  EncoderConfig encoder = Located(stage, {});
+  if (!encoder.clip().empty()) encoder.set_clip(placed(encoder.clip(), clip));
+  if (!encoder.vae().empty()) encoder.set_vae(placed(encoder.vae(), vae));
+  return encoder;
+}
+
 std::string Cascade::NameOfClip() const {
   if (clip) return clip->folder;
   for (const Stage& stage : Users(*this)) {

@@ -38,6 +38,8 @@ struct Cascade {
   // VAE, if it has one. `given` may say where they are now, and is refused if it names others.
   absl::StatusOr<Encoders> LoadTextEncoders(const EncoderConfig& given, const SampleSpec& spec) const;
   absl::StatusOr<std::shared_ptr<const FrozenVae>> LoadVae(const Stage& stage, const EncoderConfig& given) const;
+  // The stage's encoder section, with an absolute path for each frozen model that is a file, a folder or a stage.
+  EncoderConfig EncodersOf(const Stage& stage) const;
   // The name or the folder of the CLIP that the stages were trained with, as far as it is known. Otherwise "".
   std::string NameOfClip() const;
   // Any CLIP that `given`, the cascade or a stage's config names.

@@ -1,21 +1,12 @@
 #include "dalle2/families/clip/clip_family.h"
 
 #include "dalle2/base/status.h"
-#include "dalle2/families/python_format.h"
+#include "dalle2/families/clip/clip_export.h"
 #include "dalle2/model/clip/clip.h"
 #include "dalle2/model/clip/towers.h"
 #include "dalle2/text/clip_tokenizer.h"
 
 namespace dalle2 {
-namespace {
-
-// Our parameters have OpenCLIP's names.
-class ClipFormat : public PythonFormat {
- public:
-  absl::StatusOr<Exported> Export(const ExportRequest& request) const override { return Exported{request.weights}; }
-};
-
-}  // namespace
 
 ModelInputs ClipFamily::Inputs() const {
   return {.sample = {.context_length = config().clip().text().context_length(),

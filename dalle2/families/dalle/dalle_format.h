@@ -11,7 +11,8 @@ class DalleFormat : public PythonFormat {
   void Describe(const Task& task, ModelLayout& layout) const override;
   bool RecognizesWeights(const ImportRequest& request) const override;
   absl::StatusOr<ImportedRuns> Import(const ImportRequest& request) const override;
-  absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
+  absl::StatusOr<ExportPlan> PlanExport(const PlanRequest& request) const override;
+  absl::StatusOr<TensorMap> Export(const ExportRequest& request) const override;
 };
 
 }  // namespace dalle2

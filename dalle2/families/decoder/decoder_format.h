@@ -17,7 +17,8 @@ class DecoderFormat : public PythonFormat {
   Versions versions() const override;
   absl::Status AdaptTo(const Version& version, Config& config, std::vector<std::string>& notes) const override;
   absl::StatusOr<Imported> ImportWithConfig(const NetworkRequest& request) const override;
-  absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
+  absl::StatusOr<ExportPlan> PlanExport(const PlanRequest& request) const override;
+  absl::StatusOr<TensorMap> Export(const ExportRequest& request) const override;
 };
 
 }  // namespace dalle2

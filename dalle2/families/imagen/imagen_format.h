@@ -13,7 +13,8 @@ class ImagenFormat : public PythonFormat {
   int64_t CountNetworks(const TorchFile& file) const override;
   Versions versions() const override;
   absl::StatusOr<Imported> ImportWithConfig(const NetworkRequest& request) const override;
-  absl::StatusOr<Exported> Export(const ExportRequest& request) const override;
+  absl::StatusOr<ExportPlan> PlanExport(const PlanRequest& request) const override;
+  absl::StatusOr<TensorMap> Export(const ExportRequest& request) const override;
 };
 
 // Where a file keeps the U-Net at this place of the cascade.

@@ -1,25 +1,25 @@
-// VaeFormat's export.
+// VaeFormat's export: a VAE that we trained, as DALLE-pytorch's DiscreteVAE.
 
 #include "dalle2/base/status.h"
 #include "dalle2/families/vae/vae_format.h"
 
 namespace dalle2 {
 
-PythonDict VaeHparams(const Config& config) {
-  PythonDict dict = Hparams(config.vae().discrete(), {"anneal_rate", "temp_min"});
-  dict.insert("image_size", config.data().image_size());
-  return dict;
+Json VaeHparams(const VaeConfig& vae, int image_size) {
+  Json hparams = FieldsAsJson(vae.discrete(), {"anneal_rate", "temp_min"});
+  hparams["image_size"] = image_size;
+  return hparams;
 }
 
-absl::Status VaeFormat::CheckExport(const Config& config) const {
-  if (config.vae().has_discrete()) return absl::OkStatus();
-  return BadInput("a pretrained VAE is as it was imported. Give Python its own files.");
+absl::StatusOr<ExportPlan> VaeFormat::PlanExport(const PlanRequest& request) const {
+  const Config& config = request.stages[0];
+  if (!config.vae().has_discrete())
+    return BadInput("a pretrained VAE is as it was imported. Give Python its own files.");
+  return ExportPlan{.package = "dalle-pytorch",
+                    .version = kExportedDallePytorch,
+                    .config = {{"hparams", VaeHparams(config.vae(), config.data().image_size())}}};
 }
 
-absl::StatusOr<Exported> VaeFormat::Export(const ExportRequest& request) const {
-  const TensorMap& weights = request.weights;
-  return Exported{weights, DictOf({{"hparams", VaeHparams(request.layout.config)},
-                                   {"weights", DictOf({weights.begin(), weights.end()})}})};
-}
+absl::StatusOr<TensorMap> VaeFormat::Export(const ExportRequest& request) const { return request.weights; }
 
 }  // namespace dalle2

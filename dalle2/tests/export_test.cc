@@ -1,0 +1,178 @@
+// `convert export`, and `convert import` of files as people save them. ci/round_trip loads exports in Python itself.
+
+#include "absl/strings/str_replace.h"
+#include "dalle2/compat/torch_writer.h"
+#include "dalle2/compat/weights_file.h"
+#include "dalle2/io/formats/safetensors.h"
+#include "dalle2/testing/files.h"
+#include "dalle2/testing/recording.h"
+#include "dalle2/testing/status.h"
+#include "dalle2/tests/runs.h"
+
+namespace dalle2 {
+namespace {
+
+using ::testing::AllOf;
+using ::testing::HasSubstr;
+using ::testing::Not;
+
+// The entries whose names begin with `prefix`, with `replacement` in its place.
+TensorMap Renamed(const TensorMap& tensors, std::string_view prefix, std::string_view replacement = "") {
+  TensorMap some;
+  for (const auto& [name, tensor] : tensors) {
+    if (name.starts_with(prefix)) some[absl::StrCat(replacement, name.substr(prefix.size()))] = tensor;
+  }
+  return some;
+}
+
+class ExportTest : public RunTest {
+ protected:
+  using RunTest::RunTest;
+
+  Finished Export(const std::string& run, const Path& out, const Arguments& more = {}) const {
+    return Execute("convert", Arguments{"export", "--checkpoint", root / run, "--out", root / out} + more);
+  }
+
+  Finished Import(const Path& from, const std::string& run, const Arguments& more = {}) const {
+    return Execute("convert", Arguments{"import", "--from", from, "--out", root / run} + more);
+  }
+
+  // DALLE2-pytorch saved these files, and built their models from these configs.
+  const Path python = "dalle2/tests/testdata/python";
+};
+
+TEST_F(ExportTest, TheConfigHasWhatPythonBuiltTheModelFrom) {
+  for (const auto& [name, section] : {std::pair{"cascade", "decoder"}, {"prior", "prior"}}) {
+    const Path config = python / absl::StrCat(name, ".json");
+    ASSERT_THAT(Import(python / absl::StrCat(name, ".pth"), name, {"--config", config}), Ends(0, ""));
+    ASSERT_THAT(Export(name, "model.safetensors"), Ends(0, "model.json, for dalle2-pytorch==1.15.6."));
+    const Json exported = Json::parse(Contents(root / "model.json"));
+    EXPECT_EQ(exported["requires"], "dalle2-pytorch==1.15.6");
+    const Json ours = exported[section].flatten();
+    const Json theirs = Json::parse(Contents(config))[section].flatten();
+    for (const auto& [key, value] : theirs.items()) {
+      if (key == "/unets/1/image_embed_dim" || key == "/image_size") continue;  // Python does not read them.
+      // Python repeats a single value for each level or stage. The first stage has no noise for its small image.
+      const std::string item = key + (key == "/use_noise_for_lowres_cond" ? "/1" : "/0");
+      EXPECT_EQ(ours.value(key, ours.value(item, Json())), value) << key;
+    }
+    // We read that config too.
+    EXPECT_THAT(Import(root / "model.safetensors", absl::StrCat(name, "_again"), {"--config", root / "model.json"}),
+                Ends(0, "Imported"));
+  }
+}
+
+TEST_F(ExportTest, AnOldModelGoesToTheNewestVersionThatComputesIt) {
+  // Linear attention changed in 1.2.0, and the prior's attention in 1.4.3.
+  for (const auto& [name, version] : {std::pair{"cascade-1.1.0", "1.1.0"}, {"prior-1.1.0", "1.4.2"}}) {
+    const Path saved = absl::StrCat("dalle2/tests/testdata/versions/", name, ".pth");
+    ASSERT_THAT(Import(saved, name), Ends(0, ""));
+    ASSERT_THAT(Export(name, "old.safetensors", {"--no_ema"}), Ends(0, absl::StrCat("for dalle2-pytorch==", version)));
+    const TensorMap exported = ReadWeightsFile(root / "old.safetensors").value();
+    const TensorMap original = Renamed(ReadWeightsFile(saved).value(), "model.");
+    EXPECT_EQ(exported.size(), original.size());
+    for (const auto& [key, tensor] : original) {
+      const bool is_unused = key.starts_with("unets.1.null_");
+      EXPECT_TRUE(Close(exported.at(key), tensor * (is_unused ? 0 : 1), 1e-6)) << key;
+    }
+  }
+  EXPECT_THAT(Execute("convert", {"config", "--config", root / "old.json"}), Ends(0, "position_bias_scale: 128"));
+}
+
+TEST_F(ExportTest, AUsersOwnConfigIsNeverOverwritten) {
+  ASSERT_THAT(Train("run", {"--max_steps=1"}), Ends(0, ""));
+  Put(root / "model.json", R"({"mine": 1})");
+  EXPECT_THAT(Export("run", "model.safetensors"), Ends(0, "model.json holds something else and is left as it is"));
+  EXPECT_EQ(Contents(root / "model.json"), R"({"mine": 1})");
+  const std::string edited = absl::StrReplaceAll(Contents(root / "model.python.json"), {{"\"l2\"", "\"l1\""}});
+  Put(root / "model.python.json", edited);
+  const std::string weights = Contents(root / "model.safetensors");
+  EXPECT_THAT(Export("run", "model.safetensors", {"--no_ema"}), Ends(2, "Move one of them"));
+  EXPECT_EQ(Contents(root / "model.python.json"), edited);
+  EXPECT_TRUE(Contents(root / "model.safetensors") == weights);
+}
+
+TEST_F(ExportTest, AModelThatPythonCannotComputeNeedsForce) {
+  ASSERT_THAT(Train("run", {"--max_steps=1", "decoder.unet.init_dim=4", "decoder.unet.self_attn_scale=0.3"}),
+              Ends(0, ""));
+  EXPECT_THAT(Export("run", "out/model.safetensors"),
+              AllOf(Ends(2, "init_dim"), Ends(2, "self_attn_scale"), Ends(2, "Add --force")));
+  EXPECT_FALSE(Exists(root / "out"));
+  EXPECT_THAT(Export("run", "out/model.safetensors", {"--force"}),
+              AllOf(Ends(0, "init_dim"), Ends(0, "will not work in dalle2-pytorch")));
+  ASSERT_THAT(Import(root / "out/model.safetensors", "again"), Ends(0, ""));
+  EXPECT_THAT(Contents(root / "again/resolved_config.textproto"), HasSubstr("self_attn_scale: 0.3"));
+}
+
+TEST_F(ExportTest, AWrappedStateDictImportsAsTheTrainersFileDoes) {
+  const Arguments config = {"--config", python / "decoder.json"};
+  ASSERT_THAT(Import(python / "trainer.pth", "plain", config), Ends(0, ""));
+  const TensorMap saved = ReadWeightsFile(python / "trainer.pth").value();
+  TensorMap trainer = Renamed(saved, "model.unets.0.", "_orig_mod.decoder.unets.0.module.");
+  trainer.merge(Renamed(saved, "model.noise_schedulers.", "_orig_mod.decoder.noise_schedulers."));
+  trainer.merge(Renamed(saved, "ema.", "_orig_mod.ema_unets."));
+  ASSERT_OK(WriteTorchFile(root / "wrapped.ckpt", {{"epoch", 2}}, "state_dict", trainer));
+  ASSERT_THAT(Import(root / "wrapped.ckpt", "wrapped", config), Ends(0, "not read: epoch."));
+  for (const char* kind : {"weights/", "ema/"})
+    EXPECT_TRUE(SameBits(Renamed(SavedState(root / "wrapped"), kind), Renamed(SavedState(root / "plain"), kind)));
+}
+
+TEST_F(ExportTest, DeepSpeedsModelStatesOfADalleImport) {
+  const Path dalle = "dalle2/tests/testdata/dalle/dalle.pt";
+  const Arguments tokenizer = {"encoder.tokenizer=dalle2/text/testdata/words.json"};
+  ASSERT_THAT(Import(dalle, "plain", tokenizer), Ends(0, ""));
+  ASSERT_THAT(Export("plain", "dalle.safetensors"), Ends(0, "dalle.json"));
+  // train_dalle.py gives DeepSpeed its hparams to save beside the module.
+  Json entries = Json::parse(Contents(root / "dalle.json"));
+  entries["version"] = "1.6.6";
+  ASSERT_OK(WriteTorchFile(root / "states.pt", entries, "module", Renamed(ReadWeightsFile(dalle).value(), "weights.")));
+  for (const std::string file : {"states.pt", "dalle.safetensors"}) {
+    ASSERT_THAT(Import(root / file, file + ".run", tokenizer), Ends(0, ""));
+    for (const char* stage : {"dalle", "vae"}) {
+      EXPECT_TRUE(SameBits(Renamed(SavedState(root / (file + ".run") / stage), "weights/"),
+                           Renamed(SavedState(root / "plain" / stage), "weights/")));
+    }
+  }
+}
+
+class ExportOfEachFamilyTest : public ExportTest, public testing::WithParamInterface<std::string> {
+ protected:
+  ExportOfEachFamilyTest() : ExportTest(GetParam()) {}
+
+  at::Tensor Sample(const std::string& run) const {
+    const std::string input = GetParam() == "decoder"
+                                  ? "--image_embeds=" + SaveNpy(root / "e.npy", Pattern("e", {2, 216}))
+                                  : "--prompt=a red circle";
+    EXPECT_THAT(Execute("sample", {"--checkpoint", root / run, input, "--out", root / (run + ".npy")}), Ends(0, ""));
+    return LoadNpy(root / (run + ".npy"));
+  }
+};
+
+TEST_P(ExportOfEachFamilyTest, ImportsWithNoConfigAndSamplesTheSame) {
+  ASSERT_THAT(Train("run", {"--max_steps=4"}), Ends(0, ""));
+  ASSERT_THAT(Export("run", "model.safetensors"), Ends(0, "Wrote"));
+  EXPECT_THAT(OpenSafetensors(root / "model.safetensors")->metadata.at("recipe"), Not(HasSubstr(data.data().string())));
+  ASSERT_THAT(Import(root / "model.safetensors", "again"), Ends(0, "Imported"));
+  EXPECT_TRUE(SameBits(Renamed(SavedState(root / "again"), "weights/"), Renamed(SavedState(root / "run"), "ema/")));
+  EXPECT_TRUE(at::equal(Sample("again"), Sample("run")));
+}
+
+INSTANTIATE_TEST_SUITE_P(, ExportOfEachFamilyTest, testing::Values("decoder", "prior", "imagen"));
+
+class ExportWithEncoderTest : public ExportTest {
+ protected:
+  ExportWithEncoderTest() : ExportTest("imagen") {}
+};
+
+TEST_F(ExportWithEncoderTest, OutMayNotBeAnInput) {
+  std::filesystem::copy(TinyT5(), root / "t5");
+  ASSERT_THAT(Train("run", {"--max_steps=1", "encoder.t5=" + (root / "t5").string()}), Ends(0, ""));
+  const Path shard = "t5/model-00002-of-00002.safetensors";
+  const std::string before = Contents(root / shard);
+  EXPECT_THAT(Export("run", shard, {"--force"}), Ends(2, "which this model needs"));
+  EXPECT_TRUE(Contents(root / shard) == before);
+  EXPECT_THAT(Export("run", "run/checkpoints/step_1/a.safetensors"), Ends(2, "inside a checkpoint"));
+}
+
+}  // namespace
+}  // namespace dalle2
