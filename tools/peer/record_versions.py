@@ -35,7 +35,7 @@ DDIM_STEPS = 3
 TIMES = torch.tensor([5, 0])
 
 SMALL: Options = {"dim": 8, "dim_mults": [1, 2], "num_resnet_blocks": 0, "resnet_groups": 2, "self_attn": [False, True]}
-SMALL |= {"attn_heads": 2, "attn_dim_head": 4, "cond_dim": 4, "image_embed_dim": 6}
+SMALL |= {"attn_heads": 2, "cond_dim": 4, "image_embed_dim": 6}
 SMALL |= {"init_cross_embed_kernel_sizes": [1, 3]}
 TEXT = {"cond_on_text_encodings": True, "text_embed_dim": 7, "max_text_len": 6}
 # Each version honours those of these that it knows, and ignores the others.
@@ -51,7 +51,7 @@ DECODER: Options = {
     "predict_x_start": [False, True],
     "use_dynamic_thres": True,
 }
-NET = {"dim": 12, "depth": 2, "heads": 2, "dim_head": 4, "ff_mult": 1, "max_text_len": 7, "num_timesteps": 8}
+NET = {"dim": 12, "depth": 2, "heads": 2, "ff_mult": 1, "max_text_len": 7, "num_timesteps": 8}
 PRIOR: Options = {"image_embed_dim": 12, "image_size": 4, "timesteps": 8}
 TEXT_PRIOR = PRIOR | {"net": NET | {"normformer": True, "norm_in": True}, "cond_drop_prob": 0.2}
 TEXT_PRIOR |= {"sampling_clamp_l2norm": True}
@@ -193,7 +193,7 @@ def record_cascade(version: str, path: Path, with_trainer: bool) -> Tensors:
     else:
         trainer.save(path, config={"decoder": config.dict()})
         for index, ema in enumerate(trainer.ema_unets):
-            expected |= run_unet(ema.ema_model.requires_grad_(), version, f"unet{index + 1}/ema")
+            expected |= run_unet(ema.ema_model, version, f"unet{index + 1}/ema")
     expected |= sample_cascade(decoder, version)
     return expected | {"unet2/lowres": training_lowres(decoder)}
 
@@ -238,8 +238,8 @@ def record_prior(version: str, path: Path, with_trainer: bool, options: Options)
     text = {"text_embed": pattern("text_embed", [2, 12])}
     if options.get("condition_on_text_encodings", True):
         text |= text_of(version, 12, "mask")
-    elif not before(version, "1.6.1"):
-        options["net"]["self_cond"] = True
+        if not before(version, "1.6.1"):
+            options["net"]["self_cond"] = True
     config = import_configs("dalle2_pytorch.train_configs").DiffusionPriorConfig(**options)
     prior, windows = config.create(), Windows()
     if with_trainer and "text_encodings" in text:
@@ -254,7 +254,7 @@ def record_prior(version: str, path: Path, with_trainer: bool, options: Options)
         save_model(path, prior, version, {"prior": config.dict()})
     else:
         trainer.save(path, config={"prior": config.dict()})
-        expected |= run_prior(trainer.ema_diffusion_prior.ema_model.net.requires_grad_(), text, "prior/ema")
+        expected |= run_prior(trainer.ema_diffusion_prior.ema_model.net, text, "prior/ema")
     return expected | run_prior(prior.net, text, "prior") | sample_prior(prior, version, text)
 
 

@@ -22,7 +22,7 @@ class Windows:
         """Uniform within `scale` of `mean`."""
         if (scale, mean) not in self.storages:
             levels = ((pattern("window", [PERIOD]) * 32).floor() + 0.5) / 32
-            self.storages[scale, mean] = (levels * scale + mean).repeat(LARGEST // PERIOD + 2)
+            self.storages[scale, mean] = ((levels - levels.mean()) * scale + mean).repeat(LARGEST // PERIOD + 2)
         start = zlib.crc32(name.encode()) % PERIOD
         return self.storages[scale, mean][start : start + shape.numel()].view(shape)
 
@@ -33,12 +33,12 @@ class Windows:
                 continue
             scale, mean = 0.25, float(name.endswith(("weight", ".g", ".gamma")) or name == "to_out.bias")
             if name.endswith("weight") and parameter.ndim > 1:
-                scale, mean = 4.0 ** round(math.log(3 / parameter[0].numel(), 16)), 0
+                scale, mean = 2.0 ** round(math.log(3 / parameter[0].numel(), 4)), 0
             if name == "to_out.weight":
                 scale /= 16
             if "relative_attention_bias" in name:
                 scale /= 64  # Some versions multiply it by 1,024.
-            parameter.data = self.get(seed + name, parameter.shape, scale, mean)
+            parameter.requires_grad_().data = self.get(seed + name, parameter.shape, scale, mean)
 
 
 def deflate(path: Path) -> None:
