@@ -64,12 +64,6 @@ absl::StatusOr<Recipe> RecipeFor(const TorchFile& file, const ImportOptions& opt
   return recipe;
 }
 
-// A stage of the recipe that the file holds.
-struct HeldStage {
-  int index;      // In the recipe.
-  int64_t place;  // Among those of its family.
-};
-
 std::vector<HeldStage> HeldStages(const TorchFile& file, const Recipe& recipe) {
   // A single config is tried on any file, so that the error says what does not fit.
   const bool single = IsSingleConfig(recipe);
@@ -109,6 +103,13 @@ absl::StatusOr<ImportedRuns> ReadAs(const Version& version, const TorchFile& fil
   return runs;
 }
 
+absl::StatusOr<ImportedRuns> ReadAsItsVersion(const TorchFile& file, const Recipe& recipe,
+                                              const std::vector<HeldStage>& held, const ImportOptions& options) {
+  const Versions versions = MakeFamily(recipe.stage(held[0].index).config())->Python().versions();
+  const auto read_as = [&](const Version& version) { return ReadAs(version, file, recipe, held, options.out); };
+  return ReadAsSaved(versions, {StampOf(file.root()), options.saved_by, options.presumed}, read_as);
+}
+
 absl::StatusOr<ImportedRuns> ReadWithRecipe(const TorchFile& file, const Recipe& recipe, const ImportOptions& options) {
   const std::vector<HeldStage> held = HeldStages(file, recipe);
   const int64_t unets = CountUnets(file);
@@ -117,9 +118,7 @@ absl::StatusOr<ImportedRuns> ReadWithRecipe(const TorchFile& file, const Recipe&
                     " for it. A CLIP needs no import: encoder.clip reads it as it is.");
   LOG_IF(WARNING, unets > std::ssize(held))
       << options.from.string() << " holds " << unets << " U-Nets, and the config has only " << held.size() << ".";
-  const Versions versions = MakeFamily(recipe.stage(held[0].index).config())->Python().versions();
-  const auto read_as = [&](const Version& version) { return ReadAs(version, file, recipe, held, options.out); };
-  return ReadAsSaved(versions, {StampOf(file.root()), options.saved_by, options.presumed}, read_as);
+  return ReadAsItsVersion(file, recipe, held, options);
 }
 
 const PythonFormat* FormatWithOwnConfig(const ImportRequest& request) {
@@ -127,6 +126,19 @@ const PythonFormat* FormatWithOwnConfig(const ImportRequest& request) {
     if (family->Python().RecognizesWeights(request)) return &family->Python();
   }
   return nullptr;
+}
+
+// Logs the notes, and names the file in an error.
+absl::StatusOr<ImportedRuns> Checked(absl::StatusOr<ImportedRuns> runs, const Path& from) {
+  RETURN_IF_ERROR(At(from.string(), runs.status()));
+  for (const ImportedStage& stage : runs->stages) {
+    for (const std::string& note : stage.imported.notes) LOG(WARNING) << from.string() << ": " << note;
+  }
+  // Reading every tensor once now means that a damaged file leaves nothing behind.
+  for (const ImportedStage& stage : runs->stages) {
+    for (const auto& [name, read] : stage.imported.in_file) RETURN_IF_ERROR(At(from.string(), read().status()));
+  }
+  return runs;
 }
 
 }  // namespace
@@ -145,15 +157,12 @@ absl::StatusOr<ImportedRuns> ReadRuns(const absl::StatusOr<TorchFile>& file, con
     ASSIGN_OR_RETURN(const Recipe recipe, RecipeFor(*file, options));
     runs = ReadWithRecipe(*file, recipe, options);
   }
-  RETURN_IF_ERROR(At(options.from.string(), runs.status()));
-  for (const ImportedStage& stage : runs->stages) {
-    for (const std::string& note : stage.imported.notes) LOG(WARNING) << options.from.string() << ": " << note;
-  }
-  // Reading every tensor once now means that a damaged file leaves nothing behind.
-  for (const ImportedStage& stage : runs->stages) {
-    for (const auto& [name, read] : stage.imported.in_file) RETURN_IF_ERROR(At(options.from.string(), read().status()));
-  }
-  return runs;
+  return Checked(std::move(runs), options.from);
+}
+
+absl::StatusOr<ImportedRuns> ReadHeldStages(const TorchFile& file, const Recipe& recipe,
+                                            const std::vector<HeldStage>& held, const ImportOptions& options) {
+  return Checked(ReadAsItsVersion(file, recipe, held, options), options.from);
 }
 
 absl::Status AdaptRecipe(const Version& version, Recipe& recipe) {

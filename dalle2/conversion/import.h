@@ -17,13 +17,23 @@ struct ImportOptions {
   std::vector<std::string> overrides;
   Path out;
   std::optional<Version> saved_by;  // It overrules the file's stamp.
-  // For a file with no stamp whose keys leave the mathematics open. Without it such a file is refused.
+  // What the model's other files name. It is for a file with no stamp whose keys leave the mathematics open.
   std::optional<Version> presumed = {};
 };
 
 // Checks the file, which is `options.from`, against its config. The result reads its tensors from `file`, which must
 // outlive it. Nothing is written.
 absl::StatusOr<ImportedRuns> ReadRuns(const absl::StatusOr<TorchFile>& file, const ImportOptions& options);
+
+// A stage of the recipe that the file holds.
+struct HeldStage {
+  int index;      // In the recipe.
+  int64_t place;  // Among those of its family.
+};
+
+// As ReadRuns, for some stages of a recipe that is valid and has its overrides.
+absl::StatusOr<ImportedRuns> ReadHeldStages(const TorchFile& file, const Recipe& recipe,
+                                            const std::vector<HeldStage>& held, const ImportOptions& options);
 
 // Gives each stage the mathematics of that version of its Python trainer.
 absl::Status AdaptRecipe(const Version& version, Recipe& recipe);

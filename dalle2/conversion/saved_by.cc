@@ -85,10 +85,10 @@ absl::StatusOr<ImportedRuns> ReadByKeys(const Versions& versions, const std::opt
   }
   open.merge(OpenKeys(fits, /*for_sampling=*/true));
   const std::string note =
-      open.empty()
-          ? absl::StrCat(found, ", which all compute the same.")
-          : absl::StrCat(found, ", which differ in ", absl::StrJoin(open, ", "), ". It is read as ", likely.ToString(),
-                         ". If another trained it, import it again with --saved_by=VERSION.");
+      open.empty() ? absl::StrCat(found, ", which all compute the same.")
+                   : absl::StrCat(found, ", which differ in ", absl::StrJoin(open, ", "), ". It is read as ",
+                                  likely.ToString(), likely == presumed ? ", which the other files name" : "",
+                                  ". If another trained it, import it again with --saved_by=VERSION.");
   return WithNote(std::move(fit_of(likely)->runs), note);
 }
 
