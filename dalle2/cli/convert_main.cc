@@ -15,7 +15,8 @@
 #include "dalle2/recipes/load_config.h"
 #include "gflags/gflags.h"
 
-DEFINE_string(from, "", "import: a Python trainer's checkpoint, or a pretrained VAE. Nothing in it is executed.");
+DEFINE_string(from, "",
+              "import: a Python checkpoint, a VAE, a dalle2-laion .json, or laion/DALLE2-PyTorch. None is executed.");
 DEFINE_string(config, "", "A JSON config, one of ours, or the .yaml of a VQGAN.");
 DEFINE_string(saved_by, "",
               "import, config: the version of the Python trainer, such as 1.1.0, for a file that does not name it.");
@@ -31,6 +32,7 @@ DEFINE_bool(force, false, "export: also a model that Python cannot load, or with
 DEFINE_int32(shard_size, 10000, "shards: samples in each, at most 10000.");
 DEFINE_int32(resize, 0, "shards: shrink each image's shorter side to this many pixels, and store it as JPEG.");
 #include "dalle2/conversion/import.h"
+#include "dalle2/conversion/laion.h"
 #include "dalle2/data/collection.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/shard_files.h"
@@ -51,6 +53,7 @@ Usage:    dalle2 convert import --from=FILE [--config=FILE] [--saved_by=VERSION]
           dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
           dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME] [evaluate.fid={} ...]
 Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=runs/a
+          dalle2 convert import --from=laion/DALLE2-PyTorch --out=runs/laion
 )";
 
 absl::Status CheckFlags(std::string_view action, const Strings& needed, const Strings& optional = {}) {
@@ -89,7 +92,9 @@ absl::Status PrintConfig(const Strings& overrides) {
 absl::Status Import(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("import", {"from", "out"}, {"config", "saved_by"}));
   ASSIGN_OR_RETURN(const std::optional<Version> saved_by, SavedBy());
-  return ImportWeights({FLAGS_from, FLAGS_config, overrides, FLAGS_out, saved_by}, BuildIdentity());
+  const ImportOptions options = {FLAGS_from, FLAGS_config, overrides, FLAGS_out, saved_by};
+  if (NamesLaionConfig(options.from)) return ImportLaion(options, BuildIdentity());
+  return ImportWeights(options, BuildIdentity());
 }
 
 absl::Status Export(const Strings& rest) {

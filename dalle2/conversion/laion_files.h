@@ -1,0 +1,37 @@
+// Brings the files that a dalle2-laion inference config names onto this machine.
+#pragma once
+
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "dalle2/conversion/laion_config.h"
+#include "dalle2/io/transport/hub_settings.h"
+
+namespace dalle2 {
+
+// A copy in the config's cache_dir is used unless a checksum shows that it is another file, and is never replaced.
+// Otherwise a file on the hub goes into the hub's cache. Any other goes into cache_dir, or else into a temporary folder
+// that lasts as long as this object.
+class LaionFiles {
+ public:
+  explicit LaionFiles(Hub hub) : hub_(std::move(hub)) {}
+  LaionFiles(const LaionFiles&) = delete;
+  LaionFiles& operator=(const LaionFiles&) = delete;
+  ~LaionFiles();
+
+  absl::StatusOr<Path> Fetch(const LaionFile& file);
+
+ private:
+  bool CanUseCopy(const LaionFile& file) const;
+  // An error says why that cannot be known.
+  absl::StatusOr<bool> IsCopyCurrent(const LaionFile& file) const;
+  absl::StatusOr<Path> DownloadForNow(const Url& url);
+
+  Hub hub_;
+  std::map<Path, Url> taken_;  // The copies that are in use, and what they stand for.
+  std::vector<Path> temporary_folders_;
+};
+
+}  // namespace dalle2
