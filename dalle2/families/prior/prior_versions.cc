@@ -78,6 +78,7 @@ void AdaptPrior(const Version& version, Config& config, std::vector<std::string>
   ClearIfNewer(version, kLearnedPadding, "prior.net.max_text_len", config, notes);
   ClearIfNewer(version, kNormIn, "prior.net.norm_in", config, notes);
   ClearIfNewer(version, kSelfCond, "prior.net.self_cond", config, notes);
+  if (version >= kLearnedPadding) ClearIfNewer(version, kLearnedNulls, "prior.sampler.cond_scale", config, notes);
   if (config.prior().diffusion().prediction() == DiffusionConfig::v) {
     ClearIfNewer(version, kPredictV, "prior.diffusion.prediction", config, notes);
     if (version == kPredictV) notes.emplace_back(kWrongV);
