@@ -76,11 +76,11 @@ absl::StatusOr<std::vector<Recipe::Stage>> StagesOf(const OpenSource& open, cons
   absl::StatusOr<Json> training = StoredConfig(open.file);
   std::string place = open.name;
   if (training.ok() && !training->is_null()) {
-    LOG_IF(INFO, source.config) << source.config->url.Shown() << " is not read, since " << open.name
+    LOG_IF(INFO, source.config) << files.NameOf(*source.config) << " is not read, since " << open.name
                                 << " holds its config.";
   } else if (source.config) {
     training = FetchJson(*source.config, files);
-    place = source.config->url.Shown();
+    place = files.NameOf(*source.config);
   } else if (training.ok()) {
     return BadInput(open.name, " holds no config. Give the one that it was trained with in ", source.key,
                     ".load_config_from.");
@@ -170,7 +170,7 @@ absl::Status ImportLaion(const ImportOptions& options, const std::string& build)
     const absl::StatusOr<Path> path = files.Fetch(source.model);
     absl::StatusOr<TorchFile> file = path.ok() ? TorchFile::Open(*path) : path.status();
     RETURN_IF_ERROR(At(source.model.key, file.status()));
-    sources.push_back({source, source.model.url.Shown(), *std::move(file)});
+    sources.push_back({source, files.NameOf(source.model), *std::move(file)});
   }
 
   ASSIGN_OR_RETURN(Recipe recipe, AssembleRecipe(sources, config.clip, files));

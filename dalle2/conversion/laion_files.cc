@@ -66,6 +66,11 @@ absl::StatusOr<Path> LaionFiles::Fetch(const LaionFile& file) {
   return file.copy;
 }
 
+std::string LaionFiles::NameOf(const LaionFile& file) const {
+  const std::optional<HubFileName> on_hub = HubFileName::Of(file.url.text(), hub_);
+  return on_hub ? on_hub->Shown() : file.url.Shown();
+}
+
 bool LaionFiles::CanUseCopy(const LaionFile& file) const {
   // Most of these files are called latest.pth, so two may have one place in cache_dir.
   if (const auto taken = taken_.find(file.copy.lexically_normal());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -22,6 +23,8 @@ class LaionFiles {
   ~LaionFiles();
 
   absl::StatusOr<Path> Fetch(const LaionFile& file);
+  // For messages. A file on the hub is OWNER/NAME/PATH.
+  std::string NameOf(const LaionFile& file) const;
 
  private:
   bool CanUseCopy(const LaionFile& file) const;

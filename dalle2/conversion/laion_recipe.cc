@@ -15,6 +15,9 @@ Json WithoutAuthorsSetup(Json training, bool is_prior) {
   for (const auto* key : {"batch_size", "preprocessing"}) {
     if (training["data"].contains(key)) data[key] = training["data"][key];
   }
+  // Each stage resizes its crops straight to its own size.
+  if (const Json::json_pointer crop("/preprocessing/RandomResizedCrop"); data.contains(crop) && data[crop].is_object())
+    data[crop].erase("size");
   training["data"] = data;
   if (!training["train"].is_object()) return training;
   for (const auto* key :
@@ -25,9 +28,14 @@ Json WithoutAuthorsSetup(Json training, bool is_prior) {
   return training;
 }
 
-absl::Status SetSampling(const LaionStage& stage, const std::string& model, Config& config) {
-  if (stage.cond_scale != 1)
+absl::Status SetSampling(const LaionStage& stage, const std::string& model, Config& config,
+                         std::vector<std::string>& notes) {
+  if (stage.cond_scale != 1 && !MakeFamily(config)->Traits().can_be_guided) {
+    notes.push_back(absl::StrCat("default_cond_scale has no effect on ", stage.name(),
+                                 ", which was not trained both with and without a condition."));
+  } else if (stage.cond_scale != 1) {
     RETURN_IF_ERROR(SetField(model + ".sampler.cond_scale", Json(stage.cond_scale).dump(), config));
+  }
   if (stage.steps) RETURN_IF_ERROR(SetField(model + ".sampler.steps", absl::StrCat(*stage.steps), config));
   return absl::OkStatus();
 }
@@ -53,7 +61,7 @@ absl::StatusOr<std::vector<Recipe::Stage>> StagesOfSource(const LaionSource& sou
     config = whole.stage(static_cast<int>(wanted.place())).config();
     config.mutable_data()->clear_url();
     config.clear_validation();
-    RETURN_IF_ERROR(SetSampling(wanted, model, config));
+    RETURN_IF_ERROR(SetSampling(wanted, model, config, notes));
     if (clip.empty()) continue;
     if (const std::string& own = config.encoder().clip(); !own.empty() && own != clip) {
       notes.push_back(absl::StrCat(stage.name(), " was trained with the CLIP ", own,

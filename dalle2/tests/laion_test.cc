@@ -17,12 +17,10 @@
 #include "dalle2/testing/status.h"
 #include "dalle2/testing/web_server.h"
 #include "dalle2/tests/runs.h"
-#include "nlohmann/json.hpp"
 
 namespace dalle2 {
 namespace {
 
-using Json = nlohmann::json;
 using testing::AllOf;
 using testing::Each;
 using testing::ElementsAre;
@@ -153,6 +151,7 @@ TEST_F(LaionTest, AnInferenceConfigChoosesTheFilesAndTheSampling) {
   const Json upsampler = {
       {"unet_numbers", {2}},
       {"default_sample_timesteps", {3}},
+      {"default_cond_scale", {2}},
       {"load_model_from", {{"load_type", "url"}, {"path", server.url() + "/elsewhere/latest.pth"}}},
       {"load_config_from",
        {{"load_type", "url"},
@@ -166,24 +165,26 @@ TEST_F(LaionTest, AnInferenceConfigChoosesTheFilesAndTheSampling) {
                           {"cache_dir", In("models")},
                           {"filename_override", "new_decoder.pth"}}}};
   const Json prior = {{"default_sample_timesteps", 4},
+                      {"default_cond_scale", 2},
                       {"load_model_from", Local(Recorded(kPrior))},
                       {"load_config_from", Local(Recorded(kPriorConfig))}};
-  ASSERT_THAT(Import({{"decoder", {{"unet_sources", {upsampler, decoder}}}},
-                      {"prior", prior},
-                      {"clip", {{"make", "openai"}, {"model", "ViT-L/14"}}},
-                      {"devices", "cuda:0"}}),
-              Ends(0, "devices has no effect"));
+  const Finished imported = Import({{"decoder", {{"unet_sources", {upsampler, decoder}}}},
+                                    {"prior", prior},
+                                    {"clip", {{"make", "openai"}, {"model", "ViT-L/14"}}},
+                                    {"devices", "cuda:0"}});
+  ASSERT_THAT(imported, Ends(0, "devices has no effect"));
+  // The original takes guidance for these two as well, and computes the same as without it.
+  EXPECT_THAT(imported.output, AllOf(HasSubstr("prior.sampler.cond_scale has no effect"),
+                                     HasSubstr("default_cond_scale has no effect on unet2")));
   EXPECT_EQ(RequestsFor("resolve/main/decoder"), 0);
   EXPECT_TRUE(Close(Sample(In("laion")), Original("fewer_steps"), 1e-4));
 }
 
-TEST_F(LaionTest, ABareFileOfBothUnetsNeedsItsVersion) {
+TEST_F(LaionTest, AFileOfBothUnetsWithNoStampNeedsItsVersion) {
   ASSERT_OK_AND_ASSIGN(const TorchFile stamped, TorchFile::Open(Recorded(kDecoder)));
   ASSERT_OK_AND_ASSIGN(TensorMap weights, WeightsIn(stamped, stamped.root()["model"]));
   weights.merge(ReadWeightsFile(Recorded(kUpsampler)).value());
-  c10::Dict<std::string, at::Tensor> state_dict;
-  for (const auto& [name, tensor] : weights) state_dict.insert(name, tensor.clone());
-  ASSERT_OK(WriteTorchFile(root / "both.pth", state_dict));
+  ASSERT_OK(WriteTorchFile(root / "both.pth", Json::object(), "model", weights));
   Json training = Json::parse(Contents(Recorded(kUpsamplerConfig)));
   training["decoder"]["unets"][0].update(Json::parse(R"({"text_embed_dim": 8, "cond_on_text_encodings": true,
       "dim_mults": [1, 2], "sparse_attn": true, "memory_efficient": true, "self_attn": [false, true]})"));

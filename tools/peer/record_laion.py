@@ -186,8 +186,8 @@ def sample(original: ModuleType, prior: Any, decoder: Any) -> dict[str, torch.Te
         results["unet1"] = decoder.sample(**given, stop_at_unet_number=1)
         results["unet2"] = decoder.sample(**given)
         decoder.sample_timesteps = (5, 3)
-        embeddings = prior.sample(tokens, num_samples_per_batch=CANDIDATES, timesteps=4)
-        results["fewer_steps"] = decoder.sample(image_embed=embeddings, text=tokens, cond_scale=[2.5, 1])
+        embeddings = prior.sample(tokens, num_samples_per_batch=CANDIDATES, timesteps=4, cond_scale=2)
+        results["fewer_steps"] = decoder.sample(image_embed=embeddings, text=tokens, cond_scale=[2.5, 2])
     return results
 
 
