@@ -159,12 +159,22 @@ TEST_P(ExportOfEachFamilyTest, ImportsWithNoConfigAndSamplesTheSame) {
 
 INSTANTIATE_TEST_SUITE_P(, ExportOfEachFamilyTest, testing::Values("decoder", "prior", "imagen"));
 
-class ExportWithEncoderTest : public ExportTest {
+class ImagenExportTest : public ExportTest {
  protected:
-  ExportWithEncoderTest() : ExportTest("imagen") {}
+  ImagenExportTest() : ExportTest("imagen") {}
 };
 
-TEST_F(ExportWithEncoderTest, OutMayNotBeAnInput) {
+TEST_F(ImagenExportTest, StagesThatPythonCannotJoinAreRefused) {
+  ASSERT_THAT(Train("base", {"--max_steps=1"}), Ends(0, ""));
+  ASSERT_THAT(Train("large", {"--max_steps=1", "data.image_size=16", "imagen.upsampler.from_size=8",
+                              "imagen.elucidated={}", "imagen.unet.dim_mults=2,2"}),
+              Ends(0, ""));
+  EXPECT_THAT(Export("base," + (root / "large").string(), "model.safetensors"),
+              AllOf(Ends(2, R"(one type for all stages, and these have ["original","elucidated"])"),
+                    Ends(2, "U-Net 2 has an imagen.unet.init_dim or dim_mults")));
+}
+
+TEST_F(ImagenExportTest, OutMayNotBeAnInput) {
   std::filesystem::copy(TinyT5(), root / "t5");
   ASSERT_THAT(Train("run", {"--max_steps=1", "encoder.t5=" + (root / "t5").string()}), Ends(0, ""));
   const Path shard = "t5/model-00002-of-00002.safetensors";

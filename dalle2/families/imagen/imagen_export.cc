@@ -75,12 +75,22 @@ Json SharedSettings(const ImagenConfig& imagen) {
   return settings;
 }
 
+// Python's last layers take `dim` channels from the way up, and as many from the stem, whatever those really have.
+bool EndsWithDimChannels(const ImagenUnetConfig& unet) {
+  const int from_levels = unet.memory_efficient() ? unet.init_dim() : unet.dim() * unet.dim_mults(0);
+  if (!unet.init_conv_to_final_conv_residual()) return from_levels == unet.dim();
+  return from_levels + unet.init_dim() == 2 * unet.dim();
+}
+
 void FindDifferences(const ImagenConfig& imagen, size_t stage, ExportPlan& plan) {
   const auto add_if = [&](bool holds, std::vector<std::string>& list, std::string_view what) {
     if (holds) list.push_back(absl::StrCat("U-Net ", stage + 1, " ", what));
   };
   add_if(imagen.unet().cross_embed_downsample(), plan.obstacles,
          "has imagen.unet.cross_embed_downsample, on which Python fails.");
+  add_if(!EndsWithDimChannels(imagen.unet()), plan.obstacles,
+         "has an imagen.unet.init_dim or dim_mults that give its last layers other than dim channels, on which Python "
+         "fails.");
   add_if(imagen.sampler().solver() != ImagenSamplerConfig::original, plan.warnings,
          "has an imagen.sampler.solver that Python lacks.");
   add_if(imagen.upsampler().max_noise_level() < 1, plan.warnings,
