@@ -5,7 +5,6 @@ ci/round_trip runs it as: tools/peer/python tools/peer/round_trip.py CHECK FOLDE
 
 import functools
 import json
-import subprocess
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,10 +14,11 @@ import numpy as np
 import open_clip
 import torch
 import webdataset
-from dalle2_pytorch.train_configs import DecoderConfig, DiffusionPriorConfig
+from accelerate import Accelerator
+from dalle2_pytorch.trainer import DecoderTrainer
 from embedding_reader import EmbeddingReader
 from PIL import Image
-from recording import ROOT
+from round_trip_common import compare, export, load_as_documented, run, sample
 from safetensors.torch import load_file
 
 UNET = {"dim": 16, "dim_mults": [1, 2], "image_embed_dim": 12, "attn_heads": 2, "sparse_attn": True}
@@ -26,32 +26,15 @@ DECODER = {"unets": [UNET], "image_sizes": [8], "sample_timesteps": 10, "predict
 CAPTIONS = ["a large red circle", "Ein Bär im Café ☕", "a small blue cross!", "a photo of an astronaut riding a horse"]
 
 
-def run(command: str, *arguments: str) -> str:
-    return subprocess.run(
-        [ROOT / "bazel-bin/dalle2" / command, *arguments], check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
-
-
-def compare(what: str, ours: Any, theirs: torch.Tensor, tolerance: float = 1e-4) -> None:
-    difference = float((torch.as_tensor(ours).float() - theirs).abs().max() / theirs.abs().max())
-    print(f"differs by {difference:.1e} of the largest value: {what}")
-    assert difference < tolerance
-
-
-def train_and_export(out: Path, config: dict[str, Any], *overrides: str) -> dict[str, torch.Tensor]:
+def train_and_load(out: Path, kind: str, config: dict[str, Any], *flags: str) -> Any:
     (out / "config.json").write_text(json.dumps(config))
-    run("train", f"--config={out}/config.json", f"--output_dir={out}/run", "train.steps=30", *overrides)
-    with_clip = ["--with_clip"] if "prior" in config else []
-    run("convert", "export", f"--checkpoint={out}/run", f"--out={out}/weights.safetensors", *with_clip)
-    weights: dict[str, torch.Tensor] = load_file(out / "weights.safetensors")
-    return weights
+    run("train", f"--config={out}/config.json", f"--output_dir={out}/run", "train.steps=30")
+    return load_as_documented(export(out / "run", out / f"{kind}.safetensors", *flags))
 
 
-def sample(out: Path, noise: torch.Tensor, *flags: str) -> np.ndarray:
+def sample_from(out: Path, noise: torch.Tensor, *flags: str) -> np.ndarray:
     np.save(out / "noise.npy", noise.numpy())
-    run("sample", f"--checkpoint={out}/run", f"--out={out}/ours.npy", f"--init_noise={out}/noise.npy", *flags)
-    results: np.ndarray = np.load(out / "ours.npy")
-    return results
+    return sample(out / "run", f"--init_noise={out}/noise.npy", *flags)
 
 
 def trained_decoder(out: Path, decoder: dict[str, Any]) -> Any:
@@ -60,16 +43,14 @@ def trained_decoder(out: Path, decoder: dict[str, Any]) -> Any:
         "data": {"webdataset_base_url": "builtin:shapes", "batch_size": 8},
         "train": {"lr": 2e-3},
     }
-    model = DecoderConfig(**decoder).create()
-    model.load_state_dict(train_and_export(out, config), strict=True)
-    return model
+    return train_and_load(out, "decoder", config)
 
 
 def check_decoder(out: Path) -> None:
     model, noise, kinds = trained_decoder(out, DECODER), torch.randn(48, 3, 8, 8), out / "run/data/kinds.npy"
     with mock.patch.object(torch, "randn", lambda *_, **__: noise):
         theirs = model.sample(image_embed=torch.from_numpy(np.load(kinds)), cond_scale=2)
-    compare("pictures", sample(out, noise, f"--image_embeds={kinds}", "--cond_scale=2"), theirs.clamp(0, 1))
+    compare("pictures", sample_from(out, noise, f"--image_embeds={kinds}", "--cond_scale=2"), theirs.clamp(0, 1))
 
 
 def check_cascade(out: Path) -> None:
@@ -78,7 +59,21 @@ def check_cascade(out: Path) -> None:
     np.save(out / "small.npy", small.numpy())
     with mock.patch.object(torch, "randn", lambda *_, **__: noise):
         theirs = model.sample(image=small, image_embed=torch.zeros(4, 12), start_at_unet_number=2)
-    compare("enlarged pictures", sample(out, noise, f"--upsample={out}/small.npy"), theirs.clamp(0, 1))
+    compare("enlarged pictures", sample_from(out, noise, f"--upsample={out}/small.npy"), theirs.clamp(0, 1))
+
+
+def check_wrappers(out: Path) -> None:
+    """An export, as PyTorch's wrappers and the trainer save it again, imports as the same model."""
+    model = trained_decoder(out, DECODER)
+    flags = [f"--image_embeds={out}/run/data/kinds.npy"]
+    expected = torch.from_numpy(sample(out / "run", *flags))
+    trainer = DecoderTrainer(model, accelerator=Accelerator())
+    compiled: Any = torch.compile(torch.nn.DataParallel(model))
+    files = {"trainer": trainer.state_dict(), "compiled": {"epoch": 1, "model_state_dict": compiled.state_dict()}}
+    for name, saved in files.items():
+        torch.save(saved, out / f"{name}.pt")
+        run("convert", "import", f"--from={out}/{name}.pt", f"--config={out}/decoder.json", f"--out={out}/{name}")
+        compare(f"pictures from {name}.pt", sample(out / name, *flags), expected)
 
 
 def real_clip() -> Any:
@@ -122,8 +117,7 @@ def check_prior(out: Path) -> None:
     }
     data = {"image_url": f"{out}/00000.tar", "batch_size": 2, "splits": {"train": 1, "val": 0, "test": 0}}
     with mock.patch.dict("sys.modules", clip=mock.Mock(load=lambda _: (real_clip(), mock.MagicMock()))):
-        model = DiffusionPriorConfig(**prior).create()
-    model.load_state_dict(train_and_export(out, {"prior": prior, "data": data}), strict=True)
+        model = train_and_load(out, "prior", {"prior": prior, "data": data}, "--with_clip")
     noise = torch.randn(4, 2, 512)
     with (
         mock.patch.object(torch, "randn", lambda *_, **__: noise.flatten(0, 1)),
@@ -132,19 +126,14 @@ def check_prior(out: Path) -> None:
         theirs = model.sample(open_clip.tokenize(CAPTIONS), cond_scale=2, timesteps=8)
     (out / "prompts.txt").write_text("\n".join(CAPTIONS))
     flags = [f"--prompts={out}/prompts.txt", "--prior_steps=8", "--prior_cond_scale=2", "prior.sampler.ddim_eta=0"]
-    compare("predicted embeddings", sample(out, noise, *flags), theirs)
+    compare("predicted embeddings", sample_from(out, noise, *flags), theirs)
 
 
 def check_clip(out: Path) -> None:
     """One that we trained, and then the same in the form of OpenAI's own files."""
     shape = ["clip.vision={width: 64 layers: 2 patch_size: 6}", "clip.text={width: 64 layers: 1 context_length: 8}"]
     run("train", "--stage=clip", f"--output_dir={out}", "train.steps=30", "clip.quick_gelu=true", *shape)
-    run("convert", "export", f"--checkpoint={out}/clip", f"--out={out}/weights.safetensors")
-    vision = {"width": 64, "layers": 2, "patch_size": 6, "image_size": 24}
-    model = open_clip.CLIP(
-        32, vision, {"width": 64, "layers": 1, "heads": 1, "context_length": 8}, quick_gelu=True
-    ).eval()
-    model.load_state_dict(load_file(out / "weights.safetensors"), strict=True)
+    model = load_as_documented(export(out / "clip", out / "clip.safetensors"))
     check_embeddings(out, f"{out}/clip", model, 24)
     torch.jit.trace(model, (torch.zeros(1, 3, 24, 24), open_clip.tokenize("a", 8)), check_trace=False).save(
         out / "ViT.pt"
