@@ -8,6 +8,7 @@
 #include "dalle2/encoders/encoders.h"
 #include "dalle2/encoders/pretrained.h"
 #include "dalle2/families/dalle/dalle_family.h"
+#include "dalle2/families/dalle/dalle_versions.h"
 #include "dalle2/families/vae/vae_format.h"
 #include "dalle2/model/dalle/transformer.h"
 #include "dalle2/model/vae/kinds.h"
@@ -15,8 +16,6 @@
 
 namespace dalle2 {
 namespace {
-
-constexpr std::string_view kVersion = "1.6.6";
 
 // The script names shared layers by any text.
 std::string Numbered(const Pickled& ids) {
@@ -27,11 +26,17 @@ std::string Numbered(const Pickled& ids) {
 }
 
 // With the training settings that are the script's defaults. It lacks what the VAE decides.
-absl::StatusOr<Config> DalleConfigOf(const Pickled& hparams) {
-  // Where the file is silent, it is the class that decides.
-  Config config = ScriptDefaults(
-      "dalle { num_text_tokens: 10000 shift_tokens: true rotary_emb: true } train { batch_size_per_rank: 4 } optimizer "
-      "{ lr: 3e-4 }");
+absl::StatusOr<Config> DalleConfigOf(const Pickled& hparams, const DalleKeys& keys) {
+  // Where the file is silent, it is the class that decides. Two of its defaults have changed, and the keys show those.
+  Config config =
+      ScriptDefaults("dalle { num_text_tokens: 10000 } train { batch_size_per_rank: 4 } optimizer { lr: 3e-4 }");
+  config.mutable_dalle()->set_shift_tokens(keys.shift_tokens);
+  config.mutable_dalle()->set_rotary_emb(keys.rotary_emb);
+  if (std::ranges::count(hparams["attn_types"].items, "mlp", &Pickled::text) > 0) {
+    return BadInput(
+        "it has gMLP layers, which only DALLE-pytorch 0.12.0 to 1.4.0 had. Generate with the version that trained "
+        "it.");
+  }
   for (const auto& [key, value] : hparams.entries) {
     const std::string& name = key->text;
     if (name == "vae" || name == "sparse_attn" || name == "optimize_for_inference") continue;  // They change no result.
@@ -42,13 +47,14 @@ absl::StatusOr<Config> DalleConfigOf(const Pickled& hparams) {
   return config;
 }
 
-absl::StatusOr<Imported> ImportTransformer(const TorchFile& file, const ModelLayout& layout) {
+absl::StatusOr<Imported> ImportTransformer(const TorchFile& file, const ModelLayout& layout, const DalleKeys& keys) {
   const auto ignores = [&](std::string_view name) {
-    return name.starts_with("vae.") || name == "transformer.pos_emb" || name.ends_with(".master_layout") ||
-           layout.aliases.contains(std::string(name));
+    return name.starts_with("vae.") || name == "transformer.pos_emb" || name == "logits_mask" ||
+           name.ends_with(".master_layout") || layout.aliases.contains(std::string(name));
   };
-  ASSIGN_OR_RETURN(Imported imported,
-                   ImportNetwork(file, layout, {.optimizer = "opt_state", .model = "weights", .ignores = ignores}));
+  const auto key = [&](const std::string& name) { return keys.NameOf(layout.config.dalle(), name); };
+  const PythonNames names = {.optimizer = "opt_state", .model = "weights", .ignores = ignores, .key = key};
+  ASSIGN_OR_RETURN(Imported imported, ImportNetwork(file, layout, names));
   if (std::ranges::count(layout.config.dalle().attn_types(), DalleConfig::sparse) > 0)
     imported.notes.emplace_back(
         "its sparse layers saw other random blocks under DeepSpeed than they do here. Train them on for a while.");
@@ -71,13 +77,13 @@ absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) c
     return BadInput(
         "it holds no weights, as after a save with ZeRO. Put in those of DeepSpeed's zero_to_fp32.py, under the key "
         "'weights'.");
-  if (const std::string version = request.saved_by ? request.saved_by->ToString() : StampOf(file.root());
-      version != kVersion)
-    return BadInput("it was saved by DALLE-pytorch '", version, "', and only ", kVersion, " has been tested.");
+  const DalleKeys keys = DalleKeys::Of(file.root()["weights"]);
+  ASSIGN_OR_RETURN(Config config, DalleConfigOf(file.root()["hparams"], keys));
+  std::vector<std::string> notes;
+  RETURN_IF_ERROR(CheckDalleVersion(file, config.dalle(), request.saved_by, notes));
   ASSIGN_OR_RETURN(const TensorMap weights, WeightsIn(file, file.root()["weights"]));
   ASSIGN_OR_RETURN(const ImportedStage vae, ImportInnerVae(request, weights, file.root()["vae_params"]));
   ASSIGN_OR_RETURN(const std::unique_ptr<Vae> model, MakeVae(vae.config.vae()));
-  ASSIGN_OR_RETURN(Config config, DalleConfigOf(file.root()["hparams"]));
   config.mutable_encoder()->set_vae("stage:vae");
   config.mutable_data()->set_image_size(vae.config.data().image_size());
   RETURN_IF_ERROR(ApplyOverrides(request.overrides, config));
@@ -85,7 +91,8 @@ absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) c
   config.mutable_dalle()->set_image_fmap_size(config.data().image_size() / model->shape().stride);
   ASSIGN_OR_RETURN(const ModelLayout layout, request.lay_out(config));
   ImportedStage dalle = {.folder = request.out / "dalle", .config = layout.config, .given = config};
-  ASSIGN_OR_RETURN(dalle.imported, ImportTransformer(file, layout));
+  ASSIGN_OR_RETURN(dalle.imported, ImportTransformer(file, layout, keys));
+  dalle.imported.notes.insert(dalle.imported.notes.begin(), notes.begin(), notes.end());
 
   // The file does not name its tokenizer, and only the size tells a wrong one.
   const DalleFamily family(config);

@@ -80,6 +80,8 @@ bool VaeFormat::RecognizesWeights(const ImportRequest& request) const {
 }
 
 absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) const {
+  if (request.saved_by && (IsOpenAiVae(request.from) || !request.file->root()["state_dict"].entries.empty()))
+    return BadInput("a pretrained VAE is the same in all versions. Leave --saved_by out.");
   if (IsOpenAiVae(request.from)) {
     if (!request.config.empty()) return BadInput("OpenAI's files say their own config. Leave --config out.");
     const Path folder = IsFolder(request.from) ? request.from : request.from.parent_path();
@@ -95,8 +97,18 @@ absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) con
   }
   if (!request.config.empty()) return BadInput("it says its own config. Leave --config out.");
   ASSIGN_OR_RETURN(const Config config, VaeConfigOf(root["hparams"]));
+  if (request.saved_by && *request.saved_by < Version{0, 2, 5}) {
+    return BadInput(
+        "before 0.2.5, DALLE-pytorch's VAE did not normalise the pixels, so it would give other tokens here. Import it "
+        "with --saved_by=0.2.5, and train it on until it has adapted.");
+  }
   ASSIGN_OR_RETURN(const TensorMap weights, WeightsIn(file, root["weights"]));
-  return ImportVae(config, weights, request);
+  ASSIGN_OR_RETURN(ImportedRuns runs, ImportVae(config, weights, request));
+  if (!request.saved_by) {
+    runs.stages[0].imported.notes.emplace_back(
+        "it names no version, and is read as DALLE-pytorch 0.2.5 to 1.6.6, which all compute the same.");
+  }
+  return runs;
 }
 
 absl::StatusOr<ImportedStage> ImportInnerVae(const ImportRequest& request, const TensorMap& weights,
