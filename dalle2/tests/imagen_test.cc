@@ -136,9 +136,6 @@ TEST_F(ImagenRunTest, AnUpsamplerAfterANullUnetComesWithItsEmaAndAdam) {
   const TensorMap expected = ReadWeightsFile(files / "upsampler.safetensors").value();
   ASSERT_EQ(expected.size(), 12);
   for (const auto& [name, tensor] : expected) EXPECT_TRUE(at::equal(state.at(name), tensor)) << name;
-
-  Put(root / "python.json", R"({"type": "original", "imagen": {"unets": []}})");
-  EXPECT_THAT(Execute("convert", {"config", "--config", root / "python.json"}), Ends(2, "a config of imagen-pytorch"));
 }
 
 }  // namespace

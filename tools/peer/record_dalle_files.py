@@ -16,10 +16,10 @@ FOLDER = ROOT / "dalle2/tests/testdata/dalle"
 PROMPT = "a large red circle"
 
 
-def overlap_weights(module: torch.nn.Module) -> None:
+def overlap_weights(module: torch.nn.Module, steps: tuple[int, ...] = (7, 3, 2, 1)) -> None:
     """Makes each parameter a view of few numbers, so that the file of a wide network is small."""
     for name, parameter in module.named_parameters():
-        strides = [7, 3, 2, 1][: parameter.ndim]
+        strides = steps[: parameter.ndim]
         values = pattern(name, [sum(stride * size for stride, size in zip(strides, parameter.shape, strict=True))])
         scale = math.sqrt(3 / parameter[0].numel()) if parameter.ndim > 1 else 0.5
         parameter.data = (values * scale).as_strided(parameter.shape, strides)
