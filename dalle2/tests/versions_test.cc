@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
-#include "dalle2/compat/hparams.h"
 #include "dalle2/compat/pickled_json.h"
 #include "dalle2/compat/torch_writer.h"
 #include "dalle2/config/differences.h"
@@ -172,7 +171,23 @@ TEST_P(CascadeTest, ComputesAndSamplesAsThatVersionDid) {
 
 INSTANTIATE_TEST_SUITE_P(Recorded, CascadeTest, testing::ValuesIn(Recorded("cascade")), TestName);
 
-class PriorTest : public VersionTest {};
+class PriorTest : public VersionTest {
+ protected:
+  // Self-conditioning multiplies rounding errors from step to step. So this compares each step's inputs with Python's,
+  // and goes on from Python's.
+  InferFn StepByStep(const Network& network, const std::string& name) {
+    compared.insert(name + "/inputs");
+    return [&network, steps = expected.at(name + "/inputs"), step = std::make_shared<int64_t>()](TensorMap inputs) {
+      const at::Tensor recorded = steps[(*step)++];
+      for (int64_t i = 0; const char* input : {"noisy", "self_cond"}) {
+        const at::Tensor theirs = recorded[i++].repeat({inputs[input].size(0) / 2, 1});
+        EXPECT_TRUE(Close(inputs[input], theirs, kTolerance)) << input << " of step " << *step;
+        inputs[input] = theirs;
+      }
+      return InferWith(network)(inputs);
+    };
+  }
+};
 
 TEST_P(PriorTest, ComputesAndSamplesAsThatVersionDid) {
   ASSERT_EQ(runs.stages.size(), 1);
@@ -194,7 +209,8 @@ TEST_P(PriorTest, ComputesAndSamplesAsThatVersionDid) {
     if (!expected.contains(name)) continue;
     if (name.ends_with("ddim")) sampler.set_steps(kDdimSteps);
     const NoiseSource noise = Noise({2, 12});
-    Expect(name, prior->PredictWith(batch, sampler, noise("", 0), noise, InferWith(network)));
+    const InferFn infer = prior->config().net().self_cond() ? StepByStep(network, name) : InferWith(network);
+    Expect(name, prior->PredictWith(batch, sampler, noise("", 0), noise, infer));
   }
 }
 
@@ -220,7 +236,7 @@ class UnstampedTest : public testing::Test {
  protected:
   absl::StatusOr<ImportedRuns> Read(const std::string& name, ImportOptions options = {}) {
     const TorchFile stamped = TorchFile::Open(Folder() / (name + ".pth")).value();
-    PythonDict weights(c10::StringType::get(), c10::AnyType::get());
+    c10::impl::GenericDict weights(c10::StringType::get(), c10::AnyType::get());
     for (const auto& [key, value] : stamped.root()["model"].entries)
       weights.insert(key->text, stamped.Tensor(*value).value().clone());
     options.from = root / "bare.pth";

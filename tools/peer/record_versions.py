@@ -12,6 +12,7 @@ import importlib
 import io
 import itertools
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -123,7 +124,10 @@ def save_model(path: Path, model: torch.nn.Module, version: str, config: Options
 
 
 def train_cascade(decoder: Any, version: str, windows: Windows) -> tuple[Any, Tensors]:
-    trainer = importlib.import_module("dalle2_pytorch.trainer").DecoderTrainer(decoder, accelerator=Accelerator())
+    loaders = (
+        {"dataloaders": {"train": None, "val": None}} if version in ("0.18.0", "1.9.0") else {}
+    )  # These insist on them.
+    trainer = importlib.import_module("dalle2_pytorch.trainer").DecoderTrainer(decoder, Accelerator(), **loaders)
     trainer.accelerator.unwrap_model = lambda wrapped: wrapped  # Today's refuses an optimizer.
     given = {"image_embed": torch.randn(2, 6)} | text_of(version, 7, "text_mask")
     for number in (1, 2, 2):
@@ -152,6 +156,8 @@ def sample_cascade(decoder: Any, version: str) -> Tensors:
     expected = {}
     given = {"image_embed": pattern("image_embed", [2, 6]), "cond_scale": 1.5} | text_of(version, 7, "text_mask")
     for sampler, stage in itertools.product(("ddpm", "ddim"), (1, 2)):
+        if sampler == "ddpm" and version == "0.25.0":
+            continue  # BROKEN: it crashes.
         # BROKEN: DDIM came in 0.19.0. It took the noise with a wrong sign from an estimate of x0 before 0.25.2.
         if sampler == "ddim" and before(version, "0.19.0" if stage == 1 else "0.25.2"):
             continue
@@ -181,6 +187,8 @@ def record_cascade(version: str, path: Path, with_trainer: bool) -> Tensors:
     if version == "0.26.0" or (with_trainer and not before(version, "0.25.0")):
         options["use_noise_for_lowres_cond"] = True
     config = import_configs("dalle2_pytorch.train_configs").DecoderConfig(**options)
+    if between(version, "0.19.0", "0.19.3"):
+        config.sample_timesteps = DECODER["timesteps"]  # They crash without.
     if version == "0.19.0":
         del config.sampling_timesteps  # Its Decoder does not take its own config's key.
     decoder, windows = config.create(), Windows()
@@ -217,8 +225,17 @@ def run_prior(net: Any, text: Options, name: str) -> Tensors:
 
 def sample_prior(prior: Any, version: str, text: Options) -> Tensors:
     forward = prior.net.forward
-    # BROKEN: before 0.22.0 the unconditional pass wipes the caller's mask, for all later steps. This gives it a copy.
-    prior.net.forward = lambda *inputs, **more: forward(*inputs, **copy.deepcopy(more))
+    fed_back: list[torch.Tensor] = []
+
+    def watched(x: torch.Tensor, *inputs: torch.Tensor, **more: Any) -> Any:
+        if not any(key.endswith("drop_prob") for key in more):
+            fed_back.append(
+                torch.stack([x, torch.zeros_like(x) if more.get("self_cond") is None else more["self_cond"]])
+            )
+        # BROKEN: before 0.22.0 the unconditional pass wipes the caller's mask for all later steps. It gets a copy.
+        return forward(x, *inputs, **copy.deepcopy(more))
+
+    prior.net.forward = watched
     samplers: Options = {"ddpm": {}, "ddim": {"timesteps": DDIM_STEPS}}
     # BROKEN: DDIM returned its start before 0.19.5, had a wrong sign for x0 before 0.25.2, and crashed for noise later.
     if before(version, "0.25.2" if prior.predict_x_start else "0.19.5"):
@@ -230,6 +247,9 @@ def sample_prior(prior: Any, version: str, text: Options) -> Tensors:
         with fixed_noise():
             embeds = prior.p_sample_loop((2, 12), text, cond_scale=1.5 if prior.predict_x_start else 1, **options)
         expected[f"prior/{sampler}"] = embeds / (prior.image_embed_scale if before(version, "1.6.5") else 1)
+        if getattr(prior.net, "self_cond", False):
+            expected[f"prior/{sampler}/inputs"] = torch.stack(fed_back)
+        fed_back.clear()
     return expected
 
 
@@ -279,6 +299,7 @@ def record(folder: Path, version: str, kinds: list[str], with_trainer: bool) -> 
 
 def main(arguments: list[str]) -> None:
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)
     folder = Path(arguments[0]).resolve() if arguments else ROOT / "dalle2/tests/testdata/versions"
     folder.mkdir(exist_ok=True)
     for version in arguments[1:]:
