@@ -7,8 +7,8 @@
 
 #include "absl/strings/str_replace.h"
 #include "dalle2/base/status.h"
+#include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/compat/pickled_json.h"
-#include "dalle2/compat/torch_writer.h"
 #include "dalle2/config/differences.h"
 #include "dalle2/conversion/import.h"
 #include "dalle2/data/batch.h"
@@ -236,12 +236,12 @@ class UnstampedTest : public testing::Test {
  protected:
   absl::StatusOr<ImportedRuns> Read(const std::string& name, ImportOptions options = {}) {
     const TorchFile stamped = TorchFile::Open(Folder() / (name + ".pth")).value();
-    c10::impl::GenericDict weights(c10::StringType::get(), c10::AnyType::get());
+    TensorMap weights;
     for (const auto& [key, value] : stamped.root()["model"].entries)
-      weights.insert(key->text, stamped.Tensor(*value).value().clone());
-    options.from = root / "bare.pth";
+      weights[key->text] = stamped.Tensor(*value).value();
+    options.from = root / "bare.safetensors";
     options.config = root / "config.json";
-    RETURN_IF_ERROR(WriteTorchFile(options.from, weights));
+    RETURN_IF_ERROR(WriteSafetensors(options.from, weights));
     Put(options.config, ConfigAsJson(stamped.root()["config"]).value().dump());
     file = TorchFile::Open(options.from);
     return ReadRuns(file, options);
