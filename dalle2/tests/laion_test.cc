@@ -240,6 +240,7 @@ TEST_F(LaionTest, ADownloadFromTheHubResumesAndStaysInItsCache) {
   const std::string bytes = Contents(Recorded(kDecoder));
   const Path model = hub().cache / "models--laion--DALLE2-PyTorch";
   Put(model / "blobs" / (Sha256(bytes) + ".incomplete"), bytes.substr(0, 1000));
+  Put(model / "refs/main", "0dec0de");  // A commit that does not have the file yet.
   ASSERT_OK_AND_ASSIGN(const Path path, LaionFiles(hub()).Fetch(file));
   EXPECT_EQ(path, model / "snapshots/c0ffee/decoder/v1.0.2/latest.pth");
   EXPECT_TRUE(Contents(path) == bytes);

@@ -162,8 +162,9 @@ def noise(shape: tuple[int, ...], purpose: str, *index: int) -> torch.Tensor:
         rng, index = rng.fork("prior"), index or (0,)
     elif shape[-1] != SIZES[0]:
         rng = rng.fork(shape[-1])
-    for part in (purpose, *index):
-        rng = rng.fork(part)
+    rng = rng.fork(purpose)
+    for number in index:
+        rng = rng.fork(number)
     return rng.normal(len(PROMPTS), [shape[0] // len(PROMPTS), *shape[1:]]).reshape(shape)
 
 
