@@ -118,9 +118,10 @@ void FindConventions(const PriorConfig& prior, ExportPlan& plan) {
   warn_if(prior.diffusion().p2_loss_weight_gamma() > 0, "has p2 weighting, which Python's training of a prior lacks.");
 }
 
+// To the bit as Python computes them.
 at::Tensor RotaryFrequencies(const PriorNetworkConfig& net) {
   const int turned = std::min(net.dim_head(), 32);
-  return at::pow(10000.0, at::arange(0, turned, 2, at::kFloat) / -turned);
+  return 1 / at::pow(10000.0, at::arange(0, turned, 2, at::kFloat) / turned);
 }
 
 }  // namespace
