@@ -56,9 +56,6 @@ TEST_F(ExportTest, TheConfigHasWhatPythonBuiltTheModelFrom) {
       const std::string item = key + (key == "/use_noise_for_lowres_cond" ? "/1" : "/0");
       EXPECT_EQ(ours.value(key, ours.value(item, Json())), value) << key;
     }
-    // We read that config too.
-    EXPECT_THAT(Import(root / "model.safetensors", absl::StrCat(name, "_again"), {"--config", root / "model.json"}),
-                Ends(0, "Imported"));
   }
 }
 
@@ -125,7 +122,10 @@ TEST_F(ExportTest, DeepSpeedsModelStatesOfADalleImport) {
   // train_dalle.py gives DeepSpeed its hparams to save beside the module.
   Json entries = Json::parse(Contents(root / "dalle.json"));
   entries["version"] = "1.6.6";
-  ASSERT_OK(WriteTorchFile(root / "states.pt", entries, "module", Renamed(ReadWeightsFile(dalle).value(), "weights.")));
+  const TensorMap weights = Renamed(ReadWeightsFile(dalle).value(), "weights.");
+  ASSERT_OK(WriteTorchFile(root / "states.pt", Json::object(), "module", weights));
+  EXPECT_THAT(Import(root / "states.pt", "bare"), Ends(2, "a DALL-E's weights without its hparams"));
+  ASSERT_OK(WriteTorchFile(root / "states.pt", entries, "module", weights));
   for (const std::string file : {"states.pt", "dalle.safetensors"}) {
     ASSERT_THAT(Import(root / file, file + ".run", tokenizer), Ends(0, ""));
     for (const char* stage : {"dalle", "vae"}) {
@@ -155,6 +155,8 @@ TEST_P(ExportOfEachFamilyTest, ImportsWithNoConfigAndSamplesTheSame) {
   ASSERT_THAT(Import(root / "model.safetensors", "again"), Ends(0, "Imported"));
   EXPECT_TRUE(SameBits(Renamed(SavedState(root / "again"), "weights/"), Renamed(SavedState(root / "run"), "ema/")));
   EXPECT_TRUE(at::equal(Sample("again"), Sample("run")));
+  // We read Python's config too.
+  EXPECT_THAT(Import(root / "model.safetensors", "by_json", {"--config", root / "model.json"}), Ends(0, "Imported"));
 }
 
 INSTANTIATE_TEST_SUITE_P(, ExportOfEachFamilyTest, testing::Values("decoder", "prior", "imagen"));

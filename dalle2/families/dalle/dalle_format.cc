@@ -68,11 +68,17 @@ void DalleFormat::Describe(const Task& task, ModelLayout& layout) const {
 }
 
 bool DalleFormat::RecognizesWeights(const ImportRequest& request) const {
-  return request.file.ok() && request.file->root()["hparams"]["dim"].kind != Pickled::Kind::kNone;
+  if (!request.file.ok()) return false;
+  const bool is_bare = TorchFile::IsTensor(StateDictOf(*request.file)["to_logits.1.weight"]);
+  return is_bare || request.file->root()["hparams"]["dim"].kind != Pickled::Kind::kNone;
 }
 
 absl::StatusOr<ImportedRuns> DalleFormat::Import(const ImportRequest& request) const {
   const TorchFile& file = *request.file;
+  if (file.root()["hparams"].entries.empty())
+    return BadInput(
+        "it has a DALL-E's weights without its hparams. Put them into a file of train_dalle.py's for the same model, "
+        "under the key 'weights'.");
   if (file.root()["weights"].entries.empty())
     return BadInput(
         "it holds no weights, as after a save with ZeRO. Put in those of DeepSpeed's zero_to_fp32.py, under the key "
