@@ -57,9 +57,9 @@ absl::StatusOr<Path> ChooseConfigFile(const Path& weights, const Json& config) {
   const auto is_free = [&](const Path& file) {
     return !Exists(file) || HoldsJson(file, config) || WasExportedWith(weights, file);
   };
-  const Path usual = Path(weights).replace_extension(".json");
+  Path usual = Path(weights).replace_extension(".json");
   if (is_free(usual)) return usual;
-  const Path other = Path(weights).replace_extension(".python.json");
+  Path other = Path(weights).replace_extension(".python.json");
   if (!is_free(other)) {
     return BadInput(usual.string(), " and ", other.string(),
                     " hold something else than this model's config. Move one of them, or give another --out.");

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import originals  # noqa: F401
-import torch
 from recording import pattern
 from round_trip_common import SAMPLING, compare, export, load_as_documented, noise_from, run, sample
 
