@@ -40,6 +40,8 @@ void TranslateUnet(JsonSection unet, Config& config) {
   for (const auto* key : {"resnet_groups", "cosine_sim_attn", "image_embed_dim"}) {
     if (!unet.Take(key).is_null()) unet.Refuse(key, kOfVersion1);
   }
+  if (!unet.Take("is_null").is_null())
+    unet.Refuse("is_null", "makes a NullUnet, which has no other key. Remove those.");
   unet.MapTheRest(*ImagenUnetConfig::descriptor(), "imagen.unet.");
   if (!ours.has_dim()) unet.Refuse("dim", R"(is missing. Give it, or write {"is_null": true} for a NullUnet.)");
   unet.Finish();
@@ -47,7 +49,7 @@ void TranslateUnet(JsonSection unet, Config& config) {
 
 // Python downloads the T5's config to learn its width. Translating a config must work with no network.
 void TranslateText(JsonSection& imagen, Config& config) {
-  static const std::map<std::string_view, int> kOriginalT5s = {
+  const std::map<std::string_view, int> original_t5s = {
       {"t5-small", 512}, {"t5-base", 768}, {"t5-large", 1024}, {"t5-3b", 1024}, {"t5-11b", 1024}};
   ImagenUnetConfig& unet = *config.mutable_imagen()->mutable_unet();
   imagen.Map("condition_on_text", "imagen.unet.cond_on_text");
@@ -59,11 +61,11 @@ void TranslateText(JsonSection& imagen, Config& config) {
   encoder.set_t5("google/t5-v1_1-base");
   imagen.Map("text_encoder_name", "encoder.t5");
   // The hub redirects these older names.
-  if (kOriginalT5s.contains(encoder.t5()) && !IsFolder(encoder.t5())) encoder.set_t5("google-t5/" + encoder.t5());
+  if (original_t5s.contains(encoder.t5()) && !IsFolder(encoder.t5())) encoder.set_t5("google-t5/" + encoder.t5());
   imagen.Map("text_embed_dim", "imagen.unet.text_embed_dim");
   if (unet.has_text_embed_dim()) return;
-  if (const auto known = kOriginalT5s.find(absl::StripPrefix(encoder.t5(), "google-t5/"));
-      known != kOriginalT5s.end()) {
+  if (const auto known = original_t5s.find(absl::StripPrefix(encoder.t5(), "google-t5/"));
+      known != original_t5s.end()) {
     unet.set_text_embed_dim(known->second);
   } else if (const absl::StatusOr<T5Shape> shape = FrozenT5::ShapeOf(encoder); shape.ok()) {
     unet.set_text_embed_dim(static_cast<int>(shape->dim));
