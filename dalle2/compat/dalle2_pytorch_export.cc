@@ -79,8 +79,9 @@ Json ClipSection(std::string_view name, ExportPlan& plan) {
     if (absl::StrContains(known, '/')) return {{"make", "openai"}, {"model", known}};
     if (plan.version >= kOpenClipInConfig) return {{"make", "open_clip"}, {"model", known}};
   }
-  plan.obstacles.push_back(absl::StrCat("Python's config cannot name the CLIP ", name,
-                                        ". Leave --with_clip out, and give Python's model the embeddings."));
+  plan.warnings.push_back(absl::StrCat(
+      "Python's config cannot name the CLIP ", name,
+      ". Before you load the weights, set model.clip to an adapter whose own `clip` is that model."));
   return {};
 }
 
