@@ -19,7 +19,7 @@ from safetensors import safe_open
 STEP = 1000
 # ci/laion_decoder.json has the form of LAION's config, and is small. These are the published sizes.
 SIZES = {
-    "dim": 320,
+    "dim": 256,
     "cond_dim": 512,
     "image_embed_dim": 768,
     "text_embed_dim": 768,
