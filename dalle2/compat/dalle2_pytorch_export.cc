@@ -79,9 +79,9 @@ Json ClipSection(std::string_view name, ExportPlan& plan) {
     if (absl::StrContains(known, '/')) return {{"make", "openai"}, {"model", known}};
     if (plan.version >= kOpenClipInConfig) return {{"make", "open_clip"}, {"model", known}};
   }
-  plan.warnings.push_back(absl::StrCat(
-      "Python's config cannot name the CLIP ", name,
-      ". Before you load the weights, set model.clip to an adapter whose own `clip` is that model."));
+  plan.warnings.push_back(
+      absl::StrCat("Python's config cannot name the CLIP ", name,
+                   ". Before you load the weights, set model.clip to an adapter whose own `clip` is that model."));
   return {};
 }
 

@@ -29,16 +29,6 @@ absl::Status Download(const Url& url, const Path& to) {
   return absl::IsUnavailable(status) ? BadInput(status.message()) : status;
 }
 
-absl::Status DownloadIntoCacheDir(const LaionFile& file) {
-  RETURN_IF_ERROR(MakeFolders(file.copy.parent_path()));
-  // It comes first, so that a file which changes meanwhile counts as out of date.
-  if (!file.checksum.empty()) {
-    ASSIGN_OR_RETURN(const std::string checksum, Web().Read(file.checksum, 0, kLongestChecksum));
-    RETURN_IF_ERROR(WriteFileAtomically(SavedChecksum(file), checksum));
-  }
-  return Download(file.url, file.copy);
-}
-
 }  // namespace
 
 LaionFiles::~LaionFiles() {
@@ -60,10 +50,7 @@ absl::StatusOr<Path> LaionFiles::Fetch(const LaionFile& file) {
     return file.copy;
   }
   if (on_hub) return FetchFile(hub_, *on_hub);
-  if (has_copy || file.copy.empty()) return DownloadForNow(file.url);
-  RETURN_IF_ERROR(DownloadIntoCacheDir(file));
-  taken_.emplace(file.copy.lexically_normal(), file.url);
-  return file.copy;
+  return DownloadForNow(file.url);
 }
 
 std::string LaionFiles::NameOf(const LaionFile& file) const {

@@ -12,9 +12,9 @@
 
 namespace dalle2 {
 
-// A copy in the config's cache_dir is used unless a checksum shows that it is another file, and is never replaced.
-// Otherwise a file on the hub goes into the hub's cache. Any other goes into cache_dir, or else into a temporary folder
-// that lasts as long as this object.
+// A copy in the config's cache_dir is used unless a checksum shows that it is another file. Otherwise a file on the hub
+// goes into the hub's cache, and any other into a temporary folder that lasts as long as this object. Nothing is
+// written into cache_dir, since a config from someone else could then put any file anywhere.
 class LaionFiles {
  public:
   explicit LaionFiles(Hub hub) : hub_(std::move(hub)) {}

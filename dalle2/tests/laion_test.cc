@@ -276,7 +276,12 @@ TEST_F(LaionTest, ACopyOfAnotherFileIsNeitherUsedNorReplaced) {
   const LaionFile file = {.url = Url::Parse(server.url() + "/one/latest.pth").value(),
                           .checksum = Url::Parse(server.url() + "/one/checksum").value(),
                           .copy = root / "models/latest.pth"};
-  for (int i = 0; i < 2; ++i) EXPECT_EQ(LaionFiles(hub()).Fetch(file).value(), file.copy);
+  EXPECT_EQ(Contents(LaionFiles(hub()).Fetch(file).value()), "first");
+  EXPECT_THAT(ListFolder(root / "models").value(), ElementsAre("decoder.pth")) << "The config chose where to write.";
+  // As dalle2-laion leaves them.
+  Put(file.copy, "first");
+  Put(root / "models/latest.pth.checksum", "1");
+  EXPECT_EQ(LaionFiles(hub()).Fetch(file).value(), file.copy);
   EXPECT_EQ(RequestsFor("/one/latest.pth"), 1);
   Path temporary;
   {
