@@ -68,11 +68,12 @@ std::vector<HeldStage> HeldStages(const TorchFile& file, const Recipe& recipe) {
   // A single config is tried on any file, so that the error says what does not fit.
   const bool single = IsSingleConfig(recipe);
   std::vector<HeldStage> held;
-  int64_t places = 0;
+  std::optional<int64_t> previous;
   for (int index = 0; index < recipe.stage_size(); ++index) {
     const PythonFormat& format = MakeFamily(recipe.stage(index).config())->Python();
     if (!format.traits().imports_with_config || (!single && format.CountNetworks(file) == 0)) continue;
-    const int64_t place = places++;
+    const int64_t place = previous ? *previous + 1 : format.FirstPlace(recipe.stage(index).config());
+    previous = place;
     if (single || format.HoldsStage(file, place)) {
       held.push_back({index, place});
     } else {
@@ -117,7 +118,8 @@ absl::StatusOr<ImportedRuns> ReadWithRecipe(const TorchFile& file, const Recipe&
     return BadInput("--config has no ", unets > 0 ? "decoder" : "prior",
                     " for it. A CLIP needs no import: encoder.clip reads it as it is.");
   LOG_IF(WARNING, unets > std::ssize(held))
-      << options.from.string() << " holds " << unets << " U-Nets, and the config has only " << held.size() << ".";
+      << options.from.string() << " holds " << unets << " U-Nets, and the config has only " << held.size()
+      << ", from number " << held[0].place + 1 << " on.";
   return ReadAsItsVersion(file, recipe, held, options);
 }
 

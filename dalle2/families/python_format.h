@@ -35,7 +35,7 @@ struct ImportRequest {
 struct NetworkRequest {
   const TorchFile& file;
   const ModelLayout& layout;
-  int64_t stage;  // Its place among the config's stages of this family, from 0.
+  int64_t stage;  // Its place among the config's stages of this family, from PythonFormat::FirstPlace.
   Version version;
 };
 
@@ -105,6 +105,8 @@ class PythonFormat {
   // Weights that need the user's config.
 
   virtual int64_t CountNetworks(const TorchFile& /*file*/) const { return 0; }
+  // The place in Python's cascade of a config's first stage.
+  virtual int64_t FirstPlace(const Config& /*first*/) const { return 0; }
   // A cascade's file may hold only the stages that were trained.
   virtual bool HoldsStage(const TorchFile& /*file*/, int64_t /*stage*/) const { return true; }
   // The config that the trainer stored beside the weights, as ReadJson takes it. It is null if there is none.

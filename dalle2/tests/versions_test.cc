@@ -10,6 +10,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/compat/pickled_json.h"
 #include "dalle2/config/differences.h"
+#include "dalle2/config/fields.h"
 #include "dalle2/conversion/import.h"
 #include "dalle2/data/batch.h"
 #include "dalle2/families/registry.h"
@@ -229,6 +230,20 @@ TEST(VersionsTest, ThereIsARecordingOnEachSideOfEveryChange) {
     }
     for (const Version& start : uncovered) ADD_FAILURE() << "No " << kind << " is recorded from " << start.ToString();
   }
+}
+
+TEST(VersionsTest, ARecipeOfUpsamplersStartsAtTheSecondUnet) {
+  const Path from = Folder() / "cascade-1.15.6.pth";
+  const absl::StatusOr<TorchFile> file = TorchFile::Open(from);
+  Recipe recipe = ReadRuns(file, {.from = from}).value().recipe.value();
+  *recipe.mutable_stage(0)->mutable_config() = recipe.stage(1).config();
+  const Path config = NewFolder() / "upsamplers.textproto";
+  Put(config, PrintText(recipe));
+  // The file has no third U-Net for the second stage.
+  ASSERT_OK_AND_ASSIGN(const ImportedRuns runs, ReadRuns(file, {.from = from, .config = config}));
+  ASSERT_EQ(runs.stages.size(), 1);
+  EXPECT_TRUE(at::equal(runs.stages[0].imported.in_file.at("weights/to_out.weight")().value(),
+                        file->Tensor(file->root()["model"]["unets.1.to_out.weight"]).value()));
 }
 
 // The same file without its stamp, as people pass weights on.

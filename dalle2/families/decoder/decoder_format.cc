@@ -44,9 +44,7 @@ absl::StatusOr<Imported> DecoderFormat::ImportWithConfig(const NetworkRequest& r
   const DecoderConfig& decoder = request.layout.config.decoder();
   if (decoder.has_latent())
     return BadInput("DALLE2-pytorch's own VAE is not supported, so its latent stages cannot be imported.");
-  // Python's first U-Net is never an upsampler, so a config of one upsampler means the second.
-  const int64_t place = request.stage == 0 && decoder.has_upsampler() ? 1 : request.stage;
-  return ImportNetwork(request.file, request.layout, DecoderNames(request.version, request.layout, place));
+  return ImportNetwork(request.file, request.layout, DecoderNames(request.version, request.layout, request.stage));
 }
 
 }  // namespace dalle2

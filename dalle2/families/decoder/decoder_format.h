@@ -12,6 +12,8 @@ class DecoderFormat : public PythonFormat {
   bool RecognizesJson(const Json& json) const override;
   absl::StatusOr<Recipe> ReadJson(const Json& json, std::vector<std::string>& notes) const override;
   int64_t CountNetworks(const TorchFile& file) const override;
+  // Python's first U-Net is never an upsampler.
+  int64_t FirstPlace(const Config& first) const override { return first.decoder().has_upsampler() ? 1 : 0; }
   bool HoldsStage(const TorchFile& file, int64_t stage) const override;
   absl::StatusOr<Json> StoredConfig(const TorchFile& file, std::vector<std::string>& notes) const override;
   Versions versions() const override;
