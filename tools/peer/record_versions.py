@@ -42,6 +42,7 @@ TEXT = {"cond_on_text_encodings": True, "text_embed_dim": 7, "max_text_len": 6}
 # Each version honours those of these that it knows, and ignores the others.
 LATER: Options = {"init_cross_embed": False, "init_conv_kernel_size": 3, "pixel_shuffle_upsample": False}
 LATER |= dict.fromkeys(["combine_upsample_fmaps", "cosine_sim_cross_attn", "cosine_sim_self_attn"], True)
+LATER |= {"nearest_upsample": True}  # The other way round: only versions before 0.21.0 know it.
 LATER |= {"self_cond": True, "resnet_weight_standardization": True}
 DECODER: Options = {
     "unets": [SMALL | TEXT | {"sparse_attn": True}, SMALL | LATER],

@@ -44,10 +44,10 @@ void TranslateUnet(JsonSection unet, bool unconditional, Config& config) {
     unet.NoEffect("image_embed_dim", "only the first U-Net gets image embeddings, as in Python.");
   for (const auto* key : {"attend_at_middle", "out_dim"}) unet.NoEffect(key, "it has none in Python either.");
   unet.Map("checkpoint_during_training", "parallel.recompute");
-  // Before 0.21.0 this chose between nearest neighbours and a transposed convolution.
-  if (const Json& nearest = unet.Take("nearest_upsample"); !nearest.is_null()) {
-    config.mutable_decoder()->mutable_unet()->set_pixel_shuffle_upsample(false);
-    config.mutable_decoder()->mutable_unet()->set_transposed_upsample(!unet.Bool("nearest_upsample", nearest, false));
+  // This only keeps AdaptDecoder from choosing a transposed convolution.
+  if (unet.Bool("nearest_upsample", unet.Take("nearest_upsample"), false)) {
+    config.mutable_decoder()->mutable_unet()->set_transposed_upsample(false);
+    unet.Note("nearest_upsample", "has an effect only on a model of a version before 0.21.0, as in Python.");
   }
   unet.MapTheRest(*UnetConfig::descriptor(), "decoder.unet.");
   if (first && !unconditional && config.decoder().unet().image_embed_dim() == 0) {
