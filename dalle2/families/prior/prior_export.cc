@@ -57,6 +57,9 @@ Misfit MisfitOf(const Config& config, const Version& version) {
   const PriorConfig& prior = config.prior();
   Misfit misfit;
   AddDifferences(config, AsBuiltBy(version, config), misfit);
+  const bool drops = prior.text_cond_drop_prob() > 0 || prior.image_cond_drop_prob() > 0;
+  if (drops && version >= kLearnedPadding && version < kTwoDropProbs)
+    misfit.in_network.emplace_back("the learned tokens for dropped conditions");
   if (prior.condition_on_text_encodings() && version >= kPaddingGivesNan && version < kLearnedPadding)
     misfit.in_network.emplace_back("padded text");
   if (prior.condition_on_text_encodings() && prior.sampler().cond_scale() != 1 && version < kGuidanceKeepsMask)
