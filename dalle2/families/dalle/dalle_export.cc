@@ -20,7 +20,7 @@ absl::StatusOr<ExportPlan> DalleFormat::PlanExport(const PlanRequest& request) c
                  {"vae_params", is_pretrained ? Json() : VaeHparams(vae, config.data().image_size())},
                  {"vae_class_name", is_pretrained ? pretrained_class : "DiscreteVAE"}};
   if (std::ranges::count(config.dalle().attn_types(), DalleConfig::sparse) > 0)
-    plan.obstacles.emplace_back("dalle.attn_types has sparse, and DeepSpeed's sparse layers see other random blocks.");
+    plan.warnings.emplace_back("dalle.attn_types has sparse, and DeepSpeed's sparse layers see other random blocks.");
   if (vae.has_vqgan()) {
     plan.warnings.emplace_back(
         "the VQGAN's discriminator is not kept. In its .yaml, set lossconfig to `target: "
