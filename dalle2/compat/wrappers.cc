@@ -137,7 +137,10 @@ absl::StatusOr<const Pickled*> ModelIn(const Pickled& state_dict, Pickled& root,
 
 // Adds what stands beside the state_dict. Another program's optimizer and EMA have an order and names of their own.
 absl::Status AddNeighbours(const Found& found, Pickled& root, MadeValues& made, Names& notes) {
-  const bool is_trainers = absl::c_linear_search(kTrainersKeys, found.key);
+  const auto has = [&](const char* key) { return (*found.holder)[key].kind != Pickled::Kind::kNone; };
+  // Every trainer writes its version, but for the older ones of DALLE-pytorch, which write their hparams.
+  const bool is_trainers =
+      absl::c_linear_search(kTrainersKeys, found.key) && (has("version") || (found.key == "weights" && has("hparams")));
   Names left_out;
   for (const auto& [key, value] : found.holder->entries) {
     if (key->text == found.key || value->kind == Pickled::Kind::kNone) continue;

@@ -118,6 +118,9 @@ TEST_F(ExportTest, AWrappedStateDictImportsAsTheTrainersFileDoes) {
   trainer.merge(Renamed(saved, "ema.", "_orig_mod.ema_unets."));
   ASSERT_OK(WriteTorchFile(root / "wrapped.ckpt", {{"epoch", 2}}, "state_dict", trainer));
   ASSERT_THAT(Import(root / "wrapped.ckpt", "wrapped", config), Ends(0, "not read: epoch."));
+  const Json others = {{"ema", {{"decay", 0.9}}}, {"optimizer", {{"state", 1}}}};
+  ASSERT_OK(WriteTorchFile(root / "loop.pt", others, "model", Renamed(saved, "model.")));
+  EXPECT_THAT(Import(root / "loop.pt", "loop", config), Ends(0, "not read: ema, optimizer."));
   for (const char* kind : {"weights/", "ema/"})
     EXPECT_TRUE(SameBits(Renamed(SavedState(root / "wrapped"), kind), Renamed(SavedState(root / "plain"), kind)));
 }
