@@ -80,7 +80,7 @@ bool VaeFormat::RecognizesWeights(const ImportRequest& request) const {
 }
 
 absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) const {
-  if (request.saved_by && (IsOpenAiVae(request.from) || !request.file->root()["state_dict"].entries.empty()))
+  if (request.saved_by && (IsOpenAiVae(request.from) || IsVqgan(*request.file)))
     return BadInput("a pretrained VAE is the same in all versions. Leave --saved_by out.");
   if (IsOpenAiVae(request.from)) {
     if (!request.config.empty()) return BadInput("OpenAI's files say their own config. Leave --config out.");
