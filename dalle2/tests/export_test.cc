@@ -76,14 +76,6 @@ TEST_F(ExportTest, AnOldModelGoesToTheNewestVersionThatComputesIt) {
   EXPECT_THAT(Execute("convert", {"config", "--config", root / "old.json"}), Ends(0, "position_bias_scale: 128"));
 }
 
-TEST_F(ExportTest, AnOldPriorThatHasLearnedToBeGuidedFitsNoVersion) {
-  ASSERT_THAT(
-      Train("run", AsFamily("prior") + Arguments{"--max_steps=1", "prior.net.self_cond=false",
-                                                 "prior.net.cosine_sim=false", "prior.net.position_bias_scale=128"}),
-      Ends(0, ""));
-  EXPECT_THAT(Export("run", "model.safetensors"), Ends(2, "No version has all of this model's options"));
-}
-
 TEST_F(ExportTest, AUsersOwnConfigIsNeverOverwritten) {
   ASSERT_THAT(Train("run", {"--max_steps=1"}), Ends(0, ""));
   Put(root / "model.json", R"({"mine": 1})");
@@ -171,6 +163,18 @@ TEST_P(ExportOfEachFamilyTest, ImportsWithNoConfigAndSamplesTheSame) {
 }
 
 INSTANTIATE_TEST_SUITE_P(, ExportOfEachFamilyTest, testing::Values("decoder", "prior", "imagen"));
+
+class PriorExportTest : public ExportTest {
+ protected:
+  PriorExportTest() : ExportTest("prior") {}
+};
+
+TEST_F(PriorExportTest, AnOldPriorThatHasLearnedToBeGuidedFitsNoVersion) {
+  ASSERT_THAT(Train("run", {"--max_steps=1", "prior.net.self_cond=false", "prior.net.cosine_sim=false",
+                            "prior.net.position_bias_scale=128"}),
+              Ends(0, ""));
+  EXPECT_THAT(Export("run", "model.safetensors"), Ends(2, "No version has all of this model's options"));
+}
 
 class ImagenExportTest : public ExportTest {
  protected:
