@@ -5,6 +5,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/checkpoint/recipe_folder.h"
+#include "dalle2/config/fields.h"
 #include "dalle2/families/registry.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/stepper.h"
@@ -18,6 +19,22 @@ absl::Status CheckUnused(const Path& folder) {
   ASSIGN_OR_RETURN(const std::optional<Config> earlier, ConfigOfRun(folder));
   if (earlier || Exists(folder / kRecipeName))
     return BadInput(folder.string(), " already holds a run. Give another --out.");
+  return absl::OkStatus();
+}
+
+// A prior and a decoder may be imported into one recipe, one after the other. No stage may get lost by it.
+absl::Status CheckFitsFolder(const Recipe& recipe, const Path& out) {
+  if (Exists(out / kResolvedConfigName)) return BadInput(out.string(), " already holds a run. Give another --out.");
+  const Path file = out / kRecipeName;
+  if (!Exists(file)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  Recipe earlier;
+  RETURN_IF_ERROR(ParseText(text, file.string(), earlier));
+  for (const Recipe::Stage& stage : earlier.stage()) {
+    if (std::ranges::count(recipe.stage(), stage.name(), &Recipe::Stage::name) > 0) continue;
+    return BadInput(out.string(), " already holds another recipe, with the stage ", stage.name(),
+                    ". Give another --out.");
+  }
   return absl::OkStatus();
 }
 
@@ -74,7 +91,10 @@ absl::Status WriteRun(const ImportedStage& stage, const std::string& build) {
 
 absl::Status WriteRuns(const ImportedRuns& runs, const Path& out, const std::string& build) {
   for (const ImportedStage& stage : runs.stages) RETURN_IF_ERROR(CheckUnused(stage.folder));
-  if (runs.recipe) RETURN_IF_ERROR(WriteRecipe(out, *runs.recipe));
+  if (runs.recipe) {
+    RETURN_IF_ERROR(CheckFitsFolder(*runs.recipe, out));
+    RETURN_IF_ERROR(WriteRecipe(out, *runs.recipe));
+  }
   for (const ImportedStage& stage : runs.stages) RETURN_IF_ERROR(WriteRun(stage, build));
   return absl::OkStatus();
 }

@@ -152,6 +152,13 @@ TEST_F(ConvertTest, AFileThatDoesNotFitIsRefused) {
   EXPECT_FALSE(Exists(root / "run"));
 }
 
+TEST_F(ConvertTest, AnotherRecipeIsNotOverwritten) {
+  const std::string recipe = "stage { name: 'mine' }";
+  Put(root / "run/recipe.textproto", recipe);
+  EXPECT_THAT(ImportOther("cascade"), Ends(2, "another recipe, with the stage mine"));
+  EXPECT_EQ(Contents(root / "run/recipe.textproto"), recipe);
+}
+
 TEST_F(ConvertTest, ThePrintedConfigIsTheSameRun) {
   const Finished printed = Convert({"config", "--config", python / "decoder.json", "data.url=builtin:shapes"});
   ASSERT_THAT(printed, Ends(0, "batch_size_per_rank: 2"));
