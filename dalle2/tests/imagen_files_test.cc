@@ -135,6 +135,12 @@ TEST_F(ImagenFilesTest, TheOldestVersionSamplesAndWarmsUpAsItDid) {
   EXPECT_TRUE(Close(drawn, Expected("oldest_sample"), 1e-4));
 }
 
+TEST_F(ImagenFilesTest, AConfigOfTheOtherTypeIsRefused) {
+  EXPECT_THAT(Execute("convert", {"import", "--from", Recorded("trainer.pt"), "--config", Recorded("trainer.json"),
+                                  "--out", root / "run", "imagen.diffusion=", "imagen.elucidated={}"}),
+              Ends(2, "its imagen_type is original"));
+}
+
 TEST_F(ImagenFilesTest, VersionOneIsRefusedWithItsReason) {
   EXPECT_THAT(Import(Recorded("1.26.3.pt"), "run"), AllOf(Ends(2, "GroupNorm"), Ends(2, "only_model=True")));
   EXPECT_FALSE(Exists(root / "run"));

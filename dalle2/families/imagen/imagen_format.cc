@@ -59,6 +59,10 @@ absl::Status ImagenFormat::AdaptTo(const Version& version, Config& config, std::
 
 absl::StatusOr<Imported> ImagenFormat::ImportWithConfig(const NetworkRequest& request) const {
   const auto& [file, layout, stage, version] = request;
+  const std::string& type = file.root()["imagen_type"].text;
+  if (!type.empty() && (type == "elucidated") != layout.config.imagen().has_elucidated())
+    return BadInput("its imagen_type is ", type,
+                    ", and the config's is not. Give its own config, or leave --config out.");
   const std::vector<int64_t> places = UnetPlaces(file);
   const int64_t place = stage < std::ssize(places) ? places[stage] : stage;
   if (place > 0 && !layout.config.imagen().has_upsampler())
