@@ -84,7 +84,11 @@ absl::Status PrintConfig(const Strings& overrides) {
   RETURN_IF_ERROR(CheckFlags("config", {"config"}, {"saved_by"}));
   ASSIGN_OR_RETURN(const std::optional<Version> saved_by, SavedBy());
   ASSIGN_OR_RETURN(Recipe recipe, UsersRecipe(overrides));
-  if (saved_by) RETURN_IF_ERROR(At("--saved_by", AdaptRecipe(*saved_by, recipe)));
+  if (saved_by) {
+    const absl::StatusOr<Recipe> old = RecipeAsOf(*saved_by, FLAGS_config, overrides);
+    RETURN_IF_ERROR(At("--saved_by", old.status()));
+    recipe = *old;
+  }
   std::cout << (IsSingleConfig(recipe) ? PrintText(recipe.stage(0).config()) : PrintText(recipe));
   return absl::OkStatus();
 }

@@ -100,9 +100,7 @@ absl::Status CheckSchedule(const TorchFile& file, const ModelLayout& layout, con
                    Find(file, StateDictOf(file, names.model)[key], key, {std::ssize(layout.alpha_bar)}));
   ASSIGN_OR_RETURN(const at::Tensor theirs, read());
   if (at::allclose(theirs, at::tensor(layout.alpha_bar, at::kDouble).to(at::kFloat), 0, 2e-3)) return absl::OkStatus();
-  return BadInput(
-      key, " shows another noise schedule than the config's beta_schedule.", kCure,
-      " DALLE2-pytorch before 1.0.3 gave every U-Net of a JSON config the cosine schedule, unless it named another.");
+  return BadInput(key, " shows another noise schedule than the config's beta_schedule.", kCure);
 }
 
 // The optimizer's state is keyed by each parameter's place. With weight decay, the matrices are a group of their own.

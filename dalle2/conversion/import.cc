@@ -41,21 +41,34 @@ absl::StatusOr<Recipe> StoredRecipe(const TorchFile& file, std::vector<std::stri
 }
 
 // The training scripts name the checkpoint that they go on from. Here that is --from.
-absl::StatusOr<Recipe> UsersRecipe(const Path& config, std::vector<std::string>& notes) {
+absl::StatusOr<Recipe> UsersRecipe(const Path& config, const std::optional<Version>& version,
+                                   std::vector<std::string>& notes) {
   const absl::StatusOr<std::string> text = ReadConfigText(config);
   absl::StatusOr<Json> json = text.ok() ? ParseJson(*text) : text.status();
   if (!json.ok() || !json->is_object()) return LoadRecipe(config, {}, notes);
   json->erase("load");
   if (json->contains("tracker") && json->at("tracker").is_object()) json->at("tracker").erase("load");
+  for (const std::shared_ptr<const Family>& family : AllFamilies()) {
+    if (version && family->Python().RecognizesJson(*json)) family->Python().AddOldDefaults(*version, *json);
+  }
   absl::StatusOr<Recipe> recipe = RecipeFromJson(*json, notes);
   RETURN_IF_ERROR(At(config.string(), recipe.status()));
+  return recipe;
+}
+
+// The user's config with the defaults of that version. Its notes have been logged before.
+absl::StatusOr<Recipe> UsersRecipeAsOf(const Version& version, const Path& config,
+                                       const std::vector<std::string>& overrides) {
+  std::vector<std::string> notes;
+  ASSIGN_OR_RETURN(Recipe recipe, UsersRecipe(config, version, notes));
+  RETURN_IF_ERROR(OverrideStages(overrides, recipe));
   return recipe;
 }
 
 absl::StatusOr<Recipe> RecipeFor(const TorchFile& file, const ImportOptions& options) {
   std::vector<std::string> notes;
   absl::StatusOr<Recipe> recipe =
-      options.config.empty() ? StoredRecipe(file, notes) : UsersRecipe(options.config, notes);
+      options.config.empty() ? StoredRecipe(file, notes) : UsersRecipe(options.config, std::nullopt, notes);
   RETURN_IF_ERROR(options.config.empty() ? At(options.from.string(), recipe.status()) : recipe.status());
   LOG_IF(INFO, options.config.empty()) << "Using the config that " << options.from.string() << " holds.";
   for (const std::string& note : notes) LOG(WARNING) << note;
@@ -107,7 +120,11 @@ absl::StatusOr<ImportedRuns> ReadAs(const Version& version, const TorchFile& fil
 absl::StatusOr<ImportedRuns> ReadAsItsVersion(const TorchFile& file, const Recipe& recipe,
                                               const std::vector<HeldStage>& held, const ImportOptions& options) {
   const Versions versions = MakeFamily(recipe.stage(held[0].index).config())->Python().versions();
-  const auto read_as = [&](const Version& version) { return ReadAs(version, file, recipe, held, options.out); };
+  const auto read_as = [&](const Version& version) -> absl::StatusOr<ImportedRuns> {
+    ASSIGN_OR_RETURN(const Recipe own,
+                     options.config.empty() ? recipe : UsersRecipeAsOf(version, options.config, options.overrides));
+    return ReadAs(version, file, own, held, options.out);
+  };
   return ReadAsSaved(versions, {StampOf(file.root()), options.saved_by, options.presumed}, read_as);
 }
 
@@ -167,7 +184,9 @@ absl::StatusOr<ImportedRuns> ReadHeldStages(const TorchFile& file, const Recipe&
   return Checked(ReadAsItsVersion(file, recipe, held, options), options.from);
 }
 
-absl::Status AdaptRecipe(const Version& version, Recipe& recipe) {
+absl::StatusOr<Recipe> RecipeAsOf(const Version& version, const Path& config,
+                                  const std::vector<std::string>& overrides) {
+  ASSIGN_OR_RETURN(Recipe recipe, UsersRecipeAsOf(version, config, overrides));
   std::vector<std::string> notes;
   bool adapted = false;
   for (Recipe::Stage& stage : *recipe.mutable_stage()) {
@@ -178,7 +197,8 @@ absl::Status AdaptRecipe(const Version& version, Recipe& recipe) {
     adapted = true;
   }
   for (const std::string& note : notes) LOG(WARNING) << note;
-  return adapted ? absl::OkStatus() : BadInput("this kind of model is the same in all versions. Leave the flag out.");
+  if (!adapted) return BadInput("this kind of model is the same in all versions. Leave the flag out.");
+  return recipe;
 }
 
 absl::Status ImportWeights(const ImportOptions& options, const std::string& build) {

@@ -35,8 +35,9 @@ struct HeldStage {
 absl::StatusOr<ImportedRuns> ReadHeldStages(const TorchFile& file, const Recipe& recipe,
                                             const std::vector<HeldStage>& held, const ImportOptions& options);
 
-// Gives each stage the mathematics of that version of its Python trainer.
-absl::Status AdaptRecipe(const Version& version, Recipe& recipe);
+// The config in that file, with the defaults and the mathematics of that version of its Python trainer.
+absl::StatusOr<Recipe> RecipeAsOf(const Version& version, const Path& config,
+                                  const std::vector<std::string>& overrides);
 
 // ReadRuns, and then WriteRuns of write_run.h. `build` is for the manifests.
 absl::Status ImportWeights(const ImportOptions& options, const std::string& build);

@@ -102,6 +102,9 @@ class PythonFormat {
     return Unsupported();
   }
 
+  // Writes into a JSON config of this family the defaults that an old version had, where the newest has others.
+  virtual void AddOldDefaults(const Version& /*version*/, Json& /*json*/) const {}
+
   // Weights that need the user's config.
 
   virtual int64_t CountNetworks(const TorchFile& /*file*/) const { return 0; }

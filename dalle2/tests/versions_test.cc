@@ -295,6 +295,16 @@ TEST_F(UnstampedTest, KeysThatSettleItNeedNoFlag) {
   }
 }
 
+TEST(VersionsTest, AnOldJsonGetsTheOldDefaultSchedule) {
+  // It names none. DecoderConfig's default was "cosine" up to 1.0.1, and None from 1.0.3.
+  const Path config = "dalle2/tests/testdata/python/cascade.json";
+  for (const auto& [version, schedule] :
+       {std::pair{Version{1, 0, 1}, DiffusionConfig::cosine}, {Version{1, 0, 3}, DiffusionConfig::linear}}) {
+    ASSERT_OK_AND_ASSIGN(const Recipe recipe, RecipeAsOf(version, config, {}));
+    EXPECT_EQ(recipe.stage(1).config().decoder().diffusion().beta_schedule(), schedule);
+  }
+}
+
 TEST_F(UnstampedTest, AWrongConfigIsBlamedAndNotTheVersion) {
   EXPECT_THAT(Read("cascade-1.1.0", {.overrides = {"decoder.unet.cond_dim=8"}}).status(),
               IsBadInput("and the config makes it"));

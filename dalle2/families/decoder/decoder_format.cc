@@ -23,6 +23,8 @@ absl::StatusOr<Recipe> DecoderFormat::ReadJson(const Json& json, std::vector<std
   return TranslateDecoderJson(json, notes);
 }
 
+void DecoderFormat::AddOldDefaults(const Version& version, Json& json) const { AddDecoderDefaults(version, json); }
+
 int64_t DecoderFormat::CountNetworks(const TorchFile& file) const { return CountUnets(file); }
 
 bool DecoderFormat::HoldsStage(const TorchFile& file, int64_t stage) const {

@@ -11,6 +11,7 @@ class DecoderFormat : public PythonFormat {
   void Describe(const Task& task, ModelLayout& layout) const override;
   bool RecognizesJson(const Json& json) const override;
   absl::StatusOr<Recipe> ReadJson(const Json& json, std::vector<std::string>& notes) const override;
+  void AddOldDefaults(const Version& version, Json& json) const override;
   int64_t CountNetworks(const TorchFile& file) const override;
   // Python's first U-Net is never an upsampler.
   int64_t FirstPlace(const Config& first) const override { return first.decoder().has_upsampler() ? 1 : 0; }

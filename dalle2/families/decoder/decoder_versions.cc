@@ -20,6 +20,7 @@ constexpr Version kBlurProb = {0, 23, 5};
 constexpr Version kNearestResize = {0, 23, 10};
 constexpr Version kLowresToLastLayer = {0, 24, 0};
 constexpr Version kPercentile95 = {0, 26, 1};
+constexpr Version kLinearLastSchedule = {1, 0, 3};
 constexpr Version kValuesOverPixels = {1, 2, 0};
 constexpr Version kUnitValues = {1, 4, 0};
 constexpr Version kScaledTwice = {1, 4, 3};
@@ -98,13 +99,33 @@ Shapes AlwaysInPython(const UnetConfig& unet) {
 }  // namespace
 
 Versions DecoderVersions() {
-  std::set<Version> starts = {kOldestDalle2Pytorch,    kGainNorms,       kStableNorms,      kClippedResize,
-                              kPixelShuffle,           kPlainNormsAgain, kBlurProb,         kNearestResize,
-                              kLowresToLastLayer,      kPercentile95,    kValuesOverPixels, kPixelUnshuffle,
-                              kDdimOwnAlphas,          kPredictV,        kDdimEtaZero,      kDdimClippedNoise,
+  std::set<Version> starts = {kOldestDalle2Pytorch,
+                              kGainNorms,
+                              kStableNorms,
+                              kClippedResize,
+                              kPixelShuffle,
+                              kPlainNormsAgain,
+                              kBlurProb,
+                              kNearestResize,
+                              kLowresToLastLayer,
+                              kPercentile95,
+                              kLinearLastSchedule,
+                              kValuesOverPixels,
+                              kPixelUnshuffle,
+                              kDdimOwnAlphas,
+                              kPredictV,
+                              kDdimEtaZero,
+                              kDdimClippedNoise,
                               kUnwrappedCrossAttention};
   for (const auto& [key, since] : kLaterOptions) starts.insert(since);
   return {"DALLE2-pytorch", {starts.begin(), starts.end()}, kNewestDalle2Pytorch, kLaionDalle2Pytorch};
+}
+
+void AddDecoderDefaults(const Version& version, Json& json) {
+  const auto decoder = json.find("decoder");
+  if (version < kLinearLastSchedule && decoder != json.end() && decoder->is_object() &&
+      !decoder->contains("beta_schedule"))
+    (*decoder)["beta_schedule"] = "cosine";
 }
 
 void AdaptDecoder(const Version& version, Config& config, std::vector<std::string>& notes) {

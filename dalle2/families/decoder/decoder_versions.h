@@ -11,7 +11,8 @@ namespace dalle2 {
 
 Versions DecoderVersions();
 
-// See PythonFormat::AdaptTo.
+// See PythonFormat::AddOldDefaults and PythonFormat::AdaptTo.
+void AddDecoderDefaults(const Version& version, Json& json);
 void AdaptDecoder(const Version& version, Config& config, std::vector<std::string>& notes);
 
 // Where that version's files keep the U-Net at this place of the cascade.
