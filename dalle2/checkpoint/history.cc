@@ -80,6 +80,11 @@ absl::StatusOr<Path> FindCheckpoint(const Path& path) {
     return BadInput(path.string(), " holds a recipe, and not one run. Name a stage, as in ", (path / "STAGE").string(),
                     ".");
   }
+  if (Exists(path) && !IsFolder(path)) {
+    return BadInput(path.string(),
+                    " is a file, and holds no checkpoint. Give a run's folder. `dalle2 convert import` makes one of a "
+                    "Python trainer's file.");
+  }
   return BadInput(path.string(), Exists(path) ? " holds no checkpoint" : " does not exist",
                   ". Give the --output_dir of a run that has saved, or one of its checkpoints/step_N.");
 }

@@ -101,7 +101,8 @@ absl::Status CheckKnown(const Versions& versions, const Version& version) {
   return BadInput("it was saved by ", versions.project, " '", version.ToString(), "', and only ",
                   versions.starts.front().ToString(), " to ", versions.newest.ToString(),
                   " are known to compute what we do. --saved_by=", nearest,
-                  " reads it as that version, if its parameters fit. Then compare its samples with Python's.");
+                  " reads it as that version, if its parameters fit. Then compare its samples with Python's. If "
+                  "another trainer saved it, give that trainer's config.");
 }
 
 absl::StatusOr<ImportedRuns> ReadAsSaved(const Versions& versions, const VersionClues& clues,
@@ -113,7 +114,12 @@ absl::StatusOr<ImportedRuns> ReadAsSaved(const Versions& versions, const Version
   const Version version = clues.saved_by ? *clues.saved_by : *stamp;
   RETURN_IF_ERROR(CheckKnown(versions, version));
   absl::StatusOr<ImportedRuns> runs = read_as(version);
-  if (!runs.ok()) return BadInput("read as ", versions.project, " ", version.ToString(), ", ", runs.status().message());
+  if (!runs.ok()) {
+    const std::string doubt = stamp ? absl::StrCat(" Or leave --saved_by out: the file names ", clues.stamp, ".")
+                                    : " Or --saved_by is wrong: without it, the importer says which versions fit.";
+    return BadInput("read as ", versions.project, " ", version.ToString(), ", ", runs.status().message(),
+                    stamp == version ? "" : doubt);
+  }
   if (clues.stamp.empty() || stamp == version) return runs;
   return WithNote(*std::move(runs), absl::StrCat("it names version ", clues.stamp, ", and is read as ",
                                                  version.ToString(), ", as --saved_by says."));

@@ -64,7 +64,10 @@ absl::StatusOr<Recipe> Load(const Path& file, const RunOptions& options, const s
   }
   if (!config && options.amend)
     return BadInput("--amend: ", folder.string(), " holds no run. Give the --output_dir of the run to amend.");
-  if (!config) return LoadRecipe("", overrides, notes);
+  if (!config) {
+    notes.push_back(absl::StrCat(folder.string(), " holds no run and there is no --config, so this is the demo."));
+    return LoadRecipe("", overrides, notes);
+  }
   Recipe recipe;
   *recipe.add_stage()->mutable_config() = *config;
   RETURN_IF_ERROR(OverrideStages(overrides, recipe));

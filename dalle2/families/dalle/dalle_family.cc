@@ -72,9 +72,9 @@ absl::Status DalleFamily::CheckVae(const Vae::Shape& shape) const {
 absl::Status DalleFamily::CheckTokenizer(const Tokenizer& tokenizer) const {
   const int64_t room = config().dalle().num_text_tokens();
   if (tokenizer.vocab_size() <= room) return absl::OkStatus();
-  return BadInput(
-      "the tokenizer has ", tokenizer.vocab_size(), " tokens, and the model has room for ", room,
-      ". Set dalle.num_text_tokens to the first, or name the model's own tokenizer with encoder.tokenizer.");
+  return BadInput("the tokenizer has ", tokenizer.vocab_size(), " tokens, and the model has room for ", room,
+                  ". Name the model's own tokenizer with encoder.tokenizer. For a new model, set dalle.num_text_tokens "
+                  "to the first.");
 }
 
 void DalleFamily::Encode(const Vae& vae, TensorMap& batch) const {

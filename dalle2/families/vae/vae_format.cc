@@ -85,6 +85,8 @@ absl::StatusOr<ImportedRuns> VaeFormat::Import(const ImportRequest& request) con
   if (IsOpenAiVae(request.from)) {
     if (!request.config.empty()) return BadInput("OpenAI's files say their own config. Leave --config out.");
     const Path folder = IsFolder(request.from) ? request.from : request.from.parent_path();
+    if (IsFolder(request.from) && !Exists(folder / "encoder.pkl"))
+      return BadInput("it is a folder with no encoder.pkl of OpenAI's VAE. Name the file of weights that is in it.");
     ASSIGN_OR_RETURN(const StoredVae stored, ReadOpenAiVae(folder));
     return ImportVae(PretrainedConfig(stored.config), stored.weights, request);
   }
