@@ -180,6 +180,8 @@ TEST_F(ConvertTest, FineTuningStartsFromAnotherRunsAveragedWeights) {
           << name;
   }
   EXPECT_EQ(tuned.at("trainer/updates").item<float>(), 1);
+  EXPECT_THAT(Train("older", options + Arguments{"decoder.unet.stable_norms=true"}),
+              Ends(2, "decoder.unet.stable_norms: false, now true"));
   EXPECT_THAT(Train("wider", options + Arguments{"decoder.unet.dim=12"}), Ends(2, "train.init_from: "));
 }
 

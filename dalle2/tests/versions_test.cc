@@ -146,7 +146,8 @@ TEST_P(CascadeTest, ComputesAndSamplesAsThatVersionDid) {
 
     if (CanBeGuided(config)) config.mutable_sampler()->set_cond_scale(1.5);
     for (const std::string sampler : {"ddpm", "ddim"}) {
-      if (!expected.contains(name + "/" + sampler)) continue;
+      const std::string result = absl::StrCat(name, "/", sampler);
+      if (!expected.contains(result)) continue;
       if (sampler == "ddim") config.mutable_sampler()->set_steps(kDdimSteps);
       ASSERT_OK_AND_ASSIGN(const auto decoder, Decoder::Create(config, size, at::kCPU));
       if (config.has_upsampler()) batch[keys::kLowresImage] = small.at(sampler);
@@ -158,7 +159,7 @@ TEST_P(CascadeTest, ComputesAndSamplesAsThatVersionDid) {
         return purpose == "lowres" ? on_small : next("", 0);
       };
       small[sampler] = decoder->GenerateFrom(batch, start, noise, InferWith(network));
-      Expect(name + "/" + sampler, small[sampler]);
+      Expect(result, small[sampler]);
     }
   }
 

@@ -58,9 +58,14 @@ absl::StatusOr<bool> ReadWhatFits(const TrainConfig& config, const Path& checkpo
   return reader.ReadWeightPieces(std::move(weights), /*averaged=*/config.init_weights() != TrainConfig::live);
 }
 
+// The config's model section, whichever family it is of. Null if there is none.
+const google::protobuf::FieldDescriptor* ModelField(const Config& config) {
+  return Config::GetReflection()->GetOneofFieldDescriptor(config, Config::descriptor()->FindOneofByName("model"));
+}
+
 // Imported weights may fit a network that computes something else with them.
 absl::Status CheckMathematics(const Config& base, const Config& config, const Path& checkpoint) {
-  if (config.train().init_partial() || base.model_case() != config.model_case()) return absl::OkStatus();
+  if (config.train().init_partial() || ModelField(base) != ModelField(config)) return absl::OkStatus();
   std::string lines;
   for (const Difference& difference : Differences(base, config)) {
     if (difference.tied_to_weights) absl::StrAppend(&lines, "\n  ", difference.Describe());
@@ -74,14 +79,14 @@ absl::Status CheckMathematics(const Config& base, const Config& config, const Pa
 
 }  // namespace
 
-absl::Status CheckInitialWeights(const Config& whole, const Network& network, const Path& checkpoint) {
-  const TrainConfig& config = whole.train();
+absl::Status CheckInitialWeights(const Config& config, const Network& network, const Path& checkpoint) {
+  const TrainConfig& train = config.train();
   const absl::StatusOr<Manifest> manifest = ReadManifest(checkpoint);
   RETURN_IF_ERROR(At(kKey, manifest.status()));
-  if (config.init_weights() == TrainConfig::ema && !manifest->config().ema().enabled())
+  if (train.init_weights() == TrainConfig::ema && !manifest->config().ema().enabled())
     return BadInput("train.init_weights is ema, and ", checkpoint.string(), " has no EMA. Set it to live.");
 
-  RETURN_IF_ERROR(CheckMathematics(manifest->config(), whole, checkpoint));
+  RETURN_IF_ERROR(CheckMathematics(manifest->config(), config, checkpoint));
 
   Shapes wanted;
   for (const auto& [name, parameter] : network.Parameters()) wanted[name] = parameter->shape;
@@ -92,7 +97,7 @@ absl::Status CheckInitialWeights(const Config& whole, const Network& network, co
                     " has no parameter with the name and shape of one of this network's, so it "
                     "is of another model. Compare its config with this one.");
   }
-  if (!missing.empty() && !config.init_partial()) {
+  if (!missing.empty() && !train.init_partial()) {
     const auto& [name, shape] = *missing.begin();
     return BadInput(kKey, ": ", checkpoint.string(), " has no ", name, " of shape ", Describe(shape),
                     ", so it is of another model. Set train.init_partial=true to load the ",
@@ -103,7 +108,7 @@ absl::Status CheckInitialWeights(const Config& whole, const Network& network, co
   const Shapes unused = Without(stored, wanted);
   LOG_IF(INFO, !unused.empty()) << "This network has no place for train.init_from's " << List(unused);
 
-  const std::vector<std::string> freeze(config.freeze().begin(), config.freeze().end());
+  const std::vector<std::string> freeze(train.freeze().begin(), train.freeze().end());
   Shapes stuck = missing;
   std::erase_if(stuck, [&](const auto& entry) { return !Selects(freeze, entry.first); });
   LOG_IF(WARNING, !stuck.empty()) << "train.freeze keeps at their initial values " << List(stuck);
@@ -116,8 +121,8 @@ void LogChangesFromBase(const Config& config, const Path& run_folder) {
   const absl::StatusOr<Path> checkpoint = FindCheckpoint(ResolveStage(config.train().init_from(), run_folder));
   if (!checkpoint.ok()) return;
   const absl::StatusOr<Manifest> base = ReadManifest(*checkpoint);
-  const auto* model = Config::descriptor()->FindFieldByNumber(config.model_case());
-  if (!base.ok() || model == nullptr || base->config().model_case() != config.model_case()) return;
+  const auto* model = ModelField(config);
+  if (!base.ok() || model == nullptr || ModelField(base->config()) != model) return;
   const std::string section = absl::StrCat(model->name(), ".");
   std::string lines;
   for (const Difference& difference : Differences(base->config(), config)) {
