@@ -15,6 +15,7 @@ namespace dalle2 {
 inline constexpr Version kOldestDalle2Pytorch = {0, 15, 4};
 inline constexpr Version kNewestDalle2Pytorch = {1, 15, 6};
 inline constexpr Version kLaionDalle2Pytorch = {1, 1, 0};  // It wrote LAION's default decoder.
+inline constexpr Version kPredictV = {1, 11, 0};           // The first that can predict v.
 
 // A note for a model of 1.11.0 that predicts v.
 inline constexpr std::string_view kWrongV =

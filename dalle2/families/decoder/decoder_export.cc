@@ -1,6 +1,7 @@
 // DecoderFormat's export: a cascade as the config and the state_dict of one of DALLE2-pytorch's Decoders.
 
 #include "dalle2/base/status.h"
+#include "dalle2/compat/dalle2_pytorch.h"
 #include "dalle2/compat/dalle2_pytorch_export.h"
 #include "dalle2/families/decoder/decoder_format.h"
 #include "dalle2/families/decoder/decoder_versions.h"
@@ -12,14 +13,11 @@ using Stages = std::vector<Config>;
 
 // The versions that brought these to Python's config, or that mended them.
 constexpr Version kDdim = {0, 19, 1};
-constexpr Version kPixelShuffle = {0, 21, 0};
 constexpr Version kDdimOfUpsamplers = {0, 23, 4};
-constexpr Version kBlurProb = {0, 23, 5};
 constexpr Version kNearestUpsampleMended = {0, 23, 6};
 constexpr Version kLowresNoise = {0, 25, 0};
 constexpr Version kDdimOfXStart = {0, 25, 2};
 constexpr Version kVarianceOfEachUnet = {1, 0, 3};
-constexpr Version kPredictV = {1, 11, 0};
 
 bool UsesDdim(const DecoderConfig& decoder) {
   const SamplerConfig& sampler = decoder.sampler();

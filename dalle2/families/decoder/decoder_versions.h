@@ -1,5 +1,5 @@
-// What has changed in DALLE2-pytorch's decoder from version to version. The model knows only named options, and this is
-// the one place that ties them to version numbers.
+// What has changed in DALLE2-pytorch's decoder from version to version. The model knows only named options, and this
+// file ties them to version numbers.
 #pragma once
 
 #include <string>
@@ -8,6 +8,10 @@
 #include "dalle2/families/python_format.h"
 
 namespace dalle2 {
+
+// The versions that brought those changes which the export must know too.
+inline constexpr Version kPixelShuffle = {0, 21, 0};
+inline constexpr Version kBlurProb = {0, 23, 5};
 
 Versions DecoderVersions();
 

@@ -1,6 +1,7 @@
 // PriorFormat's export: a prior as the config and the state_dict of DALLE2-pytorch's DiffusionPrior.
 
 #include "dalle2/base/status.h"
+#include "dalle2/compat/dalle2_pytorch.h"
 #include "dalle2/compat/dalle2_pytorch_export.h"
 #include "dalle2/families/prior/prior_format.h"
 #include "dalle2/families/prior/prior_versions.h"
@@ -13,13 +14,8 @@ constexpr Version kDdim = {0, 19, 5};
 constexpr Version kFinalClamp = {0, 19, 6};
 constexpr Version kPaddingGivesNan = {0, 20, 0};
 constexpr Version kGuidanceKeepsMask = {0, 22, 0};
-constexpr Version kLearnedPadding = {0, 23, 0};
-constexpr Version kNormIn = {0, 23, 2};
 constexpr Version kDdimOfXStart = {0, 25, 2};
-constexpr Version kSelfCond = {1, 6, 1};
-constexpr Version kTwoDropProbs = {1, 9, 0};
 constexpr Version kDdimOfNoiseBroken = {1, 10, 5};
-constexpr Version kPredictV = {1, 11, 0};
 constexpr Version kDdimOfNoiseMended = {1, 11, 2};
 
 constexpr int kUnusedImageSize = 224;  // Python's config insists on a size, and its prior never reads it.
@@ -58,7 +54,7 @@ Misfit MisfitOf(const Config& config, const Version& version) {
   Misfit misfit;
   AddDifferences(config, AsBuiltBy(version, config), misfit);
   const bool drops = prior.text_cond_drop_prob() > 0 || prior.image_cond_drop_prob() > 0;
-  if (drops && version >= kLearnedPadding && version < kTwoDropProbs)
+  if (drops && version >= kLearnedPadding && version < kLearnedNulls)
     misfit.in_network.emplace_back("the learned tokens for dropped conditions");
   if (prior.condition_on_text_encodings() && version >= kPaddingGivesNan && version < kLearnedPadding)
     misfit.in_network.emplace_back("padded text");
@@ -95,8 +91,8 @@ Json PriorSection(const PriorConfig& prior, const Version& version, ExportPlan& 
   section["cond_drop_prob"] = prior.text_cond_drop_prob();
   RemoveIfNewer("sampling_final_clamp_l2norm", kFinalClamp, false, section, plan);
   // MisfitOf has seen to these.
-  for (const auto& [key, since] : {std::pair{"text_cond_drop_prob", kTwoDropProbs},
-                                   {"image_cond_drop_prob", kTwoDropProbs},
+  for (const auto& [key, since] : {std::pair{"text_cond_drop_prob", kLearnedNulls},
+                                   {"image_cond_drop_prob", kLearnedNulls},
                                    {"predict_v", kPredictV}})
     RemoveIfNewer(key, since, nullptr, section, plan);
   for (const auto& [key, since] :

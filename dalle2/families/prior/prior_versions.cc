@@ -11,17 +11,12 @@ using Net = PriorNetworkConfig;
 constexpr Version kGainNorms = {0, 16, 0};
 constexpr Version kBiasTimes1024 = {0, 16, 1};
 constexpr Version kStableNorms = {0, 16, 2};
-constexpr Version kLearnedPadding = {0, 23, 0};
-constexpr Version kNormIn = {0, 23, 2};
 constexpr Version kOnlyLastNormStable = {0, 23, 3};  // And the bias times 128.
 constexpr Version kCosineAttention = {1, 4, 3};
-constexpr Version kSelfCond = {1, 6, 1};
 constexpr Version kSelfCondIsRead = {1, 6, 2};
-constexpr Version kLearnedNulls = {1, 9, 0};
 constexpr Version kDdimFromData = {1, 10, 3};
 constexpr Version kDropsTextEmbed = {1, 10, 4};
 constexpr Version kDdimNoiseFromClippedX0 = {1, 10, 5};
-constexpr Version kPredictV = {1, 11, 0};
 constexpr Version kSelfCondBeforeQuery = {1, 12, 1};
 constexpr Version kDdimClippedNoise = {1, 12, 3};
 
