@@ -12,6 +12,8 @@
 
 namespace dalle2 {
 
+class Activity;
+
 class Communicator {
  public:
   // Call it before the result is used. On a GPU it makes the stream wait, and not the host.
@@ -47,6 +49,9 @@ class Communicator {
 
   // Ends a job that all ranks have finished together.
   virtual void Close() = 0;
+
+  // What this rank tells the job's watchdog. It is null if the group has no watchdog, as a group of one has not.
+  virtual std::shared_ptr<Activity> activity() const { return nullptr; }
 };
 
 std::unique_ptr<Communicator> GroupOfOne();
