@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-FILES = ["config", "data", "watching", "models", "dalle1", "imagen", "site"]
+FILES = ["config", "data", "watching", "models", "dalle1", "imagen", "dit", "site"]
 FIELD = re.compile(r"(repeated )?([\w.]+) (\w+) = \d+(?: \[(.*)\])?;")
 BOUNDS = {"at_least": "≥", "above": ">", "at_most": "≤", "below": "<"}
 INTRODUCTION = """# Config reference

@@ -43,6 +43,7 @@ std::shared_ptr<const Family> MakeFamily(const Config& config) {
       return std::make_shared<DalleFamily>(config);
     case Config::kImagen:
       return std::make_shared<ImagenFamily>(config);
+    case Config::kDit:
     case Config::MODEL_NOT_SET:
       break;
   }
