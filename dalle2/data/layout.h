@@ -80,6 +80,8 @@ struct Record {
   SampleMetadata metadata;            // If the plan asks for it.
   // If set, the record is still empty, and this reads it. It gives nothing if the sample is skipped.
   std::function<absl::StatusOr<std::optional<Record>>()> load;
+  // If `load` is set, this gives the image's size without reading all of it.
+  std::function<absl::StatusOr<SampleMetadata>()> read_size;
 
   int64_t bytes() const {
     return std::ssize(picture) + (caption ? std::ssize(*caption) : 0) +

@@ -41,6 +41,8 @@ struct Reading {
   int threads = 1;
   // Training reads in the seed's order and augments. Otherwise the order is fixed and images are not augmented.
   bool training = true;
+  // With data.buckets, training batches have the buckets' shapes. Other batches are square, unless this is set.
+  bool in_buckets = false;
   // If not 0, the first `exactly` samples are all different, at the price that every rank reads all their bytes.
   int64_t exactly = 0;
   // If not 0, only the batches that hold this many samples will be taken, and little more than those is read.
