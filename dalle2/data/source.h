@@ -23,6 +23,10 @@ struct Batch {
   DataCursor cursor;
   // What was read and skipped for this share. The sum over the ranks does not depend on their number.
   SkipCount skips;
+  // With data.buckets: the sum of the shares of their areas that its images lose to the bucket's shape, and how many of
+  // its images are repeats in place of one that did not fit.
+  double cropped = 0;
+  int64_t repeats = 0;
 };
 
 // An endless sequence of full batches.
