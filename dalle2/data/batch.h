@@ -25,10 +25,16 @@ inline constexpr const char* kTextEmbed = "text_embed";          // float [sampl
 inline constexpr const char* kTextEncodings = "text_encodings";  // float [samples, tokens, text_encoding_dim]
 inline constexpr const char* kImageTokens = "image_tokens";      // int64 [samples, side * side], a VAE's codes
 
-// From a frozen VAE, for a latent decoder.
+// From a frozen VAE, for a model of latents. They are already shifted and scaled. The first two may be stored, and an
+// objective trains on what SampleLatent of model/vae/posterior.h makes of them.
 
-inline constexpr const char* kLatent = "latent";               // float [samples, channels, side, side]
-inline constexpr const char* kLowresLatent = "lowres_latent";  // The same, of an upsampler's input.
+inline constexpr const char* kLatent = "latent";               // float [samples, channels, rows, columns]: the mean
+inline constexpr const char* kLatentStd = "latent_std";        // Its deviation, if the VAE has a posterior.
+inline constexpr const char* kLowresLatent = "lowres_latent";  // The mean for an upsampler's input.
+
+// From a frozen DINOv2, for REPA.
+
+inline constexpr const char* kPatchFeatures = "patch_features";  // float [samples, feature_dim, rows, columns]
 
 // Only when sampling.
 

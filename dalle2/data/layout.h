@@ -38,6 +38,8 @@ struct SampleSpec {
   bool embed_is_tokens = false;  // The stored "embedding" is a VAE's codes, and the batch gets them as image_tokens.
   int64_t text_embed_dim = 0;
   int64_t text_encoding_dim = 0;   // Of each token.
+  int64_t latent_channels = 0;     // Of a VAE's latent of the image.
+  int64_t latent_stride = 0;       // Pixels on each side of one place of that latent.
   bool captions = false;           // Read them, even if no tokens are made of them.
   bool optional_captions = false;  // A sample with none gets the tokens of an empty one, and is not skipped.
   bool metadata = false;           // Give each record all of its metadata.
@@ -57,6 +59,7 @@ struct SampleSpec {
 // it lacks has length 0, and the input of the encoder that computes it is read instead.
 struct ReadPlan : SampleSpec {
   int64_t text_tokens = 0;  // The number of tokens in a stored text encoding.
+  bool stores_latents = false;
 
   // Each leaves an embedding to a frozen encoder. It is an error if the model needs the embedding and has no encoder.
   absl::Status ComputeImageEmbeds();
@@ -65,6 +68,13 @@ struct ReadPlan : SampleSpec {
   bool reads_pictures() const { return channels > 0 || always_clip_image; }
   bool reads_captions() const { return captions || always_tokens; }
   bool operator==(const ReadPlan&) const = default;
+};
+
+// What `embed` stored of a sample, and is too large to wait in a shuffle's window.
+struct LargeRows {
+  std::vector<float> latents;         // [1, or 2 with the mirror image, mean and deviation, latent_channels, places]
+  int64_t latent_places = 0;          // An image with fewer has the first of them.
+  std::vector<float> text_encodings;  // [text_tokens, text_encoding_dim]
 };
 
 // A sample before its image is decoded.
@@ -80,6 +90,8 @@ struct Record {
   SampleMetadata metadata;            // If the plan asks for it.
   // If set, the record is still empty, and this reads it. It gives nothing if the sample is skipped.
   std::function<absl::StatusOr<std::optional<Record>>()> load;
+  // If set, it takes this record once that is loaded. It gives nothing if the sample is skipped.
+  std::function<absl::StatusOr<std::optional<LargeRows>>(const Record&)> read_large_rows;
   // If `load` is set, this gives the image's size without reading all of it.
   std::function<absl::StatusOr<SampleMetadata>()> read_size;
 

@@ -13,7 +13,22 @@ std::string Family::name() const {
 }
 
 void Family::Encode(const Vae& vae, TensorMap& batch) const {
-  if (batch.contains(keys::kImage)) batch[keys::kImageTokens] = vae.Tokenize(batch[keys::kImage]);
+  const ModelInputs inputs = Inputs();
+  if (inputs.sample.latent_channels == 0) {
+    if (batch.contains(keys::kImage)) batch[keys::kImageTokens] = vae.Tokenize(batch[keys::kImage]);
+    return;
+  }
+  const double scale = inputs.latent_scale;
+  if (batch.contains(keys::kStartImage)) batch[keys::kStartLatent] = vae.Latent(batch[keys::kStartImage]) * scale;
+  if (!batch.contains(keys::kImage)) return;
+  const Vae::Posterior posterior = vae.PosteriorOf(batch[keys::kImage]);
+  batch[keys::kLatent] = posterior.mean * scale;
+  if (posterior.deviation.defined()) batch[keys::kLatentStd] = posterior.deviation * scale;
+}
+
+at::Tensor Family::Decode(const Vae& vae, const at::Tensor& generated) const {
+  const ModelInputs inputs = Inputs();
+  return inputs.sample.latent_channels == 0 ? vae.Decode(generated) : vae.DecodeLatent(generated / inputs.latent_scale);
 }
 
 absl::StatusOr<Generator> Family::MakeGenerator(at::Device /*device*/, const SampleOptions& /*options*/) const {
@@ -31,6 +46,8 @@ TensorMap BlankBatch(const SampleSpec& spec, int64_t size, int64_t samples) {
     if (c10::multiply_integers(shape) > 0) batch[name] = at::zeros(shape);
   };
   add(keys::kImage, {samples, spec.channels, size, size});
+  if (spec.latent_channels > 0)
+    add(keys::kLatent, {samples, spec.latent_channels, size / spec.latent_stride, size / spec.latent_stride});
   add(keys::kImageEmbed, {samples, spec.image_embed_dim});
   add(keys::kTextEmbed, {samples, spec.text_embed_dim});
   add(keys::kTextEncodings, {samples, ClipConfig::Text().context_length(), spec.text_encoding_dim});

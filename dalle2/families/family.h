@@ -6,6 +6,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,11 @@ struct ModelInputs {
   bool vae = false;
   bool tokenizer = false;
   int t5_tokens = 256;  // The length at which `embed` stores T5's encodings for it.
+  // A model of latents sets `vae`, and the sample's latent_channels and latent_stride. Its latents are multiplied by
+  // this, on top of the VAE's own scaling.
+  double latent_scale = 1;
+  // If set, training batches have DINOv2's features, and MakeModel must call AddRepa of families/repa.h.
+  std::optional<RepaConfig> repa = {};
 };
 
 // What a model's checkpoint is to `sample`, which runs checkpoints as the stages of a cascade.
@@ -80,10 +86,11 @@ class Family {
 
   virtual absl::Status CheckVae(const Vae::Shape& /*shape*/) const { return absl::OkStatus(); }
   virtual absl::Status CheckTokenizer(const Tokenizer& /*tokenizer*/) const { return absl::OkStatus(); }
-  // Adds what the model reads in place of the batch's images. By default that is their tokens.
+  // Adds what the model reads in place of the batch's images. By default that is their latents if it asks for
+  // those, and otherwise their tokens. It is not called for a batch whose latents were stored.
   virtual void Encode(const Vae& vae, TensorMap& batch) const;
   // From what the model generates to images in [0, 1].
-  virtual at::Tensor Decode(const Vae& vae, const at::Tensor& generated) const { return vae.Decode(generated); }
+  virtual at::Tensor Decode(const Vae& vae, const at::Tensor& generated) const;
 
   // Sampling.
 

@@ -1,5 +1,5 @@
-// Between images, [batch, channels, size, size] in [0, 1], and grids of tokens. A latent is a grid of vectors like
-// the codebook's, as a feature map.
+// Between images, [batch, channels, height, width] in [0, 1], and grids of tokens or latents. A latent is a feature
+// map. A discrete VAE's has vectors of its codebook. A continuous VAE has no codebook, and so no tokens.
 #pragma once
 
 #include <functional>
@@ -14,10 +14,15 @@ namespace dalle2 {
 class Vae : public Module {
  public:
   struct Shape {
-    int64_t tokens;
+    int64_t tokens;  // 0 for a continuous VAE.
     int64_t latent_dim;
     int64_t stride;  // Pixels on each side of a token.
     int64_t channels;
+  };
+  // A Gaussian over latents. A discrete VAE's has no deviation.
+  struct Posterior {
+    at::Tensor mean;
+    at::Tensor deviation = {};
   };
   // A part of the encoder or the decoder. Its parameters are those whose names begin with its own.
   struct Step {
@@ -38,8 +43,9 @@ class Vae : public Module {
   at::Tensor Decode(const at::Tensor& tokens) const;
 
   virtual at::Tensor Latent(const at::Tensor& pictures) const;
-  // Each vector is first moved to the nearest of the codebook.
-  at::Tensor DecodeLatent(const at::Tensor& latent) const;
+  virtual Posterior PosteriorOf(const at::Tensor& pictures) const { return {Latent(pictures)}; }
+  // A discrete VAE first moves each vector to the nearest of the codebook.
+  virtual at::Tensor DecodeLatent(const at::Tensor& latent) const;
 
  protected:
   using Steps = std::vector<Step>;
