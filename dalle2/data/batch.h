@@ -25,6 +25,10 @@ inline constexpr const char* kTextEmbed = "text_embed";          // float [sampl
 inline constexpr const char* kTextEncodings = "text_encodings";  // float [samples, tokens, text_encoding_dim]
 inline constexpr const char* kImageTokens = "image_tokens";      // int64 [samples, side * side], a VAE's codes
 
+// From a frozen T5, or from what `embed` recorded of it: float [samples, 1, text_encoding_dim].
+
+inline constexpr const char* kEmptyTextEncoding = "empty_text_encoding";
+
 // From a frozen VAE, for a model of latents. They are already shifted and scaled. The first two may be stored, and an
 // objective trains on what SampleLatent of model/vae/posterior.h makes of them.
 

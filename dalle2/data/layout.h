@@ -37,12 +37,13 @@ struct SampleSpec {
   int64_t image_embed_dim = 0;
   bool embed_is_tokens = false;  // The stored "embedding" is a VAE's codes, and the batch gets them as image_tokens.
   int64_t text_embed_dim = 0;
-  int64_t text_encoding_dim = 0;   // Of each token.
-  int64_t latent_channels = 0;     // Of a VAE's latent of the image.
-  int64_t latent_stride = 0;       // Pixels on each side of one place of that latent.
-  bool captions = false;           // Read them, even if no tokens are made of them.
-  bool optional_captions = false;  // A sample with none gets the tokens of an empty one, and is not skipped.
-  bool metadata = false;           // Give each record all of its metadata.
+  int64_t text_encoding_dim = 0;     // Of each token.
+  int64_t latent_channels = 0;       // Of a VAE's latent of the image.
+  int64_t latent_stride = 0;         // Pixels on each side of one place of that latent.
+  bool empty_text_encoding = false;  // T5's encoding of the empty caption too.
+  bool captions = false;             // Read them, even if no tokens are made of them.
+  bool optional_captions = false;    // A sample with none gets the tokens of an empty one, and is not skipped.
+  bool metadata = false;             // Give each record all of its metadata.
 
   // What the frozen encoders take in place of embeddings that are not stored.
   int clip_image_size = 0;

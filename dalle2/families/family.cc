@@ -51,6 +51,7 @@ TensorMap BlankBatch(const SampleSpec& spec, int64_t size, int64_t samples) {
   add(keys::kImageEmbed, {samples, spec.image_embed_dim});
   add(keys::kTextEmbed, {samples, spec.text_embed_dim});
   add(keys::kTextEncodings, {samples, ClipConfig::Text().context_length(), spec.text_encoding_dim});
+  if (spec.empty_text_encoding) add(keys::kEmptyTextEncoding, {samples, 1, spec.text_encoding_dim});
   if (spec.always_tokens) batch[keys::kTokens] = at::zeros({samples, spec.context_length}, at::kLong);
   return batch;
 }

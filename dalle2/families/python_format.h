@@ -81,12 +81,20 @@ struct ExportRequest {
   LoadVae load_vae;
 };
 
+// A model that is to become a pipeline of diffusers.
+struct PipelineRequest {
+  Config config;  // With the model's defaults written out, and with the encoders that it was trained with.
+  TensorMap weights;
+  Path folder;  // It is new, and empty.
+};
+
 class PythonFormat {
  public:
   struct Traits {
     bool imports_with_config = false;  // ImportWithConfig works.
     bool exports_checkpoint = false;   // As a .pt, beside the state_dict as a .safetensors.
     bool may_hold_clip = false;        // Python's model keeps its frozen CLIP in its own state_dict.
+    bool exports_pipeline = false;     // Its one way out is ExportPipeline.
   };
 
   virtual ~PythonFormat() = default;
@@ -134,6 +142,8 @@ class PythonFormat {
 
   virtual absl::StatusOr<ExportPlan> PlanExport(const PlanRequest& /*request*/) const { return Unsupported(); }
   virtual absl::StatusOr<TensorMap> Export(const ExportRequest& /*request*/) const { return Unsupported(); }
+  // Writes a folder that diffusers loads. Returns the line of Python that samples as the config does.
+  virtual absl::StatusOr<std::string> ExportPipeline(const PipelineRequest& /*request*/) const { return Unsupported(); }
 
  private:
   static absl::Status Unsupported() { return BadInput("this model has no such Python format."); }
