@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <memory>
 #include <system_error>
@@ -15,6 +16,17 @@
 #include "dalle2/base/status.h"
 
 namespace dalle2 {
+namespace {
+
+std::atomic<void (*)()> write_guard = nullptr;
+
+}  // namespace
+
+void SetWriteGuard(void (*guard)()) { write_guard = guard; }
+
+void RunWriteGuard() {
+  if (const auto guard = write_guard.load()) guard();
+}
 
 absl::Status FileError(std::string_view verb, const Path& path, int error_number) {
   const std::string text =
@@ -24,6 +36,7 @@ absl::Status FileError(std::string_view verb, const Path& path, int error_number
 }
 
 absl::StatusOr<File> File::Open(const Path& path, int flags, std::string_view verb) {
+  if (flags != O_RDONLY) RunWriteGuard();
   const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
   if (descriptor < 0) return FileError(verb, path, errno);
   return File(path, descriptor);
@@ -61,6 +74,7 @@ absl::Status File::ReadAt(int64_t offset, int64_t size, void* out) const {
 
 absl::Status File::Write(std::string_view bytes) {
   while (!bytes.empty()) {
+    RunWriteGuard();
     const ssize_t count = write(descriptor_, bytes.data(), bytes.size());
     if (count < 0 && errno != EINTR) return FileError("write", path_, errno);
     bytes.remove_prefix(std::max<ssize_t>(count, 0));
@@ -97,18 +111,21 @@ absl::Status WriteFileAtomically(const Path& path, std::string_view contents) {
 }
 
 absl::Status RenameDurably(const Path& from, const Path& to) {
+  RunWriteGuard();
   if (rename(from.c_str(), to.c_str()) != 0) return FileError("create", to, errno);
   ASSIGN_OR_RETURN(File folder, File::OpenToRead(to.has_parent_path() ? to.parent_path() : "."));
   return folder.Sync();
 }
 
 absl::Status MakeFolders(const Path& path) {
+  RunWriteGuard();
   std::error_code error;
   if (!path.empty()) std::filesystem::create_directories(path, error);
   return error ? FileError("create the folder", path, error.value()) : absl::OkStatus();
 }
 
 absl::Status RemoveTree(const Path& path) {
+  RunWriteGuard();
   std::error_code error;
   std::filesystem::remove_all(path, error);
   return error ? FileError("delete", path, error.value()) : absl::OkStatus();

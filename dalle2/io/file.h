@@ -65,6 +65,11 @@ absl::Status VisitFolder(const Path& path, const std::function<bool(std::string_
 // Waits until no other process holds the lock of this name. It ends with the result, or with the process.
 absl::StatusOr<File> WaitForLock(const Path& path);
 
+// From now on `guard` runs before this process writes, renames or deletes a file. It may end the process.
+void SetWriteGuard(void (*guard)());
+// The functions above call this. Code that changes a run's files by other means should too.
+void RunWriteGuard();
+
 bool Exists(const Path& path);
 bool IsFolder(const Path& path);
 // Whether both exist and are one file, under whichever names.
