@@ -4,6 +4,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "dalle2/base/status.h"
 #include "dalle2/distributed/comm/c10d_group.h"
 #include "dalle2/distributed/comm/sockets.h"
@@ -12,6 +13,7 @@
 #include "dalle2/distributed/platform/driver.h"
 #include "dalle2/distributed/platform/efa.h"
 #include "dalle2/distributed/platform/host_memory.h"
+#include "dalle2/faults/fault_record.h"
 
 namespace dalle2 {
 namespace {
@@ -82,6 +84,26 @@ absl::Status PrepareFabric(const Host& host, const World& world, const DeviceCho
   return absl::OkStatus();
 }
 
+// Tells the fault record which start this is, and where each rank runs.
+void ShareStartAndPlaces(Communicator& group, const World& world, const DeviceChoice& choice,
+                         const Environment& environment) {
+  const std::string start = environment.contains(kStartVariable) ? Lookup(environment, kStartVariable) : NewStartId();
+  std::string node = Lookup(environment, "DALLE2_NODE_NAME");
+  if (node.empty()) node = Lookup(environment, "SLURMD_NODENAME");
+  if (node.empty()) node = HostName();
+  const std::vector<std::string> own = {start, HostName(), node, absl::StrCat(world.local_rank),
+                                        choice.gpu ? choice.gpu->uuid : ""};
+  const std::string separator(1, '\0');  // No variable can hold it.
+  std::string first_start;
+  std::vector<RankPlace> places;
+  for (const std::string& bytes : group.AllGather(absl::StrJoin(own, separator))) {
+    const std::vector<std::string> fields = absl::StrSplit(bytes, separator);
+    if (places.empty()) first_start = fields[0];
+    places.push_back({static_cast<int>(places.size()), fields[1], fields[2], std::stoi(fields[3]), fields[4]});
+  }
+  SetFaultStart(first_start, std::move(places));
+}
+
 }  // namespace
 
 absl::StatusOr<DeviceChoice> ChooseDevice(TrainConfig::Device wanted, int local_rank, const Host& host) {
@@ -119,6 +141,11 @@ absl::Status CheckDevicesDiffer(Communicator& group, const DeviceChoice& choice)
 }
 
 absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
+  ASSIGN_OR_RETURN(Meeting meeting, MeetRanks(world, config));
+  return JoinJob(std::move(meeting), config);
+}
+
+absl::StatusOr<Meeting> MeetRanks(World world, const Config& config) {
   SetLoggingRank(world.rank, world.size);
   SetUpHostMemory(config.parallel());
   const Host host = Host::Real();
@@ -126,12 +153,21 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
                       host.environment.contains("SLURM_PTY_PORT"))
       << "waiting for " << world.size << " ranks, as srun says. In the shell of `srun --pty`, no others will come. "
       << "There, use `env -u SLURM_PROCID dalle2 ...`, with --nproc for several ranks.";
-  Job job;
-  ASSIGN_OR_RETURN(job.group, Connect(world, std::chrono::seconds(config.parallel().timeout_s())));
+  ASSIGN_OR_RETURN(std::unique_ptr<Communicator> group,
+                   Connect(world, std::chrono::seconds(config.parallel().timeout_s())));
   const absl::StatusOr<DeviceChoice> choice = ChooseDevice(config.train().device(), world.local_rank, host);
-  RETURN_IF_ERROR(AllReduceStatus(*job.group, choice.status()));
-  RETURN_IF_ERROR(CheckDevicesDiffer(*job.group, *choice));
-  const absl::StatusOr<at::ScalarType> precision = ChoosePrecision(config.train().precision(), choice->gpu);
+  RETURN_IF_ERROR(AllReduceStatus(*group, choice.status()));
+  RETURN_IF_ERROR(CheckDevicesDiffer(*group, *choice));
+  ShareStartAndPlaces(*group, world, *choice, host.environment);
+  return Meeting{std::move(world), std::move(group), *choice};
+}
+
+absl::StatusOr<Job> JoinJob(Meeting meeting, const Config& config) {
+  const World& world = meeting.world;
+  const DeviceChoice& choice = meeting.choice;
+  const Host host = Host::Real();
+  Job job = {.group = std::move(meeting.group)};
+  const absl::StatusOr<at::ScalarType> precision = ChoosePrecision(config.train().precision(), choice.gpu);
   RETURN_IF_ERROR(AllReduceStatus(*job.group, precision.status()));
   const char* precision_name = *precision == at::kFloat ? "fp32" : *precision == at::kHalf ? "fp16" : "bf16";
   // Only fp16 scales its loss, so a mix of precisions would add up gradients of different scales.
@@ -142,15 +178,15 @@ absl::StatusOr<Job> JoinJob(const World& world, const Config& config) {
                               ". Give all ranks one train.precision. With GPUs of several kinds, it cannot be amp.");
   }
   RETURN_IF_ERROR(AllReduceStatus(*job.group, same_precision));
-  RETURN_IF_ERROR(AllReduceStatus(*job.group, PrepareFabric(host, world, *choice, config.parallel().require_efa())));
-  const int cores = TakeCores(*job.group, host, *choice, world, config.train().threads());
+  RETURN_IF_ERROR(AllReduceStatus(*job.group, PrepareFabric(host, world, choice, config.parallel().require_efa())));
+  const int cores = TakeCores(*job.group, host, choice, world, config.train().threads());
 
-  if (choice->gpu) SetUpGpuLibraries(config.train());
-  job.device = choice->device;
-  job.on_null_gpu = choice->gpu && choice->gpu->name.starts_with("Null GPU");
+  if (choice.gpu) SetUpGpuLibraries(config.train());
+  job.device = choice.device;
+  job.on_null_gpu = choice.gpu && choice.gpu->name.starts_with("Null GPU");
   job.precision = *precision;
   job.data_threads = config.data().has_threads() ? config.data().threads() : std::min(cores, 16);
-  LOG(INFO) << "Running on " << choice->description << ": "
+  LOG(INFO) << "Running on " << choice.description << ": "
             << (world.size == 1 ? "1 rank" : absl::StrCat(world.size, " ranks from ", world.launcher)) << ", "
             << at::get_num_threads() << (at::get_num_threads() == 1 ? " thread" : " threads")
             << (world.size == 1 ? ", " : " each, ") << precision_name << ".";

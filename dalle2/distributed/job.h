@@ -40,4 +40,13 @@ struct Job {
 // All ranks succeed or fail together, once they have met.
 absl::StatusOr<Job> JoinJob(const World& world, const Config& config);
 
+// JoinJob in two halves, between which ranks may be left out. After the first, the ranks have met and chosen devices.
+struct Meeting {
+  World world;
+  std::unique_ptr<Communicator> group;
+  DeviceChoice choice;
+};
+absl::StatusOr<Meeting> MeetRanks(World world, const Config& config);
+absl::StatusOr<Job> JoinJob(Meeting meeting, const Config& config);
+
 }  // namespace dalle2

@@ -96,7 +96,7 @@ absl::StatusOr<Fault> ReadFault(const Path& file) {
 
 absl::Status Publish(const Path& folder, const Fault& fault, bool replace) {
   const Path faults = folder / kFaultsFolderName;
-  const Path file = faults / (fault.start + ".json");
+  const Path file = FaultFile(folder, fault.start);
   if (!replace && Exists(file)) return absl::OkStatus();
   // A run's folder that has been deleted must not be made again.
   std::error_code error;
@@ -135,6 +135,10 @@ std::vector<Fault> ReadFaults(const Path& folder) {
 
 absl::Status WriteFault(const Path& folder, const Fault& fault) { return Publish(folder, fault, /*replace=*/true); }
 
+Path FaultFile(const Path& folder, std::string_view start) {
+  return folder / kFaultsFolderName / absl::StrCat(start, ".json");
+}
+
 std::string NewStartId() {
   return absl::StrFormat("%s-%08x", absl::FormatTime("%Y%m%dT%H%M%SZ", absl::Now(), absl::UTCTimeZone()),
                          std::random_device()());
@@ -145,6 +149,12 @@ void SetFaultStart(std::string start, std::vector<RankPlace> places) {
   const absl::MutexLock lock(state.mutex);
   state.start = std::move(start);
   state.places = std::move(places);
+}
+
+std::string FaultStart() {
+  ProcessState& state = State();
+  const absl::MutexLock lock(state.mutex);
+  return state.start;
 }
 
 RankPlace PlaceOfRank(int rank) {
@@ -159,18 +169,20 @@ void SetFaultFolder(const Path& folder) {
   state.folder = folder;
 }
 
+Path FaultFolder() {
+  ProcessState& state = State();
+  const absl::MutexLock lock(state.mutex);
+  return state.folder;
+}
+
 void SetFaultStep(int64_t step) { State().step = step; }
 
 void RecordFault(FaultKind kind, std::string_view message, const std::vector<int>& culprit_ranks) {
-  ProcessState& state = State();
-  Fault fault = {.time = absl::Now(), .kind = kind, .message = std::string(message), .step = state.step};
+  Fault fault = {.time = absl::Now(), .kind = kind, .message = std::string(message), .step = State().step};
   for (const int rank : culprit_ranks) fault.culprits.push_back(PlaceOfRank(rank));
-  Path folder;
-  {
-    const absl::MutexLock lock(state.mutex);
-    fault.start = state.start.empty() ? NewStartId() : state.start;
-    folder = state.folder;
-  }
+  fault.start = FaultStart();
+  if (fault.start.empty()) fault.start = NewStartId();
+  const Path folder = FaultFolder();
   if (folder.empty()) return;
 
   // The fault may be that the file system hangs, and the caller must still be able to exit.

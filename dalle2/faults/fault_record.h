@@ -67,6 +67,11 @@ std::vector<Fault> ReadFaults(const Path& folder);
 // Adds the fault, or replaces the one that has the same start.
 absl::Status WriteFault(const Path& folder, const Fault& fault);
 
+Path FaultFile(const Path& folder, std::string_view start);
+
+// A supervisor puts the name of the start into this environment variable, so that it can find the start's fault.
+inline constexpr const char* kStartVariable = "DALLE2_START";
+
 // A name that no other start has, such as "20270102T030405Z-5f0c91d2".
 std::string NewStartId();
 
@@ -74,12 +79,14 @@ std::string NewStartId();
 
 // JoinJob calls this with the same values on all ranks. `places` is indexed by rank.
 void SetFaultStart(std::string start, std::vector<RankPlace> places);
+std::string FaultStart();
 
-// Before that call, the result has only its `rank`.
+// Before SetFaultStart, the result has only its `rank`.
 RankPlace PlaceOfRank(int rank);
 
 // The folder of the run or stage that is training. While it is empty, RecordFault writes nothing.
 void SetFaultFolder(const Path& folder);
+Path FaultFolder();
 
 // This is one atomic store.
 void SetFaultStep(int64_t step);
