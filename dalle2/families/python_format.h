@@ -19,6 +19,7 @@
 
 namespace dalle2 {
 
+class FrozenT5;
 class FrozenVae;
 
 struct ImportRequest {
@@ -83,8 +84,11 @@ struct ExportRequest {
 
 // A model that is to become a pipeline of diffusers.
 struct PipelineRequest {
-  Config config;  // With the model's defaults written out, and with the encoders that it was trained with.
+  Config config;  // With the model's defaults written out.
   TensorMap weights;
+  // Those that it was trained with, if any.
+  std::shared_ptr<const FrozenT5> t5;
+  std::shared_ptr<const FrozenVae> vae;
   Path folder;  // It is new, and empty.
 };
 
