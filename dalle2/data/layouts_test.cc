@@ -36,9 +36,11 @@ std::vector<int> Read(const Dataset& data, Reading reading, const std::vector<in
                       const std::function<int(const TensorMap&)>& identify) {
   std::vector<int> samples;
   for (const int count : ranks) {
-    reading.ranks = count;
     std::vector<std::unique_ptr<Source>> sources;
-    for (reading.rank = 0; reading.rank < count; ++reading.rank) sources.push_back(data.Open(reading).value());
+    for (int rank = 0; rank < count; ++rank) {
+      reading.slots = RangeOfRank(reading.global_batch, rank, count);
+      sources.push_back(data.Open(reading).value());
+    }
     for (int i = 0; i < batches * count; ++i) {
       const Batch batch = sources[i % count]->Next().value();
       if (i % count == 0) reading.cursor.Clear();
@@ -106,7 +108,7 @@ TEST(RowsTest, SplitsAreRangesAndEachRankReadsItsOwn) {
   EXPECT_EQ(Read(*data, {.global_batch = 12}, {2, 3, 4, 1}, 15, row), unbroken);
   EXPECT_THAT(Read(*data, {.split = Split::kTest, .global_batch = 29, .training = false, .exactly = 29}, {1}, 1, row),
               UnorderedElementsAreArray(Range(261, 290)));
-  const DataCursor cursor = data->Open({.global_batch = 12, .rank = 1, .ranks = 2}).value()->Next()->cursor;
+  const DataCursor cursor = data->Open({.global_batch = 12, .slots = RangeOfRank(12, 1, 2)}).value()->Next()->cursor;
   EXPECT_EQ(std::pair(cursor.shards(), cursor.lanes_size()), std::pair(int64_t{4}, 2));
 }
 

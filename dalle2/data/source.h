@@ -7,6 +7,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
@@ -39,9 +40,8 @@ class Source {
 struct Reading {
   Split split = Split::kTrain;
   int64_t global_batch = 1;
-  // Rank r of n gets the r-th n-th of each batch. n divides global_batch.
-  int rank = 0;
-  int ranks = 1;
+  // The places in each global batch that this rank reads, in ascending order. Empty: all of them.
+  std::vector<int64_t> slots;
   int threads = 1;
   // Training reads in the seed's order and augments. Otherwise the order is fixed and images are not augmented.
   bool training = true;
@@ -88,8 +88,8 @@ class Dataset {
   virtual std::optional<DataConfig::SplitRule> SplitRuleOf(const DataCursor& cursor) const = 0;
   // All ranks pass the identity on before they count or open the data. Without it, tars are taken to be uncounted.
   virtual void UseIdentity(const DataIdentity& identity) = 0;
-  // What the user should know about the order of training samples on this many ranks.
-  virtual std::vector<std::string> DescribeOrder(int64_t global_batch, int ranks) const = 0;
+  // What the user should know about the order of training samples, and about reading these slots of each batch.
+  virtual std::vector<std::string> DescribeOrder(int64_t global_batch, const std::vector<int64_t>& slots) const = 0;
 
   // The usable samples of a split, or `limit` if there are more. A large data set's count is an estimate.
   virtual absl::StatusOr<Count> CountSamples(Split split, int64_t limit) const = 0;

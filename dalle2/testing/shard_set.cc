@@ -43,4 +43,11 @@ std::vector<float> ShardSet::EmbeddingsOf(int shard) const {
 
 int ShardSet::SampleOf(const uint8_t* rgb) { return rgb[0] / 40 + 6 * (rgb[1] / 40) + 36 * (rgb[2] / 40); }
 
+std::vector<int64_t> RangeOfRank(int64_t global_batch, int rank, int ranks) {
+  std::vector<int64_t> slots;
+  for (int64_t slot = rank * global_batch / ranks; slot < (rank + 1) * global_batch / ranks; ++slot)
+    slots.push_back(slot);
+  return slots;
+}
+
 }  // namespace dalle2

@@ -35,4 +35,7 @@ class ShardSet {
   int rows_;
 };
 
+// The slots of a batch that a rank reads, if each reads one range.
+std::vector<int64_t> RangeOfRank(int64_t global_batch, int rank, int ranks);
+
 }  // namespace dalle2

@@ -125,9 +125,11 @@ int SampleIn(const TensorMap& batch, int64_t row) {
 Samples Read(const Dataset& data, Reading reading, const std::vector<int>& ranks, int batches) {
   Samples samples;
   for (const int count : ranks) {
-    reading.ranks = count;
     std::vector<std::unique_ptr<Source>> sources;
-    for (reading.rank = 0; reading.rank < count; ++reading.rank) sources.push_back(data.Open(reading).value());
+    for (int rank = 0; rank < count; ++rank) {
+      reading.slots = RangeOfRank(reading.global_batch, rank, count);
+      sources.push_back(data.Open(reading).value());
+    }
     for (int i = 0; i < batches * count; ++i) {
       const Batch batch = sources[i % count]->Next().value();
       EXPECT_EQ(batch.skips.skipped, 0);

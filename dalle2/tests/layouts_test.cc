@@ -18,7 +18,8 @@ using ::testing::AllOf;
 constexpr int kSteps = PlainTrainer::kSteps;
 
 // Between them these shard, recompute, offload and pipeline.
-std::vector<Arguments> FewLayouts(int ranks) {
+std::vector<Arguments> FewLayouts(int ranks, std::string_view family) {
+  if (ranks == 5 && family == "clip") return {{"parallel.zero_stage=3", "train.micro_batch_size=2"}};
   if (ranks == 2)
     return {{"parallel.zero_stage=3", "parallel.recompute=true", "parallel.offload=disk", "train.micro_batch_size=1"}};
   if (ranks == 3) return {{"parallel.pipeline_stages=3", "train.micro_batch_size=4"}};
@@ -40,6 +41,10 @@ std::vector<Arguments> Layouts(int ranks) {
   if (ranks == 4)
     layouts = {{"parallel.zero_stage=3", "parallel.shard_ranks=2", "train.micro_batch_size=2"},
                {"parallel.pipeline_stages=2", "parallel.zero_stage=1"}};
+  // Five ranks do not divide the batch, and three of them run a filler.
+  if (ranks == 5)
+    layouts = {{"parallel.zero_stage=0", "train.micro_batch_size=2"},
+               {"parallel.zero_stage=3", "train.micro_batch_size=2"}};
   return layouts;
 }
 
@@ -54,8 +59,8 @@ TEST_P(LayoutTest, EachStepEqualsPlainAutograd) {
   ASSERT_OK(ParseText(Contents(root / "tiny.textproto"), "", config));
   ASSERT_OK(ApplyOverrides(overrides, config));
   const PlainTrainer plain(config);
-  for (int ranks = 1; ranks <= 4; ++ranks) {
-    for (const Arguments& layout : GetsEveryLayout(GetParam()) ? Layouts(ranks) : FewLayouts(ranks)) {
+  for (int ranks = 1; ranks <= 5; ++ranks) {
+    for (const Arguments& layout : GetsEveryLayout(GetParam()) ? Layouts(ranks) : FewLayouts(ranks, GetParam())) {
       SCOPED_TRACE(absl::StrCat(ranks, " ranks, ", absl::StrJoin(layout, " ")));
       ASSERT_OK(RemoveTree(root / "run"));
       const Arguments flags = {absl::StrCat("--nproc=", ranks), absl::StrCat("--max_steps=", kSteps)};
@@ -85,20 +90,28 @@ TEST_P(EveryLayoutTest, EachResumeMayChangeTheLayout) {
   EXPECT_TRUE(StepsRepeatInOneProcess(root / "moved", {3, 5, 6, 7, 8, 9, 10, 12}));
 }
 
+// These move over every number of ranks: a U-Net, a transformer, and a loss that couples the samples.
+bool MovesOverAllRanks(std::string_view family) { return GetsEveryLayout(family) || family == "clip"; }
+
 TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
+  // There are 11 micro-batches, and the last is short.
   const Arguments common = {
-      "train.bitwise=true", "train.global_batch_size=16", "train.micro_batch_size=2", "train.steps=7",
-      "train.threads=2",    "validation.samples=0",       "grid.pictures=0"};
-  ASSERT_THAT(Train("whole", common + KeepEveryStep()), Ends(0, ""));
-  std::vector<Arguments> layouts = {{"--nproc=2", "parallel.zero_stage=3", "parallel.recompute=true"}};
-  if (GetsEveryLayout(GetParam())) {
-    layouts = {{"--max_steps=1", "--nproc=8", "parallel.zero_stage=1"},
-               {"--max_steps=3", "--nproc=2"},
-               {"--max_steps=5", "--nproc=4", "parallel.zero_stage=3", "parallel.recompute=true"},
-               {"--nproc=2", "parallel.zero_stage=2", "parallel.offload=disk"}};
+      "train.bitwise=true", "train.global_batch_size=21", "train.micro_batch_size=2", "train.steps=8",
+      "train.threads=1",    "validation.samples=4",       "validation.every_steps=4", "grid.pictures=0"};
+  const Path config = root / "tiny.textproto";
+  ASSERT_OK(TrainOnThreads(config, root / "whole", common + KeepEveryStep()));
+  std::vector<Arguments> layouts = {{"--nproc=3", "parallel.zero_stage=3", "parallel.recompute=true"}};
+  if (MovesOverAllRanks(GetParam())) {
+    layouts = {{"--max_steps=1", "--nproc=7", "parallel.zero_stage=1"},
+               {"--max_steps=2", "--nproc=2"},
+               {"--max_steps=4", "--nproc=5", "parallel.zero_stage=3", "parallel.recompute=true"},
+               {"--max_steps=5"},
+               {"--max_steps=6", "--nproc=6", "parallel.zero_stage=2", "parallel.shard_ranks=3"},
+               {"--nproc=3", "parallel.zero_stage=1", "parallel.offload=disk"}};
   }
-  for (const Arguments& layout : layouts) ASSERT_THAT(Train("moved", common + layout), Ends(0, "Saved"));
-  for (const char* name : {"loss", "grad_norm"}) EXPECT_EQ(Metric(root / "moved", name), Metric(root / "whole", name));
+  for (const Arguments& layout : layouts) ASSERT_OK(TrainOnThreads(config, root / "moved", common + layout));
+  for (const char* name : {"loss", "grad_norm", "val_loss"})
+    EXPECT_EQ(Metric(root / "moved", name), Metric(root / "whole", name));
   EXPECT_TRUE(SameBits(SavedState(root / "moved"), SavedState(root / "whole")));
   // They are the usual steps, to rounding.
   if (GetsEveryLayout(GetParam())) EXPECT_TRUE(StepsRepeatInOneProcess(root / "whole", {2, 7}));
@@ -129,6 +142,15 @@ TEST_F(SwitchTest, ShardedAndPipelinedRunsDrawAndCanBeSampled) {
   EXPECT_TRUE(Close(sample(root / "tuned"), sample(plain), 1e-6));
 }
 
+TEST_F(SwitchTest, BitwiseHoldsWithSeveralThreads) {
+  const Arguments common = {
+      "train.bitwise=true", "train.global_batch_size=16", "train.micro_batch_size=2", "train.steps=3",
+      "train.threads=2",    "validation.samples=0",       "grid.pictures=0"};
+  ASSERT_THAT(Train("alone", common), Ends(0, ""));
+  ASSERT_THAT(Train("three", common + Arguments{"--nproc=3", "parallel.zero_stage=1"}), Ends(0, ""));
+  EXPECT_TRUE(SameBits(SavedState(root / "three"), SavedState(root / "alone")));
+}
+
 TEST_F(SwitchTest, SixteenBitGradientsFollowTheOthers) {
   const Arguments options =
       KeepEveryStep() + Arguments{"--max_steps=4", "--nproc=2", "parallel.reduce_in_16_bits=true"};
@@ -151,7 +173,8 @@ TEST_F(SwitchTest, WhatCannotWorkIsRefused) {
       {{"parallel.shard_ranks=1"}, "needs parallel.zero_stage"},
       {{"--nproc=3", "parallel.shard_ranks=2", "parallel.zero_stage=1"}, "must divide the 3 ranks"},
       {{"train.bitwise=true"}, "train.micro_batch_size"},
-      {{"train.bitwise=true", "train.micro_batch_size=2"}, "1, 2, 4, 8"},
+      {{"--nproc=2", "train.bitwise=true", "train.micro_batch_size=100"}, "needs a micro-batch for each rank"},
+      {{"--nproc=2", "train.global_batch_size=1"}, "leaves no sample for some of 2 ranks"},
       {{"train.bitwise=true", "train.micro_batch_size=3", "parallel.reduce_in_16_bits=true"}, "does not go with"},
       {{"train.bitwise=true", "train.micro_batch_size=3", "train.deterministic=false"}, "needs deterministic kernels"},
       {{"parallel.offload=disk", "parallel.offload_dir=/proc/none"}, "Set parallel.offload_dir"}};

@@ -43,18 +43,16 @@ class StopPoll {
   int calls_left_ = 1;
 };
 
-// Of each loss over all ranks' samples, and of those in each quarter of the noise levels, from the least noisy.
-std::map<std::string, double> MeansOf(Communicator& group, TensorMap values) {
+// Of each loss over all samples, and over those in each quarter of the noise levels, from the least noisy.
+std::map<std::string, double> MeansOf(TensorMap values) {
   const auto levels = values.extract("noise_level");
-  const at::Tensor quarter = levels ? (levels.mapped().cpu() * 4).floor().clamp(0, 3) + 1 : at::Tensor();
+  const at::Tensor quarter = levels ? (levels.mapped() * 4).floor().clamp(0, 3) + 1 : at::Tensor();
   std::map<std::string, double> means;
   for (const auto& [name, all] : values) {
     for (int part = 0; part <= (levels ? 4 : 0); ++part) {
-      const at::Tensor own = (part == 0 ? all.cpu() : all.cpu().masked_select(quarter == part)).to(at::kDouble);
-      const at::Tensor total = at::stack({own.sum(), at::ones_like(own).sum()});
-      group.AllReduce(total)();
-      if (total[1].item<double>() > 0)
-        means[part == 0 ? name : absl::StrCat(name, "_noise_", part)] = (total[0] / total[1]).item<double>();
+      const at::Tensor chosen = (part == 0 ? all : all.masked_select(quarter == part)).to(at::kDouble);
+      if (chosen.numel() > 0)
+        means[part == 0 ? name : absl::StrCat(name, "_noise_", part)] = chosen.mean().item<double>();
     }
   }
   return means;
@@ -112,8 +110,7 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
   samples = std::min(samples, count.samples);
   return Reading{.split = split,
                  .global_batch = task_.config.train().global_batch_size(),
-                 .rank = stepper_.data_group().rank(),
-                 .ranks = stepper_.data_group().size(),
+                 .slots = stepper_.share().Slots(),
                  .threads = job_.data_threads,
                  .training = false,
                  .exactly = count.samples < plenty && !count.estimated ? samples : 0,
@@ -126,7 +123,6 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   ASSIGN_OR_RETURN(const Reading reading, PlanReading(split, samples));
   if (samples == 0) return absl::OkStatus();
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenTogether(*job_.group, data_, reading));
-  const int64_t share = reading.global_batch / reading.ranks;
   const std::string prefix = split == Split::kVal ? "val_" : "test_";
   std::vector<TensorMap> losses;
   std::vector<TensorMap> predictions;
@@ -134,16 +130,14 @@ absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
     const absl::StatusOr<Batch> batch = source->Next();
     RETURN_IF_ERROR(AllReduceStatus(*job_.group, batch.status()));
     const int64_t done = number * reading.global_batch;
-    const int64_t first = done + reading.rank * share;
     const std::vector<Stepper::EncodedBatch> parts =
-        stepper_.SplitIntoMicroBatches(batch->tensors, Rng(0, job_.device).Fork("held out"), first);
+        stepper_.SplitIntoMicroBatches(batch->tensors, stepper_.share(), Rng(0, job_.device).Fork("held out"), done);
     const bool predicts = task_.predict && done < kMostScored;
 ASSIGN_OR_RETURN(const TensorMap values, Measure(parts, number, predicts ? &predictions : nullptr));
     // The last batch is full like any other, and only its start counts.
-    losses.push_back(SliceBatch(values, 0, std::max<int64_t>(samples - first, 0)));
+    losses.push_back(SliceBatch(values, 0, samples - done));
   }
-  for (const auto& [name, mean] : MeansOf(stepper_.data_group(), JoinBatches(losses)))
-    metrics.emplace_back(prefix + name, mean);
+  for (const auto& [name, mean] : MeansOf(JoinBatches(losses))) metrics.emplace_back(prefix + name, mean);
   if (predictions.empty()) return absl::OkStatus();
   for (const auto& [name, score] : task_.score(SliceBatch(JoinBatches(predictions), 0, samples)))
     metrics.emplace_back(prefix + name, score.to(at::kDouble).mean().item<double>());
@@ -162,21 +156,27 @@ absl::StatusOr<TensorMap> Evaluator::Measure(const std::vector<Stepper::EncodedB
     own.reserve(parts.size());
     for (const Stepper::EncodedBatch& part : parts)
       own.push_back(task_.predict(part.input, part.rng.Fork("predict"), infer));
-    for (auto& [name, value] : predictions->emplace_back(GatherBatch(stepper_.data_group(), JoinBatches(own))))
-      value = value.cpu();
+    predictions->push_back(Gather(JoinMicroBatches(stepper_.share(), own)));
   }));
-  return values;
+  return Gather(values);
 }
 
-absl::StatusOr<at::Tensor> Evaluator::Generate(const TensorMap& batch, std::string_view purpose, int64_t first) {
+TensorMap Evaluator::Gather(const TensorMap& own) const {
+  TensorMap all = GatherBatch(stepper_.data_group(), stepper_.share(), own);
+  for (auto& [name, value] : all) value = value.cpu();
+  return all;
+}
+
+absl::StatusOr<at::Tensor> Evaluator::Generate(const TensorMap& batch, const BatchShare& share,
+                                               std::string_view purpose, int64_t first) {
   const std::vector<Stepper::EncodedBatch> inputs =
-      stepper_.SplitIntoMicroBatches(batch, Rng(0, job_.device).Fork(purpose), first);
-  Tensors parts;
+      stepper_.SplitIntoMicroBatches(batch, share, Rng(0, job_.device).Fork(purpose), first);
+  std::vector<TensorMap> parts;
   RETURN_IF_ERROR(Run(/*averaged=*/true, [&](const InferFn& infer) {
     for (const Stepper::EncodedBatch& part : inputs)
-      parts.push_back(training_data_.decode(task_.generate(part.input, part.rng, infer)).cpu());
+      parts.push_back({{keys::kImage, training_data_.decode(task_.generate(part.input, part.rng, infer)).cpu()}});
   }));
-  return at::cat(parts);
+  return JoinMicroBatches(share, parts).at(keys::kImage);
 }
 
 absl::Status Evaluator::AddScores(Metrics& metrics) {
@@ -191,7 +191,7 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
   const bool announce = job_.group->rank() == 0;
   if (!sheet_) {
     sheet_.emplace(config.evaluate(), training_data_.extractor, stepper_.data_group(), job_.device,
-                   absl::StrCat(config.data().url(), config.data().image_size(), " ", samples));
+                   absl::StrCat(config.data().url(), config.data().image_size(), " ", samples), stepper_.share());
     LOG_IF(WARNING, announce && reading.split == Split::kTrain)
         << "too few samples are held out, so the scores are of training samples. Raise data.splits.val.";
     LOG_IF(INFO, samples < config.evaluate().samples())
@@ -203,8 +203,7 @@ absl::Status Evaluator::AddScores(Metrics& metrics) {
   for (int64_t done = 0; done < samples; done += reading.global_batch) {
     const absl::StatusOr<Batch> batch = source->Next();
     RETURN_IF_ERROR(AllReduceStatus(*job_.group, batch.status()));
-    ASSIGN_OR_RETURN(const at::Tensor drawn,
-                     Generate(batch->tensors, "scores", done + reading.rank * reading.global_batch / reading.ranks));
+    ASSIGN_OR_RETURN(const at::Tensor drawn, Generate(batch->tensors, stepper_.share(), "scores", done));
     const at::Tensor real = ToModelInput(batch->tensors, at::kCPU).at(keys::kImage);
     const int64_t count = std::min(reading.global_batch, samples - done);
     sheet_->AddReal(real, count);
@@ -272,8 +271,9 @@ absl::StatusOr<at::Tensor> Evaluator::GenerateTogether(const TensorMap& batch, s
   // All ranks generate equally many, so that they stay in step. Those past the end are thrown away.
   TensorMap own;
   for (const auto& [name, tensor] : batch) own[name] = ShareOf(group, tensor);
-  ASSIGN_OR_RETURN(const at::Tensor drawn, Generate(own, purpose, group.rank() * own.begin()->second.size(0)));
-  return GatherBatch(group, {{"drawn", drawn}}).at("drawn").slice(0, 0, batch.begin()->second.size(0));
+  const BatchShare share = stepper_.ShareOfOtherBatch(group.size() * own.begin()->second.size(0));
+  ASSIGN_OR_RETURN(const at::Tensor drawn, Generate(own, share, purpose, 0));
+  return GatherBatch(group, share, {{"drawn", drawn}}).at("drawn").slice(0, 0, batch.begin()->second.size(0));
 }
 
 absl::Status Evaluator::WriteGrid(const Path& path) {

@@ -48,12 +48,15 @@ class Evaluator {
  private:
   // It lowers `samples` to what the split has.
   absl::StatusOr<Reading> PlanReading(Split split, int64_t& samples);
-  // On the host, for this rank's share of a batch.
-  absl::StatusOr<at::Tensor> Generate(const TensorMap& batch, std::string_view purpose, int64_t first);
+  // On the host, for this rank's share of a batch. `first` samples came before that batch.
+  absl::StatusOr<at::Tensor> Generate(const TensorMap& batch, const BatchShare& share, std::string_view purpose,
+                                      int64_t first);
   absl::Status Run(bool averaged, const std::function<void(const InferFn&)>& work);
-  // A value for each sample of this rank's share. It may add the whole batch's predictions to a list.
+  // A value for each sample of the whole batch, on the host. It may add the batch's predictions to a list.
   absl::StatusOr<TensorMap> Measure(const std::vector<Stepper::EncodedBatch>& parts, int64_t number,
                                     std::vector<TensorMap>* predictions);
+  // The rows of all ranks, on the host.
+  TensorMap Gather(const TensorMap& own) const;
   absl::Status ReadGridSamples();
   // An image for each row of a batch that all ranks have whole. All get them, on the host.
   absl::StatusOr<at::Tensor> GenerateTogether(const TensorMap& batch, std::string_view purpose);

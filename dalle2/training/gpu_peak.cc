@@ -30,13 +30,14 @@ int64_t WithMargin(const CachingAllocator& allocator) {
 // Leaves a sampler's loop from inside its denoiser.
 struct SeenEnough : std::exception {};
 
-// The samples of a rank that show its peak. Micro-batches beyond those in flight add nothing to it, unless the loss
-// couples them. train.bitwise needs a power of two of them.
-int64_t SamplesToSimulate(const Task& task, const Config& config, const MeshShape& shape) {
-  const int64_t share = config.train().global_batch_size() / shape.data;
-  if (task.objective->couples_samples()) return share;
+// A global batch that shows a rank's peak. Micro-batches beyond those in flight add nothing to it, unless the loss
+// couples them. The partial sums of train.bitwise are left to memory_estimate.cc.
+int64_t BatchToSimulate(const Task& task, const Config& config, const MeshShape& shape) {
+  const BatchShare share = ShareOfBatch(config, shape, 0);
+  if (task.objective->couples_samples()) return share.global_batch;
   const int64_t micro_batch = MicroBatchSize(config, shape);
-  return std::min(share, (shape.stages + 1) * micro_batch + share % micro_batch);
+  const int64_t last = config.train().bitwise() ? 0 : share.samples() % micro_batch;
+  return std::min(share.global_batch, ((shape.stages + 1) * micro_batch + last) * shape.data);
 }
 
 // An evaluation holds the inputs of its whole `share` of a batch.
@@ -51,14 +52,15 @@ void Evaluate(const Task& task, Stepper& stepper, const TensorMap& batch, int64_
   const int64_t micro_batch = config.train().micro_batch_size();
   const int64_t held = validates || scores ? share : in_grid;
   if (held == 0) return;
-  const Stepper::EncodedBatch part =
-      stepper.SplitIntoMicroBatches(SliceBatch(batch, 0, std::min(micro_batch, held)), rng, 0)[0];
+  const BatchShare first = stepper.ShareOfOtherBatch(ranks * std::min(micro_batch, held));
+  const Stepper::EncodedBatch part = stepper.SplitIntoMicroBatches(batch, first, rng, 0)[0];
   Tensors other_parts;
   for (int64_t samples = micro_batch; samples < held; samples += micro_batch) {
     for (const auto& [name, tensor] : part.input) other_parts.push_back(at::empty_like(tensor));
   }
   stepper.WithWeights(/*averaged=*/true, [&](const InferFn& infer) {
-    if (validates) stepper.Losses({part}, 0, infer);
+    const size_t parts = task.objective->couples_samples() ? stepper.share().micro_batches.size() : 1;
+    if (validates) stepper.Losses(std::vector(parts, part), 0, infer);
     int calls = 0;
     const InferFn twice = [&](const TensorMap& inputs) {
       if (++calls > 2) throw SeenEnough();
@@ -76,11 +78,10 @@ void Evaluate(const Task& task, Stepper& stepper, const TensorMap& batch, int64_
 int64_t SimulateRank(const Task& original, const Config& config, const MeshShape& shape, const Job& job,
                      const Encoder& encoder) {
   const MetaMemory memory;
-  const int64_t samples = SamplesToSimulate(original, config, shape);
   Task task = original.remake(job.device);
   task.config = config;
   task.config.mutable_train()->set_micro_batch_size(static_cast<int>(MicroBatchSize(config, shape)));
-  task.config.mutable_train()->set_global_batch_size(static_cast<int>(samples * shape.data));
+  task.config.mutable_train()->set_global_batch_size(static_cast<int>(BatchToSimulate(original, config, shape)));
   task.config.mutable_parallel()->clear_offload();
   task.config.mutable_parallel()->clear_offload_dir();
   const std::unique_ptr<Stepper> stepper = Stepper::Create(task, job, encoder, "").value();
@@ -91,11 +92,11 @@ int64_t SimulateRank(const Task& original, const Config& config, const MeshShape
   TensorMap batch = task.blank_batch(1);
   for (auto& [name, tensor] : batch) {
     std::vector<int64_t> sizes = tensor.sizes().vec();
-    sizes[0] = samples;
+    sizes[0] = stepper->share().samples();
     tensor = tensor.expand(sizes);
   }
   for (const int step : {1, 2}) stepper->Step(step, batch, 1);
-  Evaluate(task, *stepper, batch, config.train().global_batch_size() / shape.data);
+  Evaluate(task, *stepper, batch, ShareOfBatch(config, shape, 0).samples());
   return WithMargin(memory.allocator());
 }
 

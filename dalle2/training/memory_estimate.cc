@@ -1,5 +1,6 @@
 #include "dalle2/training/memory_estimate.h"
 
+#include <bit>
 #include <cmath>
 #include <map>
 #include <set>
@@ -69,6 +70,17 @@ BucketBytes CountBuckets(const Network& network, const Config& config, const Mes
   return sums;
 }
 
+// The most partial sums of train.bitwise that a rank holds between two micro-batches, in copies of all gradients.
+double PartialSums(const std::vector<TreeRound>& rounds, int ranks) {
+  double most = 0;
+  uint64_t leaves = 0;
+  for (const TreeRound& round : rounds) {
+    most = std::max(most, std::log2(round.micro_batches) + static_cast<double>(std::popcount(leaves)) / ranks);
+    leaves += round.ranks.size() * round.micro_batches;
+  }
+  return most;
+}
+
 MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>& costs, const Config& config,
                             const MeshShape& shape, BlockRange blocks, int stage, bool casts) {
   const ParallelConfig& parallel = config.parallel();
@@ -79,9 +91,9 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
   const bool offloads = parallel.offload() != ParallelConfig::none;
   const double shard = whole / shape.shards;
   const double frozen_shard = bytes.frozen / shape.shards;
-  const int64_t share = config.train().global_batch_size() / shape.data;
+  const BatchShare share = ShareOfBatch(config, shape, 0);
   const int64_t micro_batch = MicroBatchSize(config, shape);
-  const int64_t passes = (share + micro_batch - 1) / micro_batch;
+  const int64_t passes = std::ssize(share.micro_batches);
   const double slow_copies = config.ema().enabled() ? 3 : 2;
 
   MemoryEstimate estimate;
@@ -93,9 +105,11 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
   // A block's fresh gradients, those that are on their way, and the weights of this bucket and the next.
   estimate.buffers = bytes.largest_trained * (weights + (zero > 0 || bitwise ? 2 : 0) + (zero >= 2 || bitwise ? 1 : 0));
   if (zero == 3) estimate.buffers += 2 * weights * bytes.largest_gathered;
-  // The simulation has two micro-batches, so one partial sum of train.bitwise, and keeps all state on the device.
-  if (bitwise) estimate.buffers += whole / shape.data * std::log2(passes);
-  if (bitwise && passes > 2) estimate.unsimulated += whole / shape.data * (std::log2(passes) - 1);
+  // The simulation has at most two rounds of one micro-batch, and keeps all state on the device.
+  const double partial_sums = PartialSums(share.rounds, shape.data);
+  const double simulated_sums = static_cast<double>(std::popcount<unsigned>(shape.data)) / shape.data;
+  estimate.buffers += whole * partial_sums;
+  estimate.later_sums = whole * std::max(partial_sums - simulated_sums, 0.0);
   if (offloads) estimate.unsimulated -= shard * slow_copies + (shard + frozen_shard) * masters;
   estimate.activations =
       Activations(costs, blocks, config, micro_batch, std::min<int64_t>(shape.stages - stage, passes));
@@ -104,13 +118,15 @@ MemoryEstimate PredictStage(const Network& network, const std::vector<BlockCost>
 
   const auto others = [](int ranks) { return (ranks - 1.0) / ranks; };
   const double wire = parallel.reduce_in_16_bits() ? 0.5 : 1;
-  const double sums = zero >= 2 || bitwise ? static_cast<double>(passes) : 1;
+  const double sums = zero >= 2 ? static_cast<double>(passes) : 1;
   // Only ZeRO-3 gathers frozen weights in a step.
   const double gathered =
       weights * (zero == 3 ? static_cast<double>(passes) * (whole + bytes.frozen + bytes.in_backward) : whole);
-  estimate.sent = bitwise ? others(shape.data) * (sums * whole + gathered)
-                          : others(shape.shards) * (wire * sums * whole + gathered) +
-                                2 * wire * shard * others(shape.data / shape.shards);
+  const double between_replicas = shard * others(shape.data / shape.shards);
+  const double gradients =
+      bitwise ? others(shape.data) * static_cast<double>(share.rounds.size()) * whole + between_replicas
+              : wire * (others(shape.shards) * sums * whole + 2 * between_replicas);
+  estimate.sent = gradients + others(shape.shards) * gathered;
   estimate.sent +=
       static_cast<double>(passes) * (BytesAcross(network, costs, blocks.begin, micro_batch, /*gradients=*/true) +
                                      BytesAcross(network, costs, blocks.end, micro_batch, /*gradients=*/false));
@@ -145,7 +161,8 @@ MemoryEstimate GpuMemoryEstimator::Of(const Config& config) const {
   const MeshShape shape = MeshShape::Of(config, ranks_).value();
   MemoryEstimate estimate = ByArithmetic(config, shape);
   const auto simulated = static_cast<double>(SimulateGpuPeak(task_, config, shape, precision_, make_encoder_));
-  const double peak = simulated + estimate.unsimulated;
+  // For a loss that couples samples, the simulation has all micro-batches.
+  const double peak = simulated + estimate.unsimulated + (task_.objective->couples_samples() ? 0 : estimate.later_sums);
   estimate.buffers = std::min(estimate.buffers, peak - estimate.state);
   estimate.activations = peak - estimate.state - estimate.buffers;
   return estimate;
@@ -153,8 +170,8 @@ MemoryEstimate GpuMemoryEstimator::Of(const Config& config) const {
 
 std::optional<std::pair<Config, MemoryEstimate>> GpuMemoryEstimator::LightestFit(double bytes) const {
   Config config = task_.config;
-  if (config.train().global_batch_size() % ranks_ != 0) return std::nullopt;
-  const int share = config.train().global_batch_size() / ranks_;
+  if (config.train().global_batch_size() < ranks_) return std::nullopt;
+  const int share = (config.train().global_batch_size() - 1) / ranks_ + 1;
   std::set<std::string> too_large;  // The search meets some layouts twice.
   ParallelConfig& parallel = *config.mutable_parallel();
   parallel.clear_pipeline_stages();

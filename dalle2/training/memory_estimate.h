@@ -20,6 +20,7 @@ struct MemoryEstimate {
   double saving = 0;       // On the host, while a checkpoint is written.
   double sent = 0;         // In a step.
   double unsimulated = 0;  // What SimulateGpuPeak must be corrected by. It may be negative.
+  double later_sums = 0;   // The partial sums of train.bitwise, beyond those that two micro-batches leave.
 
   double device() const { return state + buffers + activations; }
 };

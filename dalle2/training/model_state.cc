@@ -5,6 +5,16 @@
 #include "dalle2/optim/groups.h"
 
 namespace dalle2 {
+namespace {
+
+GradientSum::Options SumOptions(const Config& config, const Mesh& mesh) {
+  const MeshShape shape = {mesh.pipeline.size(), mesh.data.size(), mesh.shards.size()};
+  return {.zero_stage = config.parallel().zero_stage(),
+          .in_16_bits = config.parallel().reduce_in_16_bits(),
+          .rounds = ShareOfBatch(config, shape, mesh.data.rank()).rounds};
+}
+
+}  // namespace
 
 int64_t ModelState::Elements(const Config& config, const std::vector<BucketPlan>& plans, int shards) {
   const int trained_copies = config.ema().enabled() ? 4 : 3;
@@ -17,9 +27,7 @@ ModelState::ModelState(const Config& config, std::vector<BucketPlan> plans, cons
                        at::ScalarType precision, StateMemory memory)
     : config_(config),
       memory_(std::move(memory)),
-      store_(std::move(plans), mesh,
-             {config.parallel().zero_stage(), config.train().bitwise(), config.parallel().reduce_in_16_bits()}, device,
-             memory_, precision),
+      store_(std::move(plans), mesh, SumOptions(config, mesh), device, memory_, precision),
       optimizer_(config.optimizer(), device) {
   for (const at::Tensor& master : store_.masters()) {
     first_moments_.push_back(memory_.Zeros(master.numel()));

@@ -100,9 +100,11 @@ std::string DescribeProfile(const Task& task, const Job& job, const Timeline& ti
   getrusage(RUSAGE_SELF, &usage);
   const int64_t device_peak = job.device.is_cuda() ? PeakReservedBytes(job.device) : 0;
   const MeshShape shape = MeshShape::Of(task.config, job.group->size()).value();
-  const int64_t share = task.config.train().global_batch_size() / shape.data;
-  const int64_t micro_batch = std::min<int64_t>(MicroBatchSize(task.config, shape), share);
-  const int64_t passes = (share + micro_batch - 1) / micro_batch;
+  const BatchShare own = ShareOfBatch(task.config, shape, 0);
+  const int64_t micro_batch = MicroBatchSize(task.config, shape);
+  const int64_t passes = std::ssize(own.micro_batches);
+  int64_t share = 0;  // The samples that this rank computes, with its fillers.
+  for (const SampleRange& range : own.micro_batches) share += range.samples;
   const std::vector<BlockCost> costs =
       MeasureBlocks(task, {job.device.is_cpu() ? job.device : MetaGpu(), job.precision});
 

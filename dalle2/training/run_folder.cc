@@ -184,9 +184,9 @@ absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier
       earlier->mutable_train()->set_global_batch_size(train.global_batch_size());
     RETURN_IF_ERROR(CheckMayResume(*earlier, config, folder, amend));
   }
-  if (train.global_batch_size() % ranks != 0) {
-    return BadInput("train.global_batch_size is ", train.global_batch_size(), ", which ", ranks,
-                    " ranks cannot share evenly. Start a number of ranks that divides it.");
+  if (train.global_batch_size() < ranks) {
+    return BadInput("train.global_batch_size is ", train.global_batch_size(), ", which leaves no sample for some of ",
+                    ranks, " ranks. Start fewer ranks.");
   }
   return absl::OkStatus();
 }

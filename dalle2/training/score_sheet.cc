@@ -20,10 +20,11 @@ at::Tensor ShareOf(const Communicator& group, const at::Tensor& rows) {
 }
 
 ScoreSheet::ScoreSheet(EvaluateConfig config, const FeatureExtractor& extractor, Communicator& group, at::Device device,
-                       std::string_view source)
+                       std::string_view source, std::optional<BatchShare> share)
     : config_(std::move(config)),
       extractor_(extractor),
       group_(group),
+      share_(std::move(share)),
       device_(device),
       cache_(FeatureCacheFolder(config_) /
              absl::StrFormat("1_%016x.safetensors", Hash(extractor.fingerprint, source))) {}
@@ -56,7 +57,7 @@ TensorMap ScoreSheet::Describe(const at::Tensor& pictures) const {
 }
 
 void ScoreSheet::Collect(const std::string& kind, const TensorMap& own, int64_t count) {
-  const TensorMap all = GatherBatch(group_, own);
+  const TensorMap all = share_ ? GatherBatch(group_, *share_, own) : GatherBatch(group_, own);
   if (group_.rank() == 0) collected_[kind].push_back(SliceBatch(all, 0, count));
 }
 

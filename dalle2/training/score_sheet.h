@@ -4,12 +4,14 @@
 
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/distributed/parallel/batch_split.h"
 #include "dalle2/metrics/feature_extractor.h"
 #include "dalle2/tracking/metrics_log.h"
 #include "dalle2/training/feature_cache.h"
@@ -23,9 +25,10 @@ Path FeatureCacheFolder(const EvaluateConfig& config);
 
 class ScoreSheet {
  public:
-  // `source` names the real images, so that those of other sources do not push them out of the cache.
+  // `source` names the real images, so that those of other sources do not push them out of the cache. Without
+  // `share`, all ranks have equally many rows of a batch, as ShareOf gives them.
   ScoreSheet(EvaluateConfig config, const FeatureExtractor& extractor, Communicator& group, at::Device device,
-             std::string_view source);
+             std::string_view source, std::optional<BatchShare> share = std::nullopt);
 
   // Each takes this rank's share of a batch, in [0, 1], of which the first `count` over all ranks are used.
   void AddReal(const at::Tensor& real, int64_t count);
@@ -47,6 +50,7 @@ class ScoreSheet {
   EvaluateConfig config_;
   const FeatureExtractor& extractor_;
   Communicator& group_;
+  std::optional<BatchShare> share_;
   at::Device device_;
   FeatureCache cache_;
   std::vector<TensorMap> own_real_;

@@ -52,6 +52,7 @@ Stepper::Stepper(const Task& task, const Job& job, Encoder encode, const MeshSha
       encode_(std::move(encode)),
       rng_(Rng(task.config.seed(), job.device).Fork("train")),
       micro_batch_(MicroBatchSize(task.config, shape)),
+      share_(ShareOfBatch(task.config, shape, mesh.data.rank())),
       mesh_(mesh),
       blocks_{plans.front().blocks.begin, plans.back().blocks.end},
       state_(task.config, std::move(plans), mesh_, job.device, job.precision, std::move(memory)),
@@ -102,31 +103,28 @@ Pieces Stepper::ShareToSave() const {
   return share;
 }
 
-int Stepper::CountMicroBatches(const TensorMap& batch) const {
-  const int64_t samples = batch.begin()->second.size(0);
-  return static_cast<int>((samples + micro_batch_ - 1) / micro_batch_);
+BatchShare Stepper::ShareOfOtherBatch(int64_t samples) const {
+  return ShareInRanges({samples, micro_batch_, mesh_.data.size()}, mesh_.data.rank());
 }
 
-Stepper::EncodedBatch Stepper::EncodeMicroBatch(const TensorMap& batch, const Rng& rng, int64_t first,
-                                                int index) const {
+Stepper::EncodedBatch Stepper::EncodeMicroBatch(const TensorMap& batch, const SampleRange& range, const Rng& rng,
+                                                int64_t first) const {
   const TimeSpan span("encoders");
-  const int64_t begin = index * micro_batch_;
-  const int64_t end = std::min(begin + micro_batch_, batch.begin()->second.size(0));
-  TensorMap input = ToModelInput(SliceBatch(batch, begin, end), job_.device);
+  TensorMap input = ToModelInput(SliceBatch(batch, range.first_row, range.first_row + range.samples), job_.device);
   // A slice's alignment depends on its offset in the batch, and libraries pick kernels by alignment, which round
   // differently. A clone is always aligned.
   if (task_.config.train().bitwise()) {
     for (auto& [name, tensor] : input) tensor = tensor.clone();
   }
-  return {encode_(std::move(input), {job_.device, job_.precision}), rng.ForSamples(first + begin, end - begin)};
+  return {encode_(std::move(input), {job_.device, job_.precision}),
+          rng.ForSamples(first + range.first_slot, range.samples)};
 }
 
-std::vector<Stepper::EncodedBatch> Stepper::SplitIntoMicroBatches(const TensorMap& batch, const Rng& rng,
-                                                                  int64_t first) const {
+std::vector<Stepper::EncodedBatch> Stepper::SplitIntoMicroBatches(const TensorMap& batch, const BatchShare& share,
+                                                                  const Rng& rng, int64_t first) const {
   std::vector<EncodedBatch> parts;
-  parts.reserve(CountMicroBatches(batch));
-  for (int index = 0; index < CountMicroBatches(batch); ++index)
-    parts.push_back(EncodeMicroBatch(batch, rng, first, index));
+  parts.reserve(share.micro_batches.size());
+  for (const SampleRange& range : share.micro_batches) parts.push_back(EncodeMicroBatch(batch, range, rng, first));
   return parts;
 }
 
@@ -144,16 +142,13 @@ TensorMap Stepper::Losses(const std::vector<EncodedBatch>& parts, int64_t step, 
                                                   : TensorMap{{"loss", objective.Loss(outputs, example.targets)}});
     if (example.noise_level.defined()) results.back()["noise_level"] = example.noise_level.flatten();
   }
-  const TensorMap joined = JoinBatches(results);
-  return objective.couples_samples() ? TensorMap{{"loss", LossOverWholeBatch(mesh_.data, objective, joined).losses}}
-                                     : joined;
+  TensorMap joined = JoinMicroBatches(share_, results);
+  if (!objective.couples_samples()) return joined;
+  return {{"loss", LossOverWholeBatch(mesh_.data, share_, objective, joined).losses}};
 }
 
-Stepper::Prepared Stepper::Prepare(const TensorMap& batch, int64_t step, int index) const {
-  const int64_t global_batch = task_.config.train().global_batch_size();
-  const int64_t first =
-      sample_offset_ + (step - 1) * global_batch + mesh_.data.rank() * (global_batch / mesh_.data.size());
-  const EncodedBatch part = EncodeMicroBatch(batch, rng_, first, index);
+Stepper::Prepared Stepper::Prepare(const TensorMap& batch, int64_t step, const SampleRange& range) const {
+  const EncodedBatch part = EncodeMicroBatch(batch, range, rng_, sample_offset_ + (step - 1) * share_.global_batch);
   bool ran_network = false;
   const InferFn infer = [&](const TensorMap& inputs) {
     ran_network = true;
@@ -164,31 +159,30 @@ Stepper::Prepared Stepper::Prepare(const TensorMap& batch, int64_t step, int ind
 }
 
 void Stepper::Run(const TensorMap& batch, int64_t step, const LossFn& loss) {
-  const int count = CountMicroBatches(batch);
+  const auto count = static_cast<int>(share_.micro_batches.size());
   // Self-conditioning runs the network to prepare an example, which a pipeline cannot do in the middle of its schedule.
   // So a pipeline prepares its first micro-batch now. If that ran the network, it prepares the others now too.
   std::map<int, Prepared> ahead;
   for (int index = 0; index < count && mesh_.pipeline.size() > 1; ++index) {
-    ahead.emplace(index, Prepare(batch, step, index));
+    ahead.emplace(index, Prepare(batch, step, share_.micro_batches[index]));
     if (!ahead.at(index).ran_network) break;
   }
-  executor_.Accumulate(count, [&](int turn) {
-    // This order makes the gradients sum in the same tree on any number of ranks.
-    const int index = task_.config.train().bitwise() ? BitwiseOrder(turn, count) : turn;
-    Prepared prepared = ahead.contains(index) ? std::move(ahead.extract(index).mapped()) : Prepare(batch, step, index);
-    const auto scaled_loss = [this, &loss, index,
+  executor_.Accumulate(count, [&](int index) {
+    const SampleRange& range = share_.micro_batches[index];
+    Prepared prepared = ahead.contains(index) ? std::move(ahead.extract(index).mapped()) : Prepare(batch, step, range);
+    const auto scaled_loss = [this, &loss, &range,
                               targets = std::move(prepared.example.targets)](const TensorMap& outputs) {
       // Each sample's part of the global mean, so that gradients only need adding up.
-      return loss(outputs, targets, index * micro_batch_) / task_.config.train().global_batch_size() * scaler_.scale();
+      return loss(outputs, targets, range) / share_.global_batch * scaler_.scale();
     };
-    return Executor::Work{std::move(prepared.example.inputs), prepared.rng, scaled_loss};
+    return Executor::Work{std::move(prepared.example.inputs), prepared.rng, scaled_loss, range.is_filler};
   });
 }
 
 void Stepper::Accumulate(const TensorMap& batch, int64_t step, const at::Tensor& losses) {
-  Run(batch, step, [&](const TensorMap& outputs, const TensorMap& targets, int64_t begin) {
+  Run(batch, step, [&](const TensorMap& outputs, const TensorMap& targets, const SampleRange& range) {
     const at::Tensor own = task_.objective->Loss(outputs, targets);
-    losses.narrow(0, begin, own.size(0)).copy_(own.detach());
+    if (!range.is_filler) losses.narrow(0, range.first_slot, range.samples).copy_(own.detach());
     return own.sum();
   });
 }
@@ -197,38 +191,36 @@ void Stepper::Accumulate(const TensorMap& batch, int64_t step, const at::Tensor&
 // the loss's gradients for their outputs over the global batch, and then runs each again to backpropagate its slice.
 // One micro-batch needs no first pass, except in a pipeline or with train.bitwise.
 void Stepper::AccumulateCoupled(const TensorMap& batch, int64_t step, const at::Tensor& losses) {
-  const bool bitwise = task_.config.train().bitwise();
-  const bool twice = CountMicroBatches(batch) > 1 || mesh_.pipeline.size() > 1 || bitwise;
+  const bool twice = share_.micro_batches.size() > 1 || mesh_.pipeline.size() > 1 || task_.config.train().bitwise();
   std::vector<TensorMap> early_outputs;
-  for (int index = 0; twice && index < CountMicroBatches(batch); ++index) {
-    const Prepared prepared = Prepare(batch, step, index);
+  for (size_t index = 0; twice && index < share_.micro_batches.size(); ++index) {
+    const Prepared prepared = Prepare(batch, step, share_.micro_batches[index]);
     early_outputs.push_back(executor_.Infer(prepared.example.inputs, prepared.rng));
   }
   std::optional<CoupledLoss> whole;
-  Run(batch, step, [&](const TensorMap& outputs, const TensorMap& /*targets*/, int64_t begin) {
+  Run(batch, step, [&](const TensorMap& outputs, const TensorMap& /*targets*/, const SampleRange& range) {
     if (!whole) {
-      whole = LossOverWholeBatch(mesh_.data, *task_.objective, twice ? JoinBatches(early_outputs) : outputs, bitwise);
-      losses.copy_(whole->losses);
+      const TensorMap own = twice ? JoinMicroBatches(share_, early_outputs) : outputs;
+      whole = LossOverWholeBatch(mesh_.data, share_, *task_.objective, own);
+      PutInSlots(share_, whole->losses, losses);
     }
     // Its gradient for each output equals the real loss's.
     at::Tensor surrogate_loss = at::zeros({}, job_.device);
     for (const auto& [name, output] : outputs)
-      surrogate_loss = surrogate_loss + (output * whole->gradients.at(name).narrow(0, begin, output.size(0))).sum();
+      surrogate_loss =
+          surrogate_loss + (output * whole->gradients.at(name).narrow(0, range.first_row, range.samples)).sum();
     return surrogate_loss;
   });
 }
 
 Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_scale) {
-  const int64_t global_batch = task_.config.train().global_batch_size();
-  const int64_t share = global_batch / mesh_.data.size();
   // One slot for each sample of the global batch. A rank fills its own slots and leaves the rest zero, so the
   // all-reduce below is exact, and the mean has the same bits on any number of ranks.
-  const at::Tensor losses = at::zeros({global_batch}, job_.device);
-  const at::Tensor own_losses = losses.narrow(0, mesh_.data.rank() * share, share);
+  const at::Tensor losses = at::zeros({share_.global_batch}, job_.device);
   if (task_.objective->couples_samples()) {
-    AccumulateCoupled(batch, step, own_losses);
+    AccumulateCoupled(batch, step, losses);
   } else {
-    Accumulate(batch, step, own_losses);
+    Accumulate(batch, step, losses);
   }
   const Stopwatch waiting;
   state_.store().WaitForGradients();

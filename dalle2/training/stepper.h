@@ -36,6 +36,10 @@ class Stepper {
 
   // The ranks that share each batch.
   Communicator& data_group() const { return mesh_.data; }
+  // What this rank takes of each batch.
+  const BatchShare& share() const { return share_; }
+  // The same of a batch of another size, which has a sample for each rank. It is one range, even with train.bitwise.
+  BatchShare ShareOfOtherBatch(int64_t samples) const;
 
   // Initializes the weights from the seed, or with what `fill` writes. A Piece is the slice of a named tensor that this
   // rank holds. With train.init_partial, a piece that `fill` leaves alone has its values from the seed.
@@ -63,11 +67,13 @@ class Stepper {
     TensorMap input;  // On the device, and encoded.
     Rng rng;
   };
-  // Splits a batch into micro-batches. `first` is the position of its first sample in the run, which keys its random
-  // numbers.
-  std::vector<EncodedBatch> SplitIntoMicroBatches(const TensorMap& batch, const Rng& rng, int64_t first) const;
+  // Splits this rank's share of a batch into its micro-batches. `first` is the position of the global batch's first
+  // sample in the run, which keys the random numbers.
+  std::vector<EncodedBatch> SplitIntoMicroBatches(const TensorMap& batch, const BatchShare& share, const Rng& rng,
+                                                  int64_t first) const;
 
-  // Returns each sample's `loss`, and its `noise_level` if it has one. It computes no gradients.
+  // Takes the micro-batches of share(). Returns each row's `loss`, and its `noise_level` if it has one. It computes no
+  // gradients.
   TensorMap Losses(const std::vector<EncodedBatch>& parts, int64_t step, const InferFn& infer) const;
 
  private:
@@ -80,13 +86,13 @@ class Stepper {
     Rng rng;           // For the network.
     bool ran_network;  // Whether preparing it ran the network.
   };
-  // The sum of a micro-batch's losses. Its first sample is number `begin` of this rank's share.
-  using LossFn = std::function<at::Tensor(const TensorMap& outputs, const TensorMap& targets, int64_t begin)>;
+  // The sum of a micro-batch's losses.
+  using LossFn =
+      std::function<at::Tensor(const TensorMap& outputs, const TensorMap& targets, const SampleRange& range)>;
 
-  int CountMicroBatches(const TensorMap& batch) const;
-  EncodedBatch EncodeMicroBatch(const TensorMap& batch, const Rng& rng, int64_t first, int index) const;
-  Prepared Prepare(const TensorMap& batch, int64_t step, int index) const;
-  // Both write the samples' losses into `losses`, on the last stage.
+  EncodedBatch EncodeMicroBatch(const TensorMap& batch, const SampleRange& range, const Rng& rng, int64_t first) const;
+  Prepared Prepare(const TensorMap& batch, int64_t step, const SampleRange& range) const;
+  // Both write the samples' losses into their slots of `losses`, on the last stage.
   void Accumulate(const TensorMap& batch, int64_t step, const at::Tensor& losses);
   void AccumulateCoupled(const TensorMap& batch, int64_t step, const at::Tensor& losses);
   // Takes each micro-batch forward and backward. Each is uploaded, encoded and noised when its turn comes.
@@ -99,6 +105,7 @@ class Stepper {
   Encoder encode_;
   Rng rng_;
   int64_t micro_batch_;
+  BatchShare share_;
   int64_t sample_offset_ = 0;
   Mesh mesh_;
   BlockRange blocks_;

@@ -300,8 +300,7 @@ class Trainer {
     stepper_.set_sample_offset(plan_.Samples(0));
     absl::StatusOr<std::unique_ptr<Source>> source =
         data_.Open({.global_batch = task_.config.train().global_batch_size(),
-                    .rank = stepper_.data_group().rank(),
-                    .ranks = stepper_.data_group().size(),
+                    .slots = stepper_.share().Slots(),
                     .threads = job_.data_threads,
                     .give_up = [this](double seconds) { return GivesUpOnData(seconds); },
                     .amended = options_.amend,
@@ -530,7 +529,7 @@ absl::StatusOr<std::optional<Ending>> TrainPhase(Task& task, const Config& last_
   if (group.rank() == 0) {
     WarnIfItCannotLearn(task.config, plan.last_step());
     const int64_t batch = task.config.train().global_batch_size();
-    for (const std::string& note : training_data.data->DescribeOrder(batch, stepper->data_group().size()))
+    for (const std::string& note : training_data.data->DescribeOrder(batch, stepper->share().Slots()))
       LOG(INFO) << note;
   }
   ASSIGN_OR_RETURN(PlateauMonitor monitor, PlateauMonitor::Create(task));

@@ -2,11 +2,20 @@
 #pragma once
 
 #include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/distributed/parallel/batch_split.h"
 #include "dalle2/nn/network.h"
 
 namespace dalle2 {
 
+// Joins a result for each of the share's micro-batches into its rows. It leaves out the fillers.
+TensorMap JoinMicroBatches(const BatchShare& share, const std::vector<TensorMap>& results);
+
+// Copies this rank's rows to their slots in `all`.
+void PutInSlots(const BatchShare& share, const at::Tensor& own, const at::Tensor& all);
+
 // The rows of all ranks, in fp32, on all ranks.
+TensorMap GatherBatch(Communicator& group, const BatchShare& share, const TensorMap& own);
+// The same if all ranks have equally many, which follow one another.
 TensorMap GatherBatch(Communicator& group, const TensorMap& own);
 
 struct CoupledLoss {
@@ -16,9 +25,9 @@ struct CoupledLoss {
   TensorMap gradients;
 };
 
-// For an objective that couples samples. It gives gradients only while autograd is on. With `bitwise`, each
-// rank computes all of it, so that no sum depends on their number.
-CoupledLoss LossOverWholeBatch(Communicator& group, const Objective& objective, const TensorMap& own,
-                               bool bitwise = false);
+// For an objective that couples samples. It gives gradients only while autograd is on. With train.bitwise, each rank
+// computes all of it, so that no sum depends on their number.
+CoupledLoss LossOverWholeBatch(Communicator& group, const BatchShare& share, const Objective& objective,
+                               const TensorMap& own);
 
 }  // namespace dalle2

@@ -91,14 +91,16 @@ class LaneDataset : public Dataset {
 
   void UseIdentity(const DataIdentity& identity) override { identity_ = identity; }
 
-  std::vector<std::string> DescribeOrder(int64_t global_batch, int ranks) const override {
+  std::vector<std::string> DescribeOrder(int64_t global_batch, const std::vector<int64_t>& slots) const override {
     std::vector<std::string> notes;
     for (int source = 0; source < std::ssize(collection_.layouts); ++source) {
       const absl::StatusOr<LanePlan> plan = PlanFor(source, {.global_batch = global_batch});
       if (!plan.ok() || plan->layout->can_seek()) continue;
-      if (const int readers = MostRanksOfALane(global_batch, plan->lanes, ranks); readers > 2) {
-        notes.push_back(absl::StrCat("Each of the ", plan->lanes, " lanes is read by up to ", readers,
-                                     " ranks. With more shards and data.lanes, a new run would read less."));
+      const int64_t lanes = std::ssize(LanesOfSlots(slots, global_batch, plan->lanes));
+      if (const int64_t times = lanes * global_batch / plan->lanes / std::ssize(slots); times > 2) {
+        notes.push_back(absl::StrCat("Rank 0 reads ", times,
+                                     " times as many samples as it uses, since the ranks share ", plan->lanes,
+                                     " lanes. With more shards and data.lanes, a new run would read less."));
       }
       if (!plan->counted && !plan->resample) notes.push_back(DescribeUncounted(*plan));
     }

@@ -38,28 +38,36 @@ absl::StatusOr<std::unique_ptr<Dataset>> Open(const ShardSet& set, const Strings
   return dataset;
 }
 
-// The samples of `batches` global batches, read as `reading.ranks` ranks would. Moves `reading` on past them.
-std::vector<int> Read(const Dataset& dataset, Reading& reading, int batches) {
+// The samples of `batches` global batches, as `ranks` ranks read them. The slots are dealt out like cards, so that the
+// ranks share their lanes. Moves `reading` on past them.
+std::vector<int> Read(const Dataset& dataset, Reading& reading, int batches, int ranks = 1) {
   std::vector<std::unique_ptr<Source>> sources;
-  for (reading.rank = 0; reading.rank < reading.ranks; ++reading.rank) sources.push_back(dataset.Open(reading).value());
+  for (int rank = 0; rank < ranks; ++rank) {
+    Reading own = reading;
+    for (int64_t slot = rank; slot < reading.global_batch; slot += ranks) own.slots.push_back(slot);
+    sources.push_back(dataset.Open(own).value());
+  }
   std::vector<int> samples;
   for (int i = 0; i < batches; ++i) {
     reading.cursor.Clear();
+    std::vector<TensorMap> shares;
     for (const auto& source : sources) {
       const Batch batch = source->Next().value();
       reading.cursor.MergeFrom(batch.cursor);
-      for (int64_t row = 0; row < reading.global_batch / reading.ranks; ++row) {
-        samples.push_back(ShardSet::SampleOf(batch.tensors.at("image")[row].data_ptr<uint8_t>()));
-        EXPECT_EQ(batch.tensors.at("image_embed")[row].argmax().item<int>(), samples.back()) << "a wrong pair";
-      }
+      shares.push_back(batch.tensors);
+    }
+    for (int64_t slot = 0; slot < reading.global_batch; ++slot) {
+      const TensorMap& share = shares[slot % ranks];
+      samples.push_back(ShardSet::SampleOf(share.at("image")[slot / ranks].data_ptr<uint8_t>()));
+      EXPECT_EQ(share.at("image_embed")[slot / ranks].argmax().item<int>(), samples.back()) << "a wrong pair";
     }
   }
   reading.batches_done += batches;
   return samples;
 }
 
-std::vector<int> ReadFromStart(const Dataset& dataset, Reading reading, int batches) {
-  return Read(dataset, reading, batches);
+std::vector<int> ReadFromStart(const Dataset& dataset, Reading reading, int batches, int ranks = 1) {
+  return Read(dataset, reading, batches, ranks);
 }
 
 std::set<int> Distinct(const Dataset& dataset, Split split = Split::kTrain) {
@@ -109,8 +117,8 @@ TEST(OrderTest, ShardsOfAnySizesGiveEachSampleOnceOnAnyLanes) {
             << lanes << ", batch " << batch;
     }
   }
-  EXPECT_THAT(Open(set).value()->DescribeOrder(8, 1), testing::IsEmpty());
-  EXPECT_THAT(Open(set, {"max_counted_gib=0"}).value()->DescribeOrder(8, 1),
+  EXPECT_THAT(Open(set).value()->DescribeOrder(8, RangeOfRank(8, 0, 1)), testing::IsEmpty());
+  EXPECT_THAT(Open(set, {"max_counted_gib=0"}).value()->DescribeOrder(8, RangeOfRank(8, 0, 1)),
               ElementsAre(HasSubstr("an epoch leaves out about")));
 }
 
@@ -145,9 +153,9 @@ TEST(OrderTest, RanksThreadsAndInterruptionsChangeNothing) {
     std::vector<int> pieced;
     Reading reading = {.global_batch = 6};
     for (const int batches : {1, 3, 2, 7, 5, 6}) {
-      reading.ranks = std::array{3, 2, 6, 1}[batches % 4];
+      const int ranks = std::array{3, 5, 6, 1}[batches % 4];
       reading.threads = 1 + batches % 3;
-      std::ranges::copy(Read(*dataset, reading, batches), std::back_inserter(pieced));
+      std::ranges::copy(Read(*dataset, reading, batches, ranks), std::back_inserter(pieced));
     }
     EXPECT_EQ(pieced, unbroken) << option;
     EXPECT_EQ(std::ranges::count(unbroken, 20), 0);
@@ -156,7 +164,7 @@ TEST(OrderTest, RanksThreadsAndInterruptionsChangeNothing) {
 
 TEST(OrderTest, OneShardFeedsFourRanks) {
   const auto dataset = Open(ShardSet(1, 8)).value();
-  EXPECT_THAT(ReadFromStart(*dataset, {.global_batch = 4, .ranks = 4}, 2), UnorderedElementsAreArray(AllBut(8, {})));
+  EXPECT_THAT(ReadFromStart(*dataset, {.global_batch = 4}, 2, 4), UnorderedElementsAreArray(AllBut(8, {})));
 }
 
 TEST(OrderTest, LanesGetEqualSharesAndFeedOneRankWhereTheyCan) {
@@ -174,7 +182,6 @@ TEST(OrderTest, ACursorIsRefusedOnOtherShards) {
   const ShardSet set(3, 4);
   Reading reading = {.global_batch = 2};
   Read(*Open(set).value(), reading, 1);
-  reading.rank = 0;
   EXPECT_THAT(Open(set, {"url=" + (set.data() / "{00000..00001}.tar").string()}).value()->Open(reading),
               IsBadInput("other training shards (2) than when the checkpoint was saved (3)"));
 }
@@ -333,8 +340,7 @@ TEST(MixTest, SourcesGetTheirSharesOnAnyRanksAndAfterAnyInterruption) {
   std::vector<int> pieced;
   Reading reading = {.global_batch = 12};
   for (const int ranks : {3, 1, 4, 2}) {
-    reading.ranks = ranks;
-    std::ranges::copy(Read(*dataset, reading, 25), std::back_inserter(pieced));
+    std::ranges::copy(Read(*dataset, reading, 25, ranks), std::back_inserter(pieced));
   }
   EXPECT_EQ(pieced, unbroken);
 }

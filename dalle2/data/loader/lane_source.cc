@@ -1,6 +1,7 @@
 #include "dalle2/data/loader/lane_source.h"
 
 #include <deque>
+#include <numeric>
 #include <ranges>
 #include <thread>
 
@@ -17,6 +18,13 @@ namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
 
+std::vector<int64_t> SlotsOf(const Reading& reading) {
+  if (!reading.slots.empty()) return reading.slots;
+  std::vector<int64_t> all(reading.global_batch);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
 class LaneSource : public Source {
  public:
   LaneSource(std::vector<LanePlan> plans, Reading reading)
@@ -24,13 +32,11 @@ class LaneSource : public Source {
         context_(*plans_[0].context),
         read_plan_(plans_[0].layout->read_plan()),
         reading_(std::move(reading)),
-        share_(reading_.global_batch / reading_.ranks),
-        first_slot_(reading_.rank * share_),
+        slots_(SlotsOf(reading_)),
         readers_(std::max(reading_.threads, 4), -1, UseOneComputeThread),
         decoders_(reading_.threads, -1, UseOneComputeThread) {
     for (const LanePlan& plan : plans_) {
-      const int last = LaneOfSlot(first_slot_ + share_ - 1, plan.lanes - 1, reading_.global_batch, plan.lanes);
-      for (int lane = LaneOfSlot(first_slot_, 0, reading_.global_batch, plan.lanes); lane <= last; ++lane) {
+      for (const int lane : LanesOfSlots(slots_, reading_.global_batch, plan.lanes)) {
         DataCursor::Lane start;
         start.set_index(plan.source * kMostLanes + lane);
         for (const DataCursor::Lane& saved : reading_.cursor.lanes()) {
@@ -119,9 +125,9 @@ class LaneSource : public Source {
   }
 
   absl::StatusOr<Pending> PickBatch(int64_t number) {
-    Pending pending = {.batch = {.tensors = EmptyBatch(share_, read_plan_, context_.config)}};
+    Pending pending = {.batch = {.tensors = EmptyBatch(std::ssize(slots_), read_plan_, context_.config)}};
     if (!reading_.training && read_plan_.reads_captions())
-      pending.batch.tensors[keys::kCaption] = at::zeros({share_, kCaptionBytes}, at::kChar);
+      pending.batch.tensors[keys::kCaption] = at::zeros({std::ssize(slots_), kCaptionBytes}, at::kChar);
     const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
       const int64_t ordinal = reading_.sample_offset + number * reading_.global_batch + slot;
@@ -131,8 +137,8 @@ class LaneSource : public Source {
       if (lane == lanes_.end()) continue;
       // A lane that also feeds a neighbour moves on for its slots too, but only our own are decoded.
       ASSIGN_OR_RETURN(const Lane::Pick pick, lane->second.Take());
-      const int64_t row = slot - first_slot_;
-      if (row < 0 || row >= share_) continue;
+      if (!std::ranges::binary_search(slots_, slot)) continue;
+      const int64_t row = std::ssize(pending.slots);
       const auto task =
           std::make_shared<std::packaged_task<absl::StatusOr<SkipCount>()>>([this, pick, ordinal, tensors, row] {
             try {
@@ -174,8 +180,7 @@ class LaneSource : public Source {
   const DataContext& context_;
   const ReadPlan& read_plan_;
   const Reading reading_;
-  const int64_t share_;
-  const int64_t first_slot_;
+  const std::vector<int64_t> slots_;  // That this rank reads.
   std::map<int, Lane> lanes_;
 
   absl::Mutex mutex_;

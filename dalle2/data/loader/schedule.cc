@@ -24,6 +24,15 @@ int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes) {
   return static_cast<int>((slot * lanes + batch % lanes) / global_batch);
 }
 
+std::set<int> LanesOfSlots(const std::vector<int64_t>& slots, int64_t global_batch, int lanes) {
+  std::set<int> found;
+  for (const int64_t slot : slots) {
+    const int last = LaneOfSlot(slot, lanes - 1, global_batch, lanes);
+    for (int lane = LaneOfSlot(slot, 0, global_batch, lanes); lane <= last; ++lane) found.insert(lane);
+  }
+  return found;
+}
+
 int64_t SamplesBeforeLane(int lane, int64_t samples, int64_t global_batch, int lanes) {
   // In each round of `lanes` batches, each lane fills `global_batch` slots.
   const int64_t rounds = samples / (global_batch * lanes);

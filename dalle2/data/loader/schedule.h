@@ -8,6 +8,7 @@
 #pragma once
 
 #include <cstdint>
+#include <set>
 #include <vector>
 
 #include "dalle2/data/layout.h"
@@ -38,10 +39,14 @@ struct LanePlan {
 // number of ranks divides the number of lanes, each lane feeds one rank.
 int LaneOfSlot(int64_t slot, int64_t batch, int64_t global_batch, int lanes);
 
+// The lanes that fill these slots, in one batch or another.
+std::set<int> LanesOfSlots(const std::vector<int64_t>& slots, int64_t global_batch, int lanes);
+
 // How many of a run's first `samples` the lanes before `lane` give.
 int64_t SamplesBeforeLane(int lane, int64_t samples, int64_t global_batch, int lanes);
 
-// The most ranks that any one lane feeds. Each of them reads all of the lane's bytes.
+// The most ranks that any one lane feeds, if they have equal ranges of the batch. Each of them reads all of the lane's
+// bytes.
 int MostRanksOfALane(int64_t global_batch, int lanes, int ranks);
 // The fewest lanes, and at least 32, with which that is at most two on any number of ranks up to 512.
 int UsualLanes(int64_t global_batch);

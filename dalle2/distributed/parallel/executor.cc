@@ -110,7 +110,7 @@ void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) 
       return index == Action::kNone ? nullptr : &(states[index].*member);
     };
     if (kind == Action::Kind::kForward) Forward(make_work(current), states[current]);
-    if (kind == Action::Kind::kBackward) Backward(states[current], {current, count});
+    if (kind == Action::Kind::kBackward) Backward(states[current], {current, count, states[current].work->is_filler});
     if (kind == Action::Kind::kExchangeWithNext)
       Exchange(1, outgoing_, field_or_null(current, &MicroBatchState::values),
                field_or_null(arriving, &MicroBatchState::gradients));

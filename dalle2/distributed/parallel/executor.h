@@ -28,6 +28,7 @@ class Executor {
     Rng rng;
     // From the network's outputs to the scalar to differentiate. It runs in fp32, on the last stage.
     std::function<at::Tensor(const TensorMap&)> loss;
+    bool is_filler = false;  // It only keeps this rank in step with the others, and its gradients are thrown away.
   };
 
   // `blocks` are those of this rank's stage. `freezing` is the one that the store's buckets were planned with.

@@ -7,14 +7,15 @@ namespace dalle2 {
 GradientSum::GradientSum(int64_t length, const Mesh& mesh, const Options& options, at::Device device)
     : length_(length), mesh_(mesh), options_(options) {
   const int64_t own = length / mesh.shards.size();
-  if (!options.sends_each_micro_batch()) whole_ = at::zeros({length}, device);
+  if (!options.buffers_each_micro_batch()) whole_ = at::zeros({length}, device);
   shard_ = whole_.defined() ? whole_.narrow(0, mesh.shards.rank() * own, own) : at::zeros({own}, device);
+  for (const TreeRound& round : options.rounds) round_ranks_.push_back(at::tensor(round.ranks).to(device));
 }
 
 void GradientSum::Add(const std::vector<Term>& terms, MicroBatch micro_batch) {
-  if (terms.empty()) return;
+  if (terms.empty() || micro_batch.is_filler) return;
   if (!whole_.defined()) whole_ = at::zeros({length_}, shard_.options());
-  const bool overwrites = micro_batch.first() || options_.sends_each_micro_batch();
+  const bool overwrites = micro_batch.first() || options_.buffers_each_micro_batch();
   Tensors sums;
   Tensors gradients;
   for (const auto& [offset, shape, gradient] : terms) {
@@ -25,12 +26,12 @@ void GradientSum::Add(const std::vector<Term>& terms, MicroBatch micro_batch) {
 }
 
 GradientSum::PendingReduce GradientSum::Send(MicroBatch micro_batch) {
-  const bool each = options_.sends_each_micro_batch();
+  const bool each = options_.buffers_each_micro_batch();
   if (!each && !micro_batch.last()) return {};
   if (options_.zero_stage == 0 && !each) return SumReplicas();
   at::Tensor whole = each ? std::exchange(whole_, {}) : whole_;
-  if (!whole.defined()) whole = at::zeros({length_}, shard_.options());  // Its blocks have no parameters.
-  if (options_.bitwise) return SumInTree(whole, micro_batch);
+  if (!whole.defined()) whole = at::zeros({length_}, shard_.options());  // A filler, or blocks with no parameters.
+  if (options_.bitwise()) return SumInTree(whole, micro_batch);
   whole = ForWire(whole);
   const at::Tensor part = at::empty(shard_.sizes(), whole.options());
   return {[this, wait = mesh_.shards.ReduceScatter(part, whole), whole, part, micro_batch,
@@ -54,38 +55,34 @@ GradientSum::PendingReduce GradientSum::SumReplicas() {
   }};
 }
 
-// The tree's leaves are the micro-batches of the global batch. It first joins those whose numbers differ in the highest
-// bit, and last in the lowest. The highest bits are the rank, however many there are, so the tree is always the same.
 GradientSum::PendingReduce GradientSum::SumInTree(const at::Tensor& whole, MicroBatch micro_batch) {
-  const at::Tensor received = at::empty_like(whole);
-  return {[this, wait = mesh_.data.AllToAll(received, whole), whole, received, micro_batch] {
+  if (!micro_batch.is_filler) own_sum_.Add(whole.unsqueeze(0), 1);
+  int done = 0;
+  for (size_t round = 0; round < options_.rounds.size(); ++round) {
+    done += options_.rounds[round].micro_batches;
+    if (done == micro_batch.index + 1) return ExchangeSubtrees(own_sum_.empty() ? whole : own_sum_.Take(), round);
+  }
+  return {};
+}
+
+// Each rank gets one part of all ranks' sums, and adds those to its tree. After the last round, the replicas of a shard
+// have a part of it each, and gather it.
+GradientSum::PendingReduce GradientSum::ExchangeSubtrees(at::Tensor subtree, size_t round) {
+  // Rank r holds shard r % shards, so the parts are sent in that order. Only hybrid sharding makes this a copy.
+  subtree = subtree.view({mesh_.shards.size(), mesh_.replicas.size(), -1}).transpose(0, 1).contiguous().view(-1);
+  const at::Tensor received = at::empty_like(subtree);
+  return {[this, wait = mesh_.data.AllToAll(received, subtree), subtree, received, round] {
     wait();
     at::Tensor rows = received.view({mesh_.data.size(), -1});
-    while (rows.size(0) > 1) rows = rows.chunk(2)[0] + rows.chunk(2)[1];
-    at::Tensor sum = rows[0];
-    for (int bits = micro_batch.index; bits % 2 == 1; bits /= 2) {
-      sum = sum + subtrees_.back();
-      subtrees_.pop_back();
-    }
-    if (!micro_batch.last()) {
-      subtrees_.push_back(sum);
-      return PendingReduce();
-    }
-    if (options_.zero_stage > 0) {
-      shard_.copy_(sum);
-      return PendingReduce();
-    }
-    return PendingReduce{[gathered = mesh_.data.GatherParts(shard_, sum), sum] {
+    if (rows.size(0) > 1) rows = rows.index_select(0, round_ranks_[round]);
+    part_sum_.Add(rows, options_.rounds[round].micro_batches);
+    if (round + 1 < options_.rounds.size()) return PendingReduce();
+    const at::Tensor part = part_sum_.Take();
+    return PendingReduce{[gathered = mesh_.replicas.GatherParts(shard_, part), part] {
       gathered();
       return PendingReduce();
     }};
   }};
-}
-
-int BitwiseOrder(int index, int count) {
-  int reversed = 0;
-  for (int bit = 1; bit < count; bit *= 2, index /= 2) reversed = 2 * reversed + index % 2;
-  return reversed;
 }
 
 }  // namespace dalle2

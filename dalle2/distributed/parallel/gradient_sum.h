@@ -1,6 +1,6 @@
 // Accumulates one bucket's gradients over micro-batches, and reduces them over ranks into the shard that this rank
-// updates. Without ZeRO that is an all-reduce, with ZeRO a reduce-scatter, and with train.bitwise an all-to-all whose
-// parts are added in a fixed tree.
+// updates. Without ZeRO that is an all-reduce, with ZeRO a reduce-scatter, and with train.bitwise an all-to-all for
+// each round of batch_split.h, whose parts are added in a fixed tree.
 //
 // Protocol, for each micro-batch of a step in turn:
 //   1. Add() once for each block of the bucket. The step's first micro-batch overwrites, so nothing is ever zeroed.
@@ -13,12 +13,14 @@
 #include <functional>
 
 #include "dalle2/distributed/parallel/mesh.h"
+#include "dalle2/distributed/parallel/tree_sum.h"
 
 namespace dalle2 {
 
 struct MicroBatch {
   int index = 0;  // In the order in which they go backward.
   int count = 1;
+  bool is_filler = false;  // Its gradients are thrown away. The first is never a filler.
 
   bool first() const { return index == 0; }
   bool last() const { return index + 1 == count; }
@@ -28,11 +30,12 @@ class GradientSum {
  public:
   struct Options {
     int zero_stage = 0;
-    bool bitwise = false;
     bool in_16_bits = false;
+    std::vector<TreeRound> rounds;  // Only with train.bitwise.
 
-    // Otherwise a rank keeps a whole buffer, and sends it after the last micro-batch.
-    bool sends_each_micro_batch() const { return zero_stage >= 2 || bitwise; }
+    bool bitwise() const { return !rounds.empty(); }
+    // Otherwise a rank adds them up in one buffer, which it keeps, and sends that after the last micro-batch.
+    bool buffers_each_micro_batch() const { return zero_stage >= 2 || bitwise(); }
   };
 
   GradientSum(int64_t length, const Mesh& mesh, const Options& options, at::Device device);
@@ -55,6 +58,7 @@ class GradientSum {
  private:
   PendingReduce SumReplicas();
   PendingReduce SumInTree(const at::Tensor& whole, MicroBatch micro_batch);
+  PendingReduce ExchangeSubtrees(at::Tensor subtree, size_t round);
   at::Tensor ForWire(const at::Tensor& values) const { return options_.in_16_bits ? values.to(at::kBFloat16) : values; }
 
   int64_t length_;
@@ -62,10 +66,11 @@ class GradientSum {
   Options options_;
   at::Tensor whole_;
   at::Tensor shard_;  // A view of `whole_`, if that is kept.
-  Tensors subtrees_;  // Sums that wait for their siblings.
-};
 
-// The order in which a rank must take its micro-batches for train.bitwise: by their numbers with the bits reversed.
-int BitwiseOrder(int index, int count);
+  // For train.bitwise.
+  TreeSum own_sum_;      // Of this rank's micro-batches in this round, over the whole bucket.
+  TreeSum part_sum_;     // Of all micro-batches so far, over this rank's part of the bucket.
+  Tensors round_ranks_;  // Each round's `ranks`, on the device.
+};
 
 }  // namespace dalle2

@@ -15,20 +15,15 @@ absl::Status CheckBitwise(const Config& config, const MeshShape& shape) {
         "train.bitwise needs train.global_batch_size, train.micro_batch_size and train.threads to be set, since other "
         "values give other bits.");
   }
-  const auto leaves = static_cast<unsigned>(train.global_batch_size() / train.micro_batch_size());
-  if (train.global_batch_size() % train.micro_batch_size() != 0 || !std::has_single_bit(leaves) ||
-      leaves % shape.data != 0) {
-    return BadInput(
-        "train.bitwise needs a batch of 1, 2, 4, 8, ... micro-batches, and a number of ranks that divides that. There "
-        "are ",
-        train.global_batch_size(), " samples in micro-batches of ", train.micro_batch_size(), " on ", shape.data,
-        " ranks.");
+  const int micro_batches = (train.global_batch_size() - 1) / train.micro_batch_size() + 1;
+  if (shape.data > micro_batches) {
+    return BadInput("train.bitwise needs a micro-batch for each rank. There are ", shape.data, " ranks, and ",
+                    train.global_batch_size(), " samples in micro-batches of ", train.micro_batch_size(), " make ",
+                    micro_batches, ". Start fewer ranks.");
   }
-  if (shape.stages > 1 || config.parallel().reduce_in_16_bits() ||
-      (config.parallel().zero_stage() > 0 && shape.shards != shape.data)) {
+  if (shape.stages > 1 || config.parallel().reduce_in_16_bits()) {
     return BadInput(
-        "train.bitwise does not go with parallel.pipeline_stages, shard_ranks or reduce_in_16_bits. Leave out one or "
-        "the other.");
+        "train.bitwise does not go with parallel.pipeline_stages or reduce_in_16_bits. Leave out one or the other.");
   }
   return absl::OkStatus();
 }
@@ -60,12 +55,20 @@ absl::StatusOr<MeshShape> MeshShape::Of(const Config& config, int ranks) {
 
 int64_t MicroBatchSize(const Config& config, const MeshShape& shape) {
   const TrainConfig& train = config.train();
-  const int share = train.global_batch_size() / shape.data;
+  if (train.bitwise()) return std::min(train.micro_batch_size(), train.global_batch_size());
+  const int share = (train.global_batch_size() - 1) / shape.data + 1;
   if (train.has_micro_batch_size()) return std::min(train.micro_batch_size(), share);
   // That is what fits a rank's memory, also when fewer ranks go on with the run.
   const int most = train.has_batch_size_per_rank() ? std::min(train.batch_size_per_rank(), share) : share;
   // With four micro-batches for each stage, a pipeline stands idle for under a fifth of the time.
   return shape.stages == 1 ? most : std::clamp(share / (4 * shape.stages), 1, most);
+}
+
+BatchShare ShareOfBatch(const Config& config, const MeshShape& shape, int data_rank) {
+  const BatchSizes sizes = {config.train().global_batch_size(), MicroBatchSize(config, shape), shape.data};
+  if (!config.train().bitwise()) return ShareInRanges(sizes, data_rank);
+  // ZeRO-2 and ZeRO-3 send after each micro-batch anyway, so that no rank holds all gradients.
+  return ShareInSubtrees(sizes, data_rank, /*in_three_rounds=*/shape.data > 1 && config.parallel().zero_stage() < 2);
 }
 
 Mesh Mesh::Create(Communicator& world, const MeshShape& shape, at::Device device) {

@@ -5,6 +5,7 @@
 #include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/distributed/comm/communicator.h"
+#include "dalle2/distributed/parallel/batch_split.h"
 
 namespace dalle2 {
 
@@ -19,6 +20,9 @@ struct MeshShape {
 
 // Samples of one forward pass. The config must have its global batch size.
 int64_t MicroBatchSize(const Config& config, const MeshShape& shape);
+
+// What the rank with this number within its stage takes of each batch.
+BatchShare ShareOfBatch(const Config& config, const MeshShape& shape, int data_rank);
 
 // The groups of this rank.
 struct Mesh {

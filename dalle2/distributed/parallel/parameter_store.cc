@@ -255,7 +255,7 @@ void ParameterStore::AddGradients(size_t block, const Tensors& gradients, MicroB
   // Each sum that is under way holds buffers of its own, unless it is a plain all-reduce. So the last one is finished
   // first. A bucket of one large block then takes all of its buffers after those are freed.
   const bool completes_bucket = block == bucket.plan.blocks.begin;
-  const bool in_place = options_.zero_stage == 0 && !options_.bitwise && !options_.in_16_bits;
+  const bool in_place = options_.zero_stage == 0 && !options_.bitwise() && !options_.in_16_bits;
   if (completes_bucket && !in_place && !sums_.empty()) WaitForOldestReduce();
   bucket.gradients->Add(terms, micro_batch);
   if (!completes_bucket) return;
