@@ -23,14 +23,14 @@ std::vector<int64_t> LeafOrder(int64_t count) {
   return order;
 }
 
-// Up to three powers of two, largest first, with the least sum that reaches `micro_batches`. They are as small as they
-// can be, because a rank holds log2(size) partial sums of all gradients.
+// Up to three powers of two, largest first, with the least sum that reaches `micro_batches`. The largest is as small as
+// it can be, because a rank holds log2(size) partial sums of all gradients.
 std::vector<int> FewRoundSizes(unsigned micro_batches) {
   while (std::popcount(micro_batches) > kFewRounds) ++micro_batches;
   std::vector<int> sizes;
   for (; micro_batches > 0; micro_batches -= sizes.back())
     sizes.push_back(static_cast<int>(std::bit_floor(micro_batches)));
-  while (sizes.size() < kFewRounds && sizes.front() > 1) {
+  while (sizes.size() < kFewRounds && sizes.front() > 1 && std::ranges::count(sizes, sizes.front()) == 1) {
     sizes.front() /= 2;
     sizes.push_back(sizes.front());
     std::ranges::sort(sizes, std::greater());
