@@ -29,14 +29,14 @@ class Timing:
     gradient_wait_s: float
 
 
-def time_run(config: str, steps: int, ranks: int, options: list[str]) -> Timing:
+def time_run(config: str, steps: int, micro_batches: int, ranks: int, options: list[str]) -> Timing:
     with tempfile.TemporaryDirectory() as folder:
         command = [
             "bazel-bin/dalle2/train",
             f"--config={config}",
             f"--output_dir={folder}",
             f"--nproc={ranks}",
-            f"train={{steps: {WARM_UP_STEPS + steps} threads: 1 global_batch_size: {2 * MICRO_BATCH * ranks}}}",
+            f"train={{steps: {WARM_UP_STEPS + steps} threads: 1 global_batch_size: {micro_batches * MICRO_BATCH * ranks}}}",
             f"train.micro_batch_size={MICRO_BATCH}",
             "data.url=builtin:shapes",
             "decoder.unet.image_embed_dim=12",
@@ -64,11 +64,14 @@ def main() -> None:
     parser.add_argument("--config", default="configs/decoder_small.textproto")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--micro_batches", type=int, default=2, help="of each rank")
     parser.add_argument("overrides", nargs="*", help="key=value, for every run")
     arguments = parser.parse_args()
     rounds = [
         {
-            name: time_run(arguments.config, arguments.steps, ranks, options + arguments.overrides)
+            name: time_run(
+                arguments.config, arguments.steps, arguments.micro_batches, ranks, options + arguments.overrides
+            )
             for name, (ranks, options) in LAYOUTS.items()
         }
         for _ in range(arguments.rounds)

@@ -7,7 +7,7 @@ from pathlib import Path
 import report
 from smoke import families
 from smoke.commands import require
-from smoke.families import BITWISE, COMMON, FAMILIES, LAYOUTS, Layout
+from smoke.families import BITWISE, BITWISE_LAYOUTS, COMMON, FAMILIES, LAYOUTS, Layout
 from smoke.runs import Run
 
 from null_suite.runner import Checks, Runner, count
@@ -49,7 +49,11 @@ def layout_checks(runner: Runner) -> Checks:
     for precision in PRECISIONS:
         yield f"all families in {precision}", functools.partial(train, ONE_RANK, precision)
     more = (
-        Layout("train.bitwise with ZeRO-3", 2, (*BITWISE, "parallel.zero_stage=3")),
+        *(
+            Layout(f"train.bitwise and {layout.name} on {layout.ranks} ranks", layout.ranks, BITWISE + layout.overrides)
+            for layout in BITWISE_LAYOUTS
+            if layout.ranks > 1
+        ),
         Layout("train.deterministic=false", 1, ("train.deterministic=false",)),
     )
     # Each layout gets one precision, in turn.

@@ -158,13 +158,15 @@ LAYOUTS = (
     Layout("4 pipeline stages", 4, ("parallel.pipeline_stages=4",)),
     Layout("2 pipeline stages with ZeRO-1", 4, ("parallel.pipeline_stages=2", "parallel.zero_stage=1")),
     Layout("ZeRO-3 with shard_ranks=2", 4, ("parallel.zero_stage=3", "parallel.shard_ranks=2")),
+    Layout("ZeRO-3 with uneven shares", 3, ("parallel.zero_stage=3", "train.micro_batch_size=2")),
 )
 # With train.bitwise, each of these must give the bits of one rank.
-BITWISE = ("train.bitwise=true", "train.micro_batch_size=2")
+BITWISE = ("train.bitwise=true", "train.micro_batch_size=1")
 BITWISE_LAYOUTS = (
     Layout("ZeRO-3", 1, ("parallel.zero_stage=3",)),
     Layout("data parallel", 2),
-    Layout("ZeRO-3", 4, ("parallel.zero_stage=3",)),
+    Layout("ZeRO-3", 3, ("parallel.zero_stage=3",)),
+    Layout("ZeRO-1 with shard_ranks=2", 4, ("parallel.zero_stage=1", "parallel.shard_ranks=2")),
 )
 
 
