@@ -11,12 +11,13 @@ namespace {
 
 constexpr double kLargestBeta = 0.999;
 
-double Beta(DiffusionConfig::Schedule schedule, double t, double steps) {
-  // Ho et al.'s range for 1,000 steps, stretched to `steps`.
-  const double first = 0.1 / steps;
-  const double last = 20 / steps;
+double Beta(const DiffusionConfig& config, double t) {
+  const double steps = config.timesteps();
+  // The default is Ho et al.'s range for 1,000 steps, stretched to `steps`.
+  const double first = config.has_beta_start() ? config.beta_start() : 0.1 / steps;
+  const double last = config.has_beta_end() ? config.beta_end() : 20 / steps;
   const double progress = t / (steps - 1);
-  switch (schedule) {
+  switch (config.beta_schedule()) {
     case DiffusionConfig::linear:
       return std::lerp(first, last, progress);
     case DiffusionConfig::quadratic:
@@ -34,22 +35,74 @@ double Beta(DiffusionConfig::Schedule schedule, double t, double steps) {
   }
 }
 
-}  // namespace
-
-absl::StatusOr<DiffusionProcess> DiffusionProcess::Create(const DiffusionConfig& config, at::Device device) {
-  std::vector<double> betas(config.timesteps());
-  for (int t = 0; t < config.timesteps(); ++t) betas[t] = Beta(config.beta_schedule(), t, config.timesteps());
-  if (config.beta_schedule() != DiffusionConfig::jsd && betas.back() >= 1) {
-    return BadInput("timesteps is ", config.timesteps(), ", and the ",
-                    DiffusionConfig::Schedule_Name(config.beta_schedule()),
-                    " schedule needs more than 20. Raise it, or choose the cosine schedule.");
-  }
-  return DiffusionProcess(config, betas, device);
+absl::Status CheckFlow(const DiffusionConfig& config) {
+  if (config.learned_variance()) return BadInput("learned_variance is not for flow matching. Leave it out.");
+  if (config.beta_schedule() == DiffusionConfig::cosine && !config.has_beta_start() && !config.has_beta_end())
+    return absl::OkStatus();
+  return BadInput(
+      "beta_schedule, beta_start and beta_end are not for flow matching, whose noise follows flow_shift. Leave them "
+      "out.");
 }
 
-DiffusionProcess::DiffusionProcess(DiffusionConfig config, const std::vector<double>& betas, at::Device device)
-    : config_(std::move(config)) {
-  const at::Tensor host = at::empty({kTables, std::ssize(betas)}, at::kDouble);
+absl::Status CheckBetas(const DiffusionConfig& config) {
+  if (config.flow_shift() != 1)
+    return BadInput("flow_shift is for flow matching. Set prediction=flow, or leave it out.");
+  const DiffusionConfig::Schedule schedule = config.beta_schedule();
+  const bool has_ends = schedule != DiffusionConfig::cosine && schedule != DiffusionConfig::jsd;
+  if (!has_ends && (config.has_beta_start() || config.has_beta_end())) {
+    return BadInput("beta_start and beta_end are not for the ", DiffusionConfig::Schedule_Name(schedule),
+                    " schedule. Set beta_schedule=linear, or leave them out.");
+  }
+  if (schedule == DiffusionConfig::jsd || Betas(config).back() < 1) return absl::OkStatus();
+  return BadInput("timesteps is ", config.timesteps(), ", and the ", DiffusionConfig::Schedule_Name(schedule),
+                  " schedule needs more than 20. Raise it, or choose the cosine schedule.");
+}
+
+// The weight of the output's error that gives the error of x_0 the weight min(snr, gamma) (Hang et al., 2023).
+double MinSnrWeight(const DiffusionConfig& config, const Scales& scales) {
+  const double signal = scales.alpha * scales.alpha;
+  const double noise = scales.sigma * scales.sigma;
+  const double snr = signal / noise;
+  const double of_x0 = std::min(snr, config.min_snr_gamma());
+  if (config.prediction() == DiffusionConfig::x_start) return of_x0;
+  if (config.prediction() == DiffusionConfig::noise) return snr == 0 ? 1 : of_x0 / snr;
+  // An error of v, or of the flow, is sigma times as large in x_0.
+  return of_x0 * noise;
+}
+
+}  // namespace
+
+std::vector<double> Betas(const DiffusionConfig& config) {
+  std::vector<double> betas(config.timesteps());
+  for (int t = 0; t < config.timesteps(); ++t) betas[t] = Beta(config, t);
+  return betas;
+}
+
+absl::StatusOr<DiffusionProcess> DiffusionProcess::Create(DiffusionConfig config, at::Device device) {
+  const bool is_flow = config.prediction() == DiffusionConfig::flow;
+  if (is_flow && !config.has_learned_variance()) config.set_learned_variance(false);
+  RETURN_IF_ERROR(is_flow ? CheckFlow(config) : CheckBetas(config));
+  return DiffusionProcess(std::move(config), device);
+}
+
+DiffusionProcess::DiffusionProcess(DiffusionConfig config, at::Device device) : config_(std::move(config)) {
+  const at::Tensor host = at::zeros({kTables, config_.timesteps()}, at::kDouble);
+  if (config_.prediction() == DiffusionConfig::flow) {
+    TabulateFlow(host);
+  } else {
+    TabulateBetas(host);
+  }
+  auto table = host.accessor<double, 2>();
+  for (int t = 0; t < config_.timesteps(); ++t) {
+    const double snr = alpha_bar_[t] / (1 - alpha_bar_[t]);
+    table[kLossWeight][t] = std::pow(config_.p2_loss_weight_k() + snr, -config_.p2_loss_weight_gamma());
+    if (config_.has_min_snr_gamma()) table[kLossWeight][t] *= MinSnrWeight(config_, scales_[t]);
+  }
+  tables_ = ToDevice(host.to(at::kFloat), device);
+}
+
+void DiffusionProcess::TabulateBetas(const at::Tensor& host) {
+  const std::vector<double> betas = Betas(config_);
   auto table = host.accessor<double, 2>();
   for (int64_t t = 0; t < std::ssize(betas); ++t) {
     const double beta = betas[t];
@@ -66,9 +119,32 @@ DiffusionProcess::DiffusionProcess(DiffusionConfig config, const std::vector<dou
     table[kPosteriorOfNoisy][t] = (1 - before) * std::sqrt(1 - beta) / (1 - now);
     table[kPosteriorLogVariance][t] = std::log(std::max(beta * (1 - before) / (1 - now), 1e-20));
     table[kLogBeta][t] = std::log(beta);
-    table[kLossWeight][t] = std::pow(config_.p2_loss_weight_k() + now / (1 - now), -config_.p2_loss_weight_gamma());
+    scales_.push_back({table[kSignal][t], table[kNoise][t]});
   }
-  tables_ = ToDevice(host.to(at::kFloat), device);
+}
+
+void DiffusionProcess::TabulateFlow(const at::Tensor& host) {
+  auto table = host.accessor<double, 2>();
+  for (int t = 0; t < config_.timesteps(); ++t) {
+    const Scales before = t == 0 ? Scales() : scales_.back();
+    const double sigma = std::min(FlowSigma((t + 1.0) / config_.timesteps(), config_.flow_shift()), 1.0);
+    const double alpha = 1 - sigma;
+    scales_.push_back({alpha, sigma});
+    alpha_bar_.push_back(alpha * alpha / (alpha * alpha + sigma * sigma));
+    table[kSignal][t] = alpha;
+    table[kNoise][t] = sigma;
+    // Kingma et al. (2021), equations 25 and 26. `old_noise` is the share of the noise that step t - 1 already had.
+    const double old_noise = std::pow(alpha / before.alpha * before.sigma / sigma, 2);
+    table[kPosteriorOfStart][t] = before.alpha * (1 - old_noise);
+    table[kPosteriorOfNoisy][t] = alpha / before.alpha * std::pow(before.sigma / sigma, 2);
+    table[kPosteriorLogVariance][t] = std::log(std::max(before.sigma * before.sigma * (1 - old_noise), 1e-20));
+  }
+}
+
+at::Tensor DiffusionProcess::SampleTimesteps(const Rng& rng) const {
+  const int64_t timesteps = config_.timesteps();
+  if (!config_.has_logit_normal()) return rng.Integers(timesteps);
+  return (SampleLogitNormal(config_.logit_normal(), rng) * timesteps).to(at::kLong).clamp_max(timesteps - 1);
 }
 
 at::Tensor DiffusionProcess::At(Table table, const at::Tensor& t, const at::Tensor& like) const {

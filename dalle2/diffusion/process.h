@@ -1,14 +1,20 @@
 // A discrete-time Gaussian diffusion (Ho et al., 2020), for data of any shape. `t` is int64 [batch], from 0.
+//
+// Flow matching is the same with other levels: timestep t is at the time (t + 1) / timesteps.
 #pragma once
 
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "dalle2/base/rng.h"
 #include "dalle2/base/torch.h"
 #include "dalle2/config/config.pb.h"
 #include "dalle2/diffusion/noise_level.h"
 
 namespace dalle2 {
+
+// The variance that each timestep adds. Flow matching has none.
+std::vector<double> Betas(const DiffusionConfig& config);
 
 class DiffusionProcess {
  public:
@@ -17,12 +23,16 @@ class DiffusionProcess {
     at::Tensor log_variance;
   };
 
-  // An error's message starts with the field's name.
-  static absl::StatusOr<DiffusionProcess> Create(const DiffusionConfig& config, at::Device device);
+  // An error's message starts with the field's name. With flow matching, config() has no learned variance by default.
+  static absl::StatusOr<DiffusionProcess> Create(DiffusionConfig config, at::Device device);
 
   const DiffusionConfig& config() const { return config_; }
   // The share of the signal's variance that is left at step t.
   double alpha_bar(int64_t t) const { return alpha_bar_[t]; }
+  const Scales& scales(int64_t t) const { return scales_[t]; }
+
+  // A timestep for each sample to train on.
+  at::Tensor SampleTimesteps(const Rng& rng) const;
 
   // The level of each sample's timestep, shaped to broadcast over `like`.
   NoiseLevel Level(const at::Tensor& t, const at::Tensor& like) const;
@@ -53,11 +63,15 @@ class DiffusionProcess {
     kTables,
   };
 
-  DiffusionProcess(DiffusionConfig config, const std::vector<double>& betas, at::Device device);
+  DiffusionProcess(DiffusionConfig config, at::Device device);
+  // Each fills alpha_bar_, scales_ and all rows of the table but kLossWeight.
+  void TabulateBetas(const at::Tensor& host);
+  void TabulateFlow(const at::Tensor& host);
   at::Tensor At(Table table, const at::Tensor& t, const at::Tensor& like) const;
 
   DiffusionConfig config_;
   std::vector<double> alpha_bar_;
+  std::vector<Scales> scales_;
   at::Tensor tables_;  // [kTables, timesteps], on the device.
 };
 

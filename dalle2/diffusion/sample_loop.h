@@ -23,12 +23,6 @@ using Denoiser = std::function<at::Tensor(const at::Tensor& input, const at::Ten
 // Fresh noise. Each purpose and index is asked for once at most.
 using NoiseSource = std::function<at::Tensor(std::string_view purpose, int64_t index)>;
 
-// A noise level on the host.
-struct Scales {
-  double alpha = 1;
-  double sigma = 0;
-};
-
 struct GridPoint {
   double time = 0;  // What Sampler::level takes: a timestep, a time in [0, 1], or EDM's sigma.
   Scales scales;

@@ -16,4 +16,8 @@ Sampler PriorSampler(const PriorSamplerConfig& config, const DiffusionProcess& p
 Sampler ImagenSampler(const ImagenSamplerConfig& config, const ContinuousConfig& schedule);
 Sampler ImagenSampler(const ImagenSamplerConfig& config, const ElucidatedConfig& schedule);
 
+// The steps of diffusers' DPMSolverMultistepScheduler, which are fewer than the timesteps. The network is told a
+// timestep, or with flow matching sigma times the number of timesteps. The process must outlive the result.
+Sampler DitSampler(const DitSamplerConfig& config, const DiffusionProcess& process, bool on_pixels);
+
 }  // namespace dalle2

@@ -66,6 +66,57 @@ TEST(SamplerTest, DpmSolverIsOfSecondOrderOnTimesteps) {
   }
 }
 
+TEST(FlowTest, EverySolverFollowsTheProbabilityFlow) {
+  const DiffusionProcess process =
+      DiffusionProcess::Create(Parsed<DiffusionConfig>("prediction: flow flow_shift: 2"), at::kCPU).value();
+  const auto schedule = Parsed<ContinuousConfig>("pred_objective: flow flow_shift: 2");
+  for (const char* solver : {"ddim", "dpm_solver"}) {
+    const std::string text = absl::StrCat("steps: 200 solver: ", solver);
+    EXPECT_LT(ErrorsOnGaussian(DecoderSampler(Parsed<SamplerConfig>(text), process)).end, 0.01) << solver;
+    EXPECT_LT(ErrorsOnGaussian(ImagenSampler(Parsed<ImagenSamplerConfig>(text), schedule)).end, 0.01) << solver;
+    EXPECT_LT(ErrorsOnGaussian(DitSampler(Parsed<DitSamplerConfig>(text), process, false)).end, 0.01) << solver;
+  }
+}
+
+TEST(FlowTest, ThePosteriorGivesTheLevelBefore) {
+  const DiffusionProcess process =
+      DiffusionProcess::Create(Parsed<DiffusionConfig>("prediction: flow timesteps: 10"), at::kCPU).value();
+  const at::Tensor t = at::arange(10);
+  const at::Tensor one = at::ones({10, 1});
+  const at::Tensor sigma = (t.unsqueeze(1) + 1) / 10.0;
+  // The mean is linear in x_0 and in the noise, so each is followed alone.
+  EXPECT_TRUE(at::allclose(process.Posterior(one, 1 - sigma, t).mean, 1.1 - sigma, 1e-5, 1e-6));
+  const auto [kept, log_variance] = process.Posterior(0 * one, sigma, t);
+  EXPECT_TRUE(at::allclose(kept.square() + log_variance.exp(), (sigma - 0.1).square(), 1e-5, 1e-6));
+}
+
+TEST(RecipeTest, MinSnrWeightsTheErrorOfTheImageAlikeForEachPrediction) {
+  for (const char* prediction : {"noise", "x_start", "v", "flow"}) {
+    const auto config = Parsed<DiffusionConfig>(absl::StrCat("min_snr_gamma: 5 prediction: ", prediction));
+    const DiffusionProcess process = DiffusionProcess::Create(config, at::kCPU).value();
+    const at::Tensor t = at::arange(20, 990, 97);
+    const at::Tensor zero = at::zeros({t.size(0), 1});
+    const NoiseLevel level = process.Level(t, zero);
+    const at::Tensor error_of_x0 = level.EstimateX0(zero, zero + 1).square().flatten();
+    const at::Tensor snr = (level.alpha / level.sigma).square().flatten();
+    EXPECT_TRUE(at::allclose(process.LossWeight(t), snr.clamp_max(5) * error_of_x0, 1e-4)) << prediction;
+  }
+}
+
+TEST(RecipeTest, TheLogitsOfLogitNormalTimestepsAreNormal) {
+  const auto config = Parsed<DiffusionConfig>("logit_normal {mean: 0.5 std: 0.8}");
+  const at::Tensor t = DiffusionProcess::Create(config, at::kCPU)->SampleTimesteps(Rng(1).ForSamples(0, 20000));
+  const at::Tensor logits = ((t + 0.5) / 1000).logit();
+  EXPECT_NEAR(logits.mean().item<double>(), 0.5, 0.02);
+  EXPECT_NEAR(logits.std().item<double>(), 0.8, 0.02);
+}
+
+TEST(RecipeTest, RefusesKeysThatWouldHaveNoEffect) {
+  for (const char* text : {"prediction: flow beta_schedule: linear", "prediction: flow learned_variance: true",
+                           "flow_shift: 3", "beta_end: 0.01"})
+    EXPECT_FALSE(DiffusionProcess::Create(Parsed<DiffusionConfig>(text), at::kCPU).ok()) << text;
+}
+
 TEST(SamplerTest, ImagensDdimAndDpmSolverFollowTheProbabilityFlow) {
   for (const bool elucidated : {false, true}) {
     const auto error = [&](const char* solver, int steps) {
