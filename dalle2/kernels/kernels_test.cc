@@ -4,9 +4,12 @@
 #include <cmath>
 
 #include "dalle2/kernels/convolution.h"
+#include "dalle2/kernels/dense_attention.h"
 #include "dalle2/kernels/dispatch.h"
+#include "dalle2/kernels/gelu.h"
 #include "dalle2/kernels/group_norm.h"
 #include "dalle2/kernels/matmul.h"
+#include "dalle2/kernels/modulation.h"
 #include "dalle2/kernels/rowwise.h"
 #include "dalle2/kernels/sparse_attention.h"
 #include "dalle2/nn/attention.h"
@@ -95,6 +98,38 @@ TEST_P(KernelTest, GroupNormWithALargeMeanToo) {
       return at::silu(at::group_norm(x[0], groups) * x[1].view({3, -1, 1, 1}) + x[2].view({3, -1, 1, 1}));
     };
     ExpectSame([&](const Tensors& x) { return GroupNormSilu(x[0], groups, 1e-5, x[1], x[2]); }, plain, inputs);
+  }
+}
+
+TEST_P(KernelTest, ModulationAndTanhGelu) {
+  for (const int width : {5, 38, 128}) {
+    const at::Tensor x = Pattern("x", {3, 50, width});
+    const auto modulated = [&](const Tensors& in) {
+      const Tensors parts = in[1].unsqueeze(1).chunk(2, 2);
+      return at::layer_norm(in[0], width, {}, {}, 1e-6) * (1 + parts[0]) + parts[1];
+    };
+    ExpectSame([](const Tensors& in) { return ModulatedLayerNorm(in[0], in[1], 1e-6); }, modulated,
+               {x + 3, Pattern("scale_shift", {3, 2 * width})});
+    ExpectSame([](const Tensors& in) { return AddGated(in[0], in[1], in[2]); },
+               [](const Tensors& in) { return in[0] + in[1] * in[2].unsqueeze(1); },
+               {x, Pattern("y", x.sizes()), Pattern("gate", {3, width})});
+    ExpectSame([](const Tensors& in) { return TanhGelu(in[0]); },
+               [](const Tensors& in) { return at::gelu(in[0], "tanh"); }, {x * 12});
+  }
+}
+
+TEST_P(KernelTest, DenseAttentionOverSeveralTilesAndWithMaskedKeys) {
+  for (const auto& [queries, keys, dim, masks] :
+       {std::tuple{150, 150, 12, false}, {270, 7, 36, true}, {3, 2, 4, true}}) {
+    const at::Tensor bias = (Pattern("mask", {2, keys}) * at::arange(keys) > 0) * (masks ? -10000.0 : 0.0);
+    const auto ours = [&](const Tensors& in) {
+      return DenseAttention(in[0], in[1].select(2, 0), in[1].select(2, 1), masks ? bias : at::Tensor());
+    };
+    const auto plain = [&](const Tensors& in) {
+      const at::Tensor logits = at::einsum("bqhd,bkhd->bhqk", {in[0], in[1].select(2, 0)}) / std::sqrt(dim);
+      return at::einsum("bhqk,bkhd->bqhd", {(logits + bias.view({2, 1, 1, -1})).softmax(3), in[1].select(2, 1)});
+    };
+    ExpectSame(ours, plain, {Pattern("q", {2, queries, 3, dim}) * 3, Pattern("kv", {2, keys, 2, 3, dim})});
   }
 }
 

@@ -41,6 +41,15 @@ Curve Gelu(Vector x) {
   return {x * below, below + x * bell * 0.39894228F};
 }
 
+// (1 + tanh(u)) / 2 is the sigmoid of 2 u.
+Curve TanhGeluCurve(Vector x) {
+  constexpr float kLinear = 1.5957691216F;
+  constexpr float kCubic = kLinear * 0.044715F;
+  const Vector z = x * (kLinear + kCubic * x * x);
+  const Vector sigmoid = z < -60.0F ? Vector(0) : 1 / (1 + Exp(z > 60.0F ? Vector(-60) : -z));
+  return {x * sigmoid, sigmoid + x * sigmoid * (1 - sigmoid) * (kLinear + 3 * kCubic * x * x)};
+}
+
 float Sum(Vector x) {
   float sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -212,11 +221,52 @@ void SoftmaxBack(Rows rows, const float* weights, float* gradient) {
   }
 }
 
+// With n for the normalized input and g for its gradient, dx = inverse * (g - mean(g) - n * mean(g * n)).
+void StandardizeBack(Rows rows, const float* x, const float* dy, float* dx, const float* gain, const float* means,
+                     const float* inverses, float* sums) {
+  const int64_t width = rows.width;
+  for (int64_t c = 0; c < 2 * width; ++c) sums[c] = 0;
+  for (int64_t row = 0; row < rows.count; ++row, x += width, dy += width, dx += width) {
+    const float mean = means[row];
+    const float inverse = inverses[row];
+    Pair along = {0, 0};
+    ForEach({1, width}, [&](int64_t c, int64_t, int64_t n) {
+      const Vector of_bias = Load(dy + c, n);
+      const Vector of_gain = of_bias * ((Load(x + c, n) - mean) * inverse);
+      Store(sums + c, Load(sums + c, n) + of_gain, n);
+      Store(sums + width + c, Load(sums + width + c, n) + of_bias, n);
+      along = {along.first + of_bias * Load(gain + c, n), along.second + of_gain * Load(gain + c, n)};
+    });
+    const float offset = Sum(along.first) / static_cast<float>(width);
+    const float slope = Sum(along.second) / static_cast<float>(width) * inverse;
+    ForEach({1, width}, [=](int64_t c, int64_t, int64_t n) {
+      Store(dx + c, (Load(dy + c, n) * Load(gain + c, n) - offset - (Load(x + c, n) - mean) * slope) * inverse, n);
+    });
+  }
+}
+
+void ScaleBack(Rows rows, const float* x, const float* dy, float* dx, const float* gain, float* d_gain) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    Store(dx + i, Load(dy + i, n) * Load(gain + c, n), n);
+    Store(d_gain + c, Load(d_gain + c, n) + Load(dy + i, n) * Load(x + i, n), n);
+  });
+}
+
+void TanhGelu(int64_t count, const float* x, float* y) {
+  ForEach({1, count}, [=](int64_t i, int64_t, int64_t n) { Store(y + i, TanhGeluCurve(Load(x + i, n)).value, n); });
+}
+
+void TanhGeluBack(int64_t count, const float* x, const float* dy, float* dx) {
+  ForEach({1, count}, [=](int64_t i, int64_t, int64_t n) {
+    Store(dx + i, Load(dy + i, n) * TanhGeluCurve(Load(x + i, n)).slope, n);
+  });
+}
+
 }  // namespace
 
 Pointwise MakePointwise() {
-  return {Moments,     Activate,  ActivateBack,  Combine, Gate,       GateBack,
-          Standardize, Normalize, NormalizeBack, Softmax, SoftmaxBack};
+  return {Moments,       Activate, ActivateBack, Combine,         Gate,      GateBack, Standardize, Normalize,
+          NormalizeBack, Softmax,  SoftmaxBack,  StandardizeBack, ScaleBack, TanhGelu, TanhGeluBack};
 }
 
 }  // namespace dalle2::simd::DALLE2_ISA

@@ -98,6 +98,14 @@ struct Pointwise {
   void (*softmax)(Rows rows, float* x);
   // Turns the gradient of its `weights` into that of their logits.
   void (*softmax_back)(Rows rows, const float* weights, float* gradient);
+  // Of `standardize`. It also writes each column's gradient of the gain, and then those of the bias.
+  void (*standardize_back)(Rows rows, const float* x, const float* dy, float* dx, const float* gain, const float* means,
+                           const float* inverses, float* sums);
+  // Of y = x * gain. It adds to the gradient of the gain.
+  void (*scale_back)(Rows rows, const float* x, const float* dy, float* dx, const float* gain, float* d_gain);
+  // GELU's approximation by tanh.
+  void (*tanh_gelu)(int64_t count, const float* x, float* y);
+  void (*tanh_gelu_back)(int64_t count, const float* x, const float* dy, float* dx);
 };
 
 struct Routines {
