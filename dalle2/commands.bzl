@@ -9,4 +9,5 @@ COMMANDS = [
     "launch",
     "sample",
     "train",
+    "verify",
 ]

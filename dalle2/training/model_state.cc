@@ -86,6 +86,8 @@ std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& 
 }
 
 AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
+  shards_guard_.Compare(step);
+  copies_guard_.Compare(step);
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
   if (!fused_.empty()) {
     UpdateFused(step, lr, decision);
@@ -95,6 +97,9 @@ AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& lo
     UpdateOnDevice(step, lr, decision);
   }
   if (fused_.empty() || !store_.publishes_in_place()) store_.PublishUpdate();
+  shards_guard_.Seal();
+  copies_guard_.Seal();
+  next_step_ = step + 1;
   return decision;
 }
 
@@ -149,7 +154,42 @@ void ModelState::UpdateOnHost(int64_t step, double lr, const AdamW::Decision& de
 
 void ModelState::WithEmaWeights(const std::function<void()>& work) {
   if (!has_ema()) return work();
+  // The shards come back as they were, and the copies are made anew.
+  copies_guard_.Compare(next_step_);
   store_.With(averages_, work);
+  copies_guard_.Seal();
+}
+
+Tensors ModelState::Shards(bool masters, bool optimizer) const {
+  Tensors shards = masters ? store_.WeightShards() : Tensors();
+  if (!optimizer) return shards;
+  for (const Tensors* more : {&first_moments_, &second_moments_, &averages_})
+    shards.insert(shards.end(), more->begin(), more->end());
+  return shards;
+}
+
+void ModelState::Guard(const Guarded& guarded) {
+  shards_guard_ = MemoryGuard(Shards(guarded.masters, guarded.optimizer));
+  copies_guard_ = MemoryGuard(guarded.copies ? store_.PublishedCopies() : Tensors());
+}
+
+std::optional<int64_t> ModelState::FindChangeInMemory(int64_t next_step) {
+  std::optional<int64_t> first;
+  for (MemoryGuard* guard : {&shards_guard_, &copies_guard_}) {
+    guard->Compare(next_step);
+    const std::optional<int64_t> change = guard->FirstChange();
+    if (change && (!first || *change < *first)) first = change;
+  }
+  return first;
+}
+
+Tensors ModelState::Checksums() const {
+  Tensors checksums;
+  for (const at::Tensor& shard : Shards(/*masters=*/true, /*optimizer=*/true)) {
+    checksums.push_back(Checksum(shard));
+    memory_.Evict(shard);
+  }
+  return checksums;
 }
 
 Pieces ModelState::pieces() const {

@@ -3,11 +3,13 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "dalle2/distributed/parallel/parameter_store.h"
 #include "dalle2/kernels/gpu/updates.h"
 #include "dalle2/optim/adamw.h"
+#include "dalle2/training/checksums.h"
 
 namespace dalle2 {
 
@@ -39,7 +41,20 @@ class ModelState {
   Pieces pieces() const;
   const at::Tensor& updates() const { return optimizer_.updates(); }
 
+  struct Guarded {
+    bool copies = false;  // Of the weights, that the network computes with.
+    bool masters = false;
+    bool optimizer = false;  // Adam's moments and the EMA.
+  };
+  // From now on, each update first checks that these are as the last one left them. The host does not wait for that.
+  void Guard(const Guarded& guarded);
+  // Checks them now too, and waits. Returns the first step before whose update they had changed.
+  std::optional<int64_t> FindChangeInMemory(int64_t next_step);
+  // A checksum of each buffer that pieces() covers.
+  Tensors Checksums() const;
+
  private:
+  Tensors Shards(bool masters, bool optimizer) const;
   std::vector<gpu::FusedAdamW::Span> FusedSpans(int group) const;
   void UpdateFused(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision);
@@ -56,6 +71,9 @@ class ModelState {
   Tensors averages_;
   std::vector<std::vector<ParameterStore::Range>> ranges_;  // Of each trained bucket.
   std::vector<gpu::FusedAdamW> fused_;  // One for each optimizer group, if the GPU's kernel updates the state.
+  MemoryGuard shards_guard_;
+  MemoryGuard copies_guard_;
+  int64_t next_step_ = 1;  // As far as the guards have been told.
 };
 
 }  // namespace dalle2

@@ -63,6 +63,8 @@ bool Plan::Passes(int64_t step, int64_t samples) const {
   return samples > 0 && Samples(step) / samples > Samples(step - 1) / samples;
 }
 
+bool Plan::Digests(int64_t step) const { return Every(step, config_.health().digest_every_steps()); }
+
 bool Plan::Saves(int64_t step) const {
   const CheckpointConfig& checkpoint = config_.checkpoint();
   if (Every(step, checkpoint.keep_every_steps())) return true;

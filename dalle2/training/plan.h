@@ -26,7 +26,9 @@ class Plan {
   // Of the steps up to this one.
   int64_t Samples(int64_t step) const { return sample_offset_ + step * config_.train().global_batch_size(); }
 
-  bool Logs(int64_t step) const { return step % config_.log().every_steps() == 0; }
+  bool Logs(int64_t step) const { return step % config_.log().every_steps() == 0 || Digests(step); }
+  // Whether the step's line has a digest, even if it is neither saved nor evaluated.
+  bool Digests(int64_t step) const;
   bool Saves(int64_t step) const;
   bool Validates(int64_t step) const;
   bool SamplesGrid(int64_t step) const;

@@ -67,6 +67,10 @@ void RunRecord::AddStep(int64_t step, Metrics metrics) {
   if (log_) WarnIfLost(log_->Append(step, metrics));
 }
 
+void RunRecord::AddDigest(int64_t step, const std::string& digest) {
+  if (log_) WarnIfLost(log_->Amend(step, {{"digest", digest}}));
+}
+
 void RunRecord::AddEvaluation(int64_t step, const Metrics& metrics) {
   if (log_) WarnIfLost(log_->Amend(step, metrics));
 }

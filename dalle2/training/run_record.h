@@ -29,6 +29,8 @@ class RunRecord {
   void StartTracker();
 
   void AddStep(int64_t step, Metrics metrics);
+  // These two add to the step's line.
+  void AddDigest(int64_t step, const std::string& digest);
   void AddEvaluation(int64_t step, const Metrics& metrics);
   void AddCaptions(int64_t step, const std::vector<std::string>& captions);
   // Brings the events up to date with the run's amendments. It logs the one at `step`, and withdraws any that a job

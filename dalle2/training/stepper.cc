@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/base/timeline.h"
+#include "dalle2/checkpoint/digest.h"
 #include "dalle2/data/batch.h"
 #include "dalle2/meta/meta_gpu.h"
 #include "dalle2/tracking/progress.h"
@@ -101,6 +102,51 @@ Pieces Stepper::ShareToSave() const {
     before += piece.values.numel();
   }
   return share;
+}
+
+uint64_t Stepper::Digest() const {
+  uint64_t digest = 0;
+  for (const std::string& part : job_.group->AllGather(absl::StrCat(DigestOfWeights(ShareToSave()))))
+    digest += std::stoull(part);
+  return digest;
+}
+
+uint64_t Stepper::ChecksumOfState() const {
+  Tensors checksums = state_.Checksums();
+  for (const auto& [name, scalar] : Scalars()) checksums.push_back(Checksum(scalar));
+  return CombineChecksums(checksums);
+}
+
+uint64_t Stepper::ChecksumOfGradients(const TensorMap& micro_batch) {
+  const Objective& objective = *task_.objective;
+  const SampleRange all = {.samples = micro_batch.begin()->second.size(0)};
+  const EncodedBatch part = EncodeMicroBatch(micro_batch, all, rng_.Fork("health"), /*first=*/0);
+  Objective::Example example = objective.Prepare(part.input, part.rng, /*step=*/1, InferWith(part.rng));
+  Tensors checksums;
+  const auto loss = [&](const TensorMap& outputs) {
+    at::Tensor sum = at::zeros({}, job_.device);
+    if (objective.couples_samples()) {
+      // Such a loss needs the other ranks' samples. Any function of all outputs runs the same backward pass.
+      for (const auto& [name, output] : outputs) sum = sum + output.to(at::kFloat).sin().sum();
+    } else {
+      sum = objective.Loss(outputs, example.targets).sum();
+    }
+    checksums.push_back(Checksum(sum));
+    return sum;
+  };
+  executor_.Probe({std::move(example.inputs), part.rng.Fork("network").WithDropout(), loss},
+                  [&](const Tensors& gradients) {
+                    for (const at::Tensor& gradient : gradients) {
+                      if (gradient.defined()) checksums.push_back(Checksum(gradient));
+                    }
+                  });
+  return CombineChecksums(checksums);
+}
+
+void Stepper::Rehearse(Rehearsal rehearsal) {
+  Rehearsal* own = &rehearsal_.emplace(std::move(rehearsal));
+  executor_.set_hooks({.run_pass = std::bind_front(&Rehearsal::Compute, own, job_.device),
+                       .edit_gradients = std::bind_front(&Rehearsal::Spoil, own)});
 }
 
 BatchShare Stepper::ShareOfOtherBatch(int64_t samples) const {
@@ -214,6 +260,7 @@ void Stepper::AccumulateCoupled(const TensorMap& batch, int64_t step, const at::
 }
 
 Stepper::Outcome Stepper::Step(int64_t step, const TensorMap& batch, double lr_scale) {
+  if (rehearsal_) rehearsal_->BeginStep(step, state_.store().WeightPieces(""));
   // One slot for each sample of the global batch. A rank fills its own slots and leaves the rest zero, so the
   // all-reduce below is exact, and the mean has the same bits on any number of ranks.
   const at::Tensor losses = at::zeros({share_.global_batch}, job_.device);

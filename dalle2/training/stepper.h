@@ -4,6 +4,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -11,6 +12,7 @@
 #include "dalle2/distributed/parallel/executor.h"
 #include "dalle2/optim/loss_scaler.h"
 #include "dalle2/training/model_state.h"
+#include "dalle2/training/rehearsal.h"
 #include "dalle2/training/task.h"
 
 namespace dalle2 {
@@ -50,6 +52,19 @@ class Stepper {
   // The ranks' shares together hold each element once. They are views, which the next step changes.
   Pieces ShareToSave() const;
   bool on_disk() const { return state_.on_disk(); }
+  // Of the weights that the ranks' shares hold. It waits for the device.
+  uint64_t Digest() const;
+
+  // For HealthChecks.
+  const Mesh& mesh() const { return mesh_; }
+  ModelState& state() { return state_; }
+  // Of all that this rank holds. It waits for the device.
+  uint64_t ChecksumOfState() const;
+  // Of this rank's own gradients of one micro-batch, with random numbers that are always the same. It waits for the
+  // device, and changes no state.
+  uint64_t ChecksumOfGradients(const TensorMap& micro_batch);
+  // Only the ranks that are to be wrong or slow call it.
+  void Rehearse(Rehearsal rehearsal);
 
   // Starts the EMA anew, as a copy of the weights.
   void RestartEma() { state_.InitEma(); }
@@ -112,6 +127,7 @@ class Stepper {
   ModelState state_;
   Executor executor_;
   LossScaler scaler_;
+  std::optional<Rehearsal> rehearsal_;
 };
 
 }  // namespace dalle2

@@ -7,14 +7,17 @@
 #include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
+#include "dalle2/checkpoint/digest.h"
 #include "dalle2/checkpoint/frozen.h"
 #include "dalle2/optim/adamw.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
 #include "dalle2/training/data_changes.h"
 #include "dalle2/training/decision.h"
+#include "dalle2/training/device_kind.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/fine_tuning.h"
+#include "dalle2/training/health.h"
 #include "dalle2/training/init_from.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/profile.h"
@@ -109,10 +112,12 @@ class Trainer {
     LOG_IF(INFO, !HasStepsLeft()) << "No step is left to take. " << WhyNoStepIsLeft();
     if (HasStepsLeft()) RETURN_IF_ERROR(evaluator_.PreparePrompts());
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size(), group_.rank() == 0);
+    health_.emplace(task_.config, job_, stepper_, [this] { return GoBack(); });
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
       // saved, so that may take more steps.
       if (EndsEarly() && saved_step_ == step_) break;
+      if (health_->IsDue(step_)) RETURN_IF_ERROR(CheckDevicesBetweenSteps());
       RETURN_IF_ERROR(Iterate());
     }
     progress_->Finish();
@@ -162,6 +167,10 @@ class Trainer {
       if (!fault.ok()) return SaveAndFail(fault);
     }
 
+    if (step_ < first_step_) {
+      health_->FixMicroBatch((*next_batch_)->tensors);
+      RETURN_IF_ERROR(CheckDevicesBetweenSteps());
+    }
     TakeStep(next_batch_->value());
     next_batch_.reset();
     span.reset();
@@ -171,6 +180,8 @@ class Trainer {
     if (!decision.read_loss) return absl::OkStatus();
     RETURN_IF_ERROR(ReadLossAndLog(decision.log));
     const Stopwatch pause;
+    // A tracker takes a line to be whole once it has its evaluation, so the digest comes first.
+    if (decision.save || plan_.Digests(step_) || EvaluationIsDue(decision.validate)) RecordDigest();
     // An evaluation may make a save due, by finding the best model so far or by ending the run.
     if (const absl::Status fault = EvaluateIfDue(decision.validate); !fault.ok()) return SaveAndFail(fault);
     // A save that falls on a step whose loss is not finite stays due.
@@ -219,6 +230,7 @@ class Trainer {
     evaluation_interrupted_ = false;
     val_loss_.reset();
     loss_is_finite_.reset();
+    digest_.reset();
     gradient_wait_s_ += outcome_.gradient_wait_s;
     progress_->Advance(step_);
   }
@@ -238,6 +250,42 @@ class Trainer {
   // Scores are the metrics of generated images, such as FID.
   bool HasScores() const { return !ConfiguredScores(task_.config.evaluate()).empty(); }
   bool ScoresAreDue() const { return HasScores() && plan_.Scores(step_); }
+
+  bool EvaluationIsDue(bool validates) const { return validates || GridIsDue() || ScoresAreDue(); }
+
+  // If a device is wrong, it still commits the pending save, which has passed an earlier check.
+  absl::Status CheckDevices() {
+    absl::Status status = health_->Check(step_);
+    if (status.ok()) return status;
+    const absl::Status saved = checkpoints_.Close(/*wait_for_upload=*/false);
+    LOG_IF(WARNING, !saved.ok() && group_.rank() == 0) << saved.message();
+    return status;
+  }
+
+  absl::Status CheckDevicesBetweenSteps() {
+    const Stopwatch pause;
+    absl::Status status = CheckDevices();
+    progress_->AddPause(pause.Seconds());
+    return status;
+  }
+
+  // As HealthChecks::GoBack says.
+  absl::StatusOr<int64_t> GoBack() {
+    RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
+    const int64_t failed_step = step_;
+    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadState());
+    step_ = failed_step;
+    return saved ? saved->step() : 0;
+  }
+
+  // Logs the step with the digest of its weights, unless that has been done. The loss must have been read.
+  uint64_t RecordDigest() {
+    if (digest_) return *digest_;
+    digest_ = stepper_.Digest();
+    if (!unlogged_.empty()) record_.AddStep(step_, std::exchange(unlogged_, {}));
+    record_.AddDigest(step_, DigestText(*digest_));
+    return *digest_;
+  }
 
   // Saves the steps that were taken, and returns `fault`, which all ranks have. If a signal caused it, the loop ends
   // as after any signal.
@@ -335,18 +383,16 @@ class Trainer {
     const auto skipped = values[2].item<int64_t>();
     const Progress::Speed speed = progress_->Measure(step_);
     progress_->Print(loss, outcome_.lr, speed, /*always=*/step_ == first_step_ || step_ == stop_at_);
-    if (logs) {
-      Metrics metrics = {{"samples", plan_.Samples(step_)},
-                         {"loss", loss},
-                         {"lr", outcome_.lr},
-                         {"grad_norm", values[1].item<double>()},
-                         {"samples_per_s", speed.samples_per_s},
-                         {"data_wait_s", speed.data_wait_s},
-                         {"gradient_wait_s", gradient_wait_s_}};
-      if (job_.device.is_cuda()) metrics.emplace_back("peak_device_mib", PeakReservedBytes(job_.device) >> 20);
-      if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(metrics));
-      record_.AddStep(step_, metrics);
-    }
+    unlogged_ = {{"samples", plan_.Samples(step_)},
+                 {"loss", loss},
+                 {"lr", outcome_.lr},
+                 {"grad_norm", values[1].item<double>()},
+                 {"samples_per_s", speed.samples_per_s},
+                 {"data_wait_s", speed.data_wait_s},
+                 {"gradient_wait_s", gradient_wait_s_}};
+    if (job_.device.is_cuda()) unlogged_.emplace_back("peak_device_mib", PeakReservedBytes(job_.device) >> 20);
+    if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(unlogged_));
+    if (logs) record_.AddStep(step_, std::exchange(unlogged_, {}));
     gradient_wait_s_ = 0;
     if (skipped >= task_.config.train().max_skipped_steps()) {
       return Diverged(absl::StrCat("the loss or the gradients were not finite in the last ", skipped, " steps"));
@@ -361,6 +407,7 @@ class Trainer {
   }
 
   absl::Status Diverged(const std::string& what) {
+    RETURN_IF_ERROR(CheckDevices());
     RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
     const int64_t intact = checkpoints_.saved_step();
     return AllReduceStatus(group_,
@@ -416,7 +463,7 @@ class Trainer {
   }
 
   absl::Status EvaluateIfDue(bool validates) {
-    if (!validates && !GridIsDue() && !ScoresAreDue()) return absl::OkStatus();
+    if (!EvaluationIsDue(validates)) return absl::OkStatus();
     const Stopwatch time;
     Metrics metrics;
     const absl::Status status = RunEvaluations(validates, metrics);
@@ -436,8 +483,11 @@ class Trainer {
 
   absl::Status Save(bool is_last) {
     RETURN_IF_ERROR(AllReduceStatus(group_, CheckFolder()));
-    record_.Sync(step_, data_.SkippedSummary());
+    RETURN_IF_ERROR(CheckDevices());
     Manifest manifest;
+    manifest.set_digest(RecordDigest());
+    record_.Sync(step_, data_.SkippedSummary());
+    manifest.set_device(DeviceModels(job_));
     manifest.mutable_frozen()->Assign(frozen_.begin(), frozen_.end());
     manifest.set_build(options_.build);
     manifest.set_step(step_);
@@ -461,6 +511,7 @@ class Trainer {
   }
 
   absl::StatusOr<Ending> Finish() {
+    health_->LogCost();
     if (const std::string skipped = data_.SkippedSummary(); !skipped.empty())
       LOG(WARNING) << "Skipped " << skipped << ".";
     if (timeline_) timeline_->SetRecording(false);
@@ -496,12 +547,15 @@ class Trainer {
   std::optional<absl::StatusOr<Batch>> next_batch_;  // If it has been read, and its step not yet taken.
   std::optional<Timeline> timeline_;
   std::optional<Progress> progress_;
+  std::optional<HealthChecks> health_;
 
   int64_t first_step_ = 0;  // The first step since this process started or resumed.
   int64_t stop_at_ = 0;
   int64_t step_ = 0;
   Stepper::Outcome outcome_;            // Of this step.
   std::optional<bool> loss_is_finite_;  // Once the host has read it.
+  Metrics unlogged_;                    // This step's line, from then until it is logged.
+  std::optional<uint64_t> digest_;      // Once it is logged.
   int64_t saved_step_ = 0;              // The latest step that is saved, or being saved.
   std::optional<double> val_loss_;      // Of this step.
   std::optional<double> live_val_loss_;
@@ -526,6 +580,8 @@ absl::StatusOr<std::optional<Ending>> TrainPhase(Task& task, const Config& last_
             << " samples, in " << options.folder.string() << ".";
   ASSIGN_OR_RETURN(const std::unique_ptr<Stepper> stepper,
                    Stepper::Create(task, job, training_data.encode, options.folder));
+  ASSIGN_OR_RETURN(const std::optional<Rehearsal> rehearsal, Rehearsal::OfThisRank(job));
+  if (rehearsal) stepper->Rehearse(*rehearsal);
   if (group.rank() == 0) {
     WarnIfItCannotLearn(task.config, plan.last_step());
     const int64_t batch = task.config.train().global_batch_size();

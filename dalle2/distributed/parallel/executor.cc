@@ -81,11 +81,18 @@ TensorMap Executor::Infer(TensorMap values, const Rng& rng) const {
   return outputs;
 }
 
+Tensors Executor::RunPass(const std::function<Tensors()>& pass) const {
+  if (!hooks_.run_pass) return pass();
+  Tensors results;
+  hooks_.run_pass([&] { results = pass(); });
+  return results;
+}
+
 Tensors Executor::RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const {
   const AutocastScope autocast(options_.device, options_.precision);
   const Block& block = network_.blocks()[index];
   const TimeSpan span("forward", block.name);
-  return block.forward(inputs, rng.Fork(block.name));
+  return RunPass([&] { return block.forward(inputs, rng.Fork(block.name)); });
 }
 
 at::Tensor Executor::DetachAsLeaf(const std::string& name, const at::Tensor& value) const {
@@ -94,6 +101,15 @@ at::Tensor Executor::DetachAsLeaf(const std::string& name, const at::Tensor& val
 }
 
 void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) {
+  RunSchedule(count, make_work, std::bind_front(&ParameterStore::AddGradients, &store_));
+}
+
+void Executor::Probe(Work work, const std::function<void(const Tensors&)>& inspect) {
+  const auto take_work = [&](int /*index*/) { return std::move(work); };
+  RunSchedule(1, take_work, [&](size_t, const Tensors& gradients, MicroBatch) { inspect(gradients); });
+}
+
+void Executor::RunSchedule(int count, const std::function<Work(int)>& make_work, const GradientSink& sink) {
   // Run backward on this thread. By default autograd uses a worker thread for each device, which would cost two thread
   // switches for each block.
   c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
@@ -110,7 +126,8 @@ void Executor::Accumulate(int count, const std::function<Work(int)>& make_work) 
       return index == Action::kNone ? nullptr : &(states[index].*member);
     };
     if (kind == Action::Kind::kForward) Forward(make_work(current), states[current]);
-    if (kind == Action::Kind::kBackward) Backward(states[current], {current, count, states[current].work->is_filler});
+    if (kind == Action::Kind::kBackward)
+      Backward(states[current], {current, count, states[current].work->is_filler}, sink);
     if (kind == Action::Kind::kExchangeWithNext)
       Exchange(1, outgoing_, field_or_null(current, &MicroBatchState::values),
                field_or_null(arriving, &MicroBatchState::gradients));
@@ -137,7 +154,7 @@ void Executor::Forward(Work made, MicroBatchState& state) const {
   }
 }
 
-void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
+void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch, const GradientSink& sink) {
   const Work work = *std::exchange(state.work, std::nullopt);
   if (blocks_.end == network_.blocks().size()) {
     TensorMap named;
@@ -155,7 +172,8 @@ void Executor::Backward(MicroBatchState& state, MicroBatch micro_batch) {
       gradients = BackwardBlock(i, std::move(pass), state.gradients);
     }
     store_.Release(i, kBackward);
-    store_.AddGradients(i, gradients, micro_batch);
+    if (hooks_.edit_gradients) hooks_.edit_gradients(gradients);
+    sink(i, gradients, micro_batch);
   }
 }
 
@@ -175,7 +193,7 @@ Tensors Executor::BackwardBlock(size_t index, Pass pass, TensorMap& gradients) c
   for (const NamedParameter& named : block.parameters) {
     if (!freezing_.IsFrozen(named.name)) pass.inputs.push_back(named.parameter->value);
   }
-  const Tensors found = Differentiate(outputs, output_gradients, pass.inputs);
+  const Tensors found = RunPass([&] { return Differentiate(outputs, output_gradients, pass.inputs); });
   AddByName(block.reads, found, gradients);
   return {found.begin() + std::ssize(block.reads), found.end()};
 }

@@ -31,6 +31,12 @@ class Executor {
     bool is_filler = false;  // It only keeps this rank in step with the others, and its gradients are thrown away.
   };
 
+  // For rehearsing faults. Either may be null.
+  struct Hooks {
+    std::function<void(const std::function<void()>& pass)> run_pass;  // A block's forward or backward pass.
+    std::function<void(Tensors& gradients)> edit_gradients;           // Those of a block's trained parameters.
+  };
+
   // `blocks` are those of this rank's stage. `freezing` is the one that the store's buckets were planned with.
   Executor(const Network& network, BlockRange blocks, Communicator& pipeline, ParameterStore& store,
            const Options& options, Freezing freezing = {});
@@ -43,7 +49,15 @@ class Executor {
   // Infer.
   void Accumulate(int count, const std::function<Work(int index)>& make_work);
 
+  // Takes one micro-batch forward and backward, and shows each block's gradients to `inspect`. The store does not get
+  // them, so nothing is reduced. All ranks call it.
+  void Probe(Work work, const std::function<void(const Tensors& gradients)>& inspect);
+
+  void set_hooks(Hooks hooks) { hooks_ = std::move(hooks); }
+
  private:
+  using GradientSink = std::function<void(size_t block, const Tensors& gradients, MicroBatch micro_batch)>;
+
   // One block's graph, cut off from its neighbours'. It is empty for a block that backward leaves out.
   struct Pass {
     Tensors inputs;
@@ -56,9 +70,11 @@ class Executor {
     std::vector<Pass> passes;
   };
 
+  void RunSchedule(int count, const std::function<Work(int index)>& make_work, const GradientSink& sink);
+  Tensors RunPass(const std::function<Tensors()>& pass) const;
   Tensors RunBlock(size_t index, const Tensors& inputs, const Rng& rng) const;
   void Forward(Work made, MicroBatchState& state) const;
-  void Backward(MicroBatchState& state, MicroBatch micro_batch);
+  void Backward(MicroBatchState& state, MicroBatch micro_batch, const GradientSink& sink);
   Tensors BackwardBlock(size_t index, Pass pass, TensorMap& gradients) const;
   at::Tensor DetachAsLeaf(const std::string& name, const at::Tensor& value) const;
   void Exchange(int offset, const std::vector<std::string>& names, TensorMap* send, TensorMap* receive) const;
@@ -69,6 +85,7 @@ class Executor {
   ParameterStore& store_;
   Options options_;
   Freezing freezing_;
+  Hooks hooks_;
   std::set<std::string> block_output_names_;
   std::vector<std::string> incoming_;
   std::vector<std::string> outgoing_;

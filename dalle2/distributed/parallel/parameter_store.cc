@@ -129,6 +129,25 @@ Pieces ParameterStore::WeightPieces(const std::string& prefix) const {
   return pieces;
 }
 
+Tensors ParameterStore::WeightShards() const {
+  Tensors shards = masters_;
+  for (const Bucket& bucket : frozen_) shards.push_back(bucket.master);
+  return shards;
+}
+
+Tensors ParameterStore::PublishedCopies() const {
+  if (options_.zero_stage == 3) return {};
+  Tensors copies;
+  for (const Unit& unit : units_) {
+    for (const Bucket* bucket : unit.buckets) {
+      if (bucket->cast) std::ranges::copy(bucket->cast->buffers(), std::back_inserter(copies));
+      if (bucket->weights.defined() && !publishes_in_place()) copies.push_back(bucket->weights);
+    }
+  }
+  std::erase_if(copies, [](const at::Tensor& copy) { return copy.numel() == 0; });
+  return copies;
+}
+
 void ParameterStore::Initialize(uint64_t seed) {
   std::map<std::string, NamedParameter> by_name;
   for (const Unit& unit : units_) {

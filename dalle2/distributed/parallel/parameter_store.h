@@ -55,6 +55,10 @@ class ParameterStore {
   Pieces PiecesOf(const Tensors& shards, const std::string& prefix) const;
   // The same of the master weights, the frozen ones included.
   Pieces WeightPieces(const std::string& prefix) const;
+  // The flat buffers of those.
+  Tensors WeightShards() const;
+  // The other buffers that hold weights from one update to the next: the gathered, uploaded and 16-bit ones.
+  Tensors PublishedCopies() const;
 
   // Fills the master weights.
   void Initialize(uint64_t seed);

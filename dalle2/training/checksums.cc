@@ -1,0 +1,50 @@
+#include "dalle2/training/checksums.h"
+
+#include "dalle2/base/hash.h"
+
+namespace dalle2 {
+
+at::Tensor Checksum(const at::Tensor& tensor) {
+  const at::Tensor values = tensor.detach();
+  // ATen sums in int64 by default, and would first copy anything narrower.
+  const bool is_whole_words = values.is_contiguous() && values.numel() > 0 && values.nbytes() % 8 == 0 &&
+                              values.storage_offset() * values.element_size() % 8 == 0;
+  if (is_whole_words) return values.view({-1}).view(at::kLong).sum();
+  const at::Tensor bits = values.view(values.element_size() == 2 ? at::kShort : at::kInt);
+  return bits.sum(at::kInt).to(at::kLong);
+}
+
+uint64_t CombineChecksums(const Tensors& checksums) {
+  uint64_t combined = 0;
+  for (const at::Tensor& checksum : checksums) combined = Hash(combined, checksum.item<int64_t>());
+  return combined;
+}
+
+MemoryGuard::MemoryGuard(Tensors buffers) : buffers_(std::move(buffers)) {
+  if (buffers_.empty()) return;
+  first_change_ = at::full({}, -1, buffers_[0].options().dtype(at::kLong));
+  Seal();
+}
+
+at::Tensor MemoryGuard::Checksums() const {
+  Tensors checksums;
+  for (const at::Tensor& buffer : buffers_) checksums.push_back(Checksum(buffer));
+  return at::stack(checksums);
+}
+
+void MemoryGuard::Seal() {
+  if (!buffers_.empty()) sealed_ = Checksums();
+}
+
+void MemoryGuard::Compare(int64_t step) {
+  if (buffers_.empty()) return;
+  const at::Tensor has_changed = (Checksums() != sealed_).any();
+  first_change_.masked_fill_(has_changed.logical_and(first_change_ < 0), step);
+}
+
+std::optional<int64_t> MemoryGuard::FirstChange() const {
+  const int64_t step = buffers_.empty() ? -1 : first_change_.item<int64_t>();
+  return step < 0 ? std::nullopt : std::optional(step);
+}
+
+}  // namespace dalle2

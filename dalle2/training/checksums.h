@@ -1,0 +1,41 @@
+// Cheap checksums, which compare memory with an earlier state of itself or with a replica's. Unlike a digest, they
+// depend on the layout, and are never stored.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "dalle2/base/torch.h"
+
+namespace dalle2 {
+
+// The sum of the tensor's bits as integers, which any single flipped bit changes. It is an int64 scalar on the
+// tensor's device, and the host does not wait for it.
+at::Tensor Checksum(const at::Tensor& tensor);
+
+// One number for a list of checksums. It waits for their devices.
+uint64_t CombineChecksums(const Tensors& checksums);
+
+// Notices if buffers change while nothing should write to them. Only FirstChange makes the host wait.
+class MemoryGuard {
+ public:
+  MemoryGuard() = default;
+  // The buffers are on one device. They are sealed as they are now.
+  explicit MemoryGuard(Tensors buffers);
+
+  // After each intended change.
+  void Seal();
+  // Before each intended change, and before FirstChange.
+  void Compare(int64_t step);
+  // The step of the first comparison that failed.
+  std::optional<int64_t> FirstChange() const;
+
+ private:
+  at::Tensor Checksums() const;
+
+  Tensors buffers_;
+  at::Tensor sealed_;        // int64 [buffers]
+  at::Tensor first_change_;  // An int64 scalar, which is -1 until then.
+};
+
+}  // namespace dalle2
