@@ -39,7 +39,7 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.8; stroke-linejoin:
 .c4 { color: #d55e00 } .c5 { color: #7e62d1 } .c6 { color: #8c6d46 } .c7 { color: #8a9a1f }
 .d1 { stroke-dasharray: 6 3; border-top-style: dashed } .d2 { stroke-dasharray: 2 3; border-top-style: dotted }
 td, th { padding: 2px 18px 2px 0; vertical-align: top; text-align: left } td:nth-child(-n+2) { white-space: nowrap }
-.lines { white-space: pre-line }
+.lines { white-space: pre-line } .whole { white-space: nowrap }
 .wide { overflow-x: auto } .wide table { border-collapse: collapse; overflow-wrap: normal }
 .wide tr { border-top: 1px solid #8883 } .wide tr:first-child, .wide .more { border-top: 0 }
 .wide td, .wide th { padding-block: 4px } .runs { width: 100% } .runs td, .runs th { white-space: nowrap }

@@ -10,6 +10,7 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/tracking/chart.h"
+#include "dalle2/tracking/fault_report.h"
 #include "dalle2/tracking/page.h"
 #include "dalle2/tracking/run_changes.h"
 #include "dalle2/tracking/run_events.h"
@@ -149,9 +150,10 @@ std::string Report::Html() {
         grids);
   }
   const std::string skipped = Items(events.Last("skipped"), "reasons");
-  absl::StrAppend(
-      &html, ChangeList(changes), Charts(curves_, EmptyChart(curves_, events, changes)), "<h2>Skipped samples</h2>",
-      skipped.empty() ? "<p>None, as of the last checkpoint.</p>" : "<ul>" + skipped + "</ul>", History(events));
+  absl::StrAppend(&html, ChangeList(changes), Charts(curves_, EmptyChart(curves_, events, changes)),
+                  "<h2>Skipped samples</h2>",
+                  skipped.empty() ? "<p>None, as of the last checkpoint.</p>" : "<ul>" + skipped + "</ul>",
+                  FaultReportHtml(folder_, events, times_), History(events));
   absl::StrAppend(&html, "<h2>Build</h2><p>", Field(start, "build"), "</p><h2>Config</h2><pre>",
                   EscapeHtml(CutText(ReadFile(folder_ / "resolved_config.textproto").value_or(""), 100'000)),
                   "</pre></html>\n");

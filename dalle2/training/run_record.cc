@@ -1,16 +1,36 @@
 #include "dalle2/training/run_record.h"
 
+#include <unistd.h>
+
+#include <atomic>
+
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/io/transport/url.h"
+#include "dalle2/tracking/allocation.h"
 #include "dalle2/tracking/run_changes.h"
 #include "dalle2/tracking/run_events.h"
+#include "dalle2/tracking/time_account.h"
 #include "dalle2/training/run_folder.h"
 #include "google/protobuf/json/json.h"
 
 namespace dalle2 {
 namespace {
+
+const double kProcessBegan = SecondsSince1970();
+// When this process last closed a record: that of an earlier phase, or of a recipe's earlier stage.
+std::atomic<double> last_closed = 0;
+
+// What the report needs to account for the time before this start. `last_logged` is the end of the old metrics.
+nlohmann::json DescribeBeginning(const std::optional<StepAt>& last_logged) {
+  nlohmann::json allocation = DescribeAllocation(CurrentEnvironment(), absl::StrCat(HostName(), " ", getppid()));
+  if (last_closed > 0) allocation.erase("began");
+  nlohmann::json beginning = {{"began", std::max(kProcessBegan, last_closed.load())}, {"allocation", allocation}};
+  if (last_logged) beginning["last_logged"] = {{"step", last_logged->step}, {"time", last_logged->time}};
+  return beginning;
+}
 
 void WarnIfLost(const absl::Status& status) {
   if (status.ok()) return;
@@ -34,7 +54,11 @@ absl::Status RunRecord::Open(const Config& last_config, int64_t step, int64_t la
     // A run that resumes has one already, and its disk may be full for now.
     if (const absl::Status written = WriteResolvedConfig(folder_, given_, last_config); step == 0)
       RETURN_IF_ERROR(written);
-    const bool has_logged = step == 0 && MetricsReader(folder_).Read(/*to_the_end=*/true, [](const LoggedStep&) {});
+    std::optional<StepAt> last_logged;
+    const bool has_lines = MetricsReader(folder_).Read(/*to_the_end=*/true, [&](const LoggedStep& logged) {
+      if (const std::optional<StepAt> point = StepAt::Of(logged)) last_logged = point;
+    });
+    const bool has_logged = step == 0 && has_lines;
     ASSIGN_OR_RETURN(log_, MetricsLog::Open(folder_ / "metrics.jsonl", step));
     run_id_ = run_id.empty() && has_logged ? TextOf(RunEvents(folder_).Last("start"), "run_id") : run_id;
     if (run_id_.empty()) run_id_ = NewRunId();
@@ -49,6 +73,7 @@ absl::Status RunRecord::Open(const Config& last_config, int64_t step, int64_t la
                             {"wandb", AsJson(config_.tracker().wandb())}};
     if (config_.stopping().has_metric())
       start.update({{"metric", monitor.state().metric()}, {"higher_is_better", monitor.higher_is_better()}});
+    start.update(DescribeBeginning(last_logged));
     AddEvent(folder_, "start", step, start);
     return absl::OkStatus();
   });
@@ -129,6 +154,7 @@ void RunRecord::Sync(int64_t step, const std::string& skipped) {
 
 void RunRecord::Close(int64_t step, const End& end) {
   if (log_) AddEvent(folder_, "end", step, {{"text", end.text}, {"done", end.done}, {"unevaluated", end.unevaluated}});
+  last_closed = SecondsSince1970();
   if (tracker_) tracker_->Close(!end.hurried);
 }
 

@@ -9,6 +9,7 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/checkpoint/digest.h"
 #include "dalle2/checkpoint/frozen.h"
+#include "dalle2/faults/fault_record.h"
 #include "dalle2/optim/adamw.h"
 #include "dalle2/tracking/progress.h"
 #include "dalle2/training/checkpointer.h"
@@ -25,6 +26,7 @@
 #include "dalle2/training/skip_budget.h"
 #include "dalle2/training/snapshots.h"
 #include "dalle2/training/startup.h"
+#include "dalle2/training/step_watch.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
@@ -80,11 +82,14 @@ class Trainer {
     ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadState());
     // The newest checkpoint was damaged, and an older one may be of an earlier phase.
     if (step_ != phase_.step) return std::nullopt;
+    SetFaultStep(step_);
     const absl::StatusOr<Ending> ending = TakeSteps(saved);
     if (!CheckFolder().ok()) {
+      SetFaultFolder("");
       record_.Abandon();
       return ending;
     }
+    if (watch_) watch_->RecordCosts();
     const bool goes_on =
         ending.ok() && !stopping_ && step_ == EndOfPhase() && step_ != options_.max_steps && !options_.profile;
     const bool done = ending.ok() && *ending == Ending::kDone && !goes_on;
@@ -113,6 +118,7 @@ class Trainer {
     if (HasStepsLeft()) RETURN_IF_ERROR(evaluator_.PreparePrompts());
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size(), group_.rank() == 0);
     health_.emplace(task_.config, job_, stepper_, [this] { return GoBack(); });
+    watch_.emplace(task_.config, job_, options_.folder, stepper_.data_group().size(), stepper_.share());
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
       // saved, so that may take more steps.
@@ -188,6 +194,7 @@ class Trainer {
     if ((save_due_ || stopping_) && *loss_is_finite_)
       RETURN_IF_ERROR(Save(/*is_last=*/step_ == stop_at_ || EndsEarly()));
     progress_->AddPause(pause.Seconds());
+    watch_->AddPause(pause.Seconds());
     return absl::OkStatus();
   }
 
@@ -210,6 +217,7 @@ class Trainer {
     // A rank that is about to stop does not wait for the loader.
     const bool stops = own.stop_signal && state.CanStopBeforeStep();
     if (!next_batch_ && !stops) next_batch_ = Timed("data", [&] { return source_->Next(); });
+    watch_->AddDataWait(waiting.Seconds());
     own.data_fault = next_batch_ && !next_batch_->ok();
     own.many_skipped = next_batch_ && next_batch_->ok() && skips_.MayBeSpent((*next_batch_)->skips);
     own.folder_lost = !CheckFolder().ok();
@@ -224,7 +232,7 @@ class Trainer {
   void TakeStep(const Batch& batch) {
     ++step_;
     if (step_ == 1 && group_.rank() == 0 && task_.warn_about_first_batch) task_.warn_about_first_batch(batch.tensors);
-    outcome_ = stepper_.Step(step_, batch.tensors, monitor_.state().lr_scale());
+    watch_->Step(step_, [&] { outcome_ = stepper_.Step(step_, batch.tensors, monitor_.state().lr_scale()); });
     cursor_ = batch.cursor;
     skips_.Add(batch.skips);
     evaluation_interrupted_ = false;
@@ -548,6 +556,7 @@ class Trainer {
   std::optional<Timeline> timeline_;
   std::optional<Progress> progress_;
   std::optional<HealthChecks> health_;
+  std::optional<StepWatch> watch_;
 
   int64_t first_step_ = 0;  // The first step since this process started or resumed.
   int64_t stop_at_ = 0;
@@ -606,9 +615,11 @@ absl::StatusOr<Ending> Train(Task task, const Job& job, const RunOptions& option
   }
   // The rank's name is put before each such message.
   RETURN_IF_ERROR(AllReduceStatus(group, same_build));
+  RETURN_IF_ERROR(AllReduceStatus(group, CheckWatchdog(task.config)));
   Claim claim;
   Config last_config = task.config;
   RETURN_IF_ERROR(ClaimFolder(job, options, last_config, claim));
+  SetFaultFolder(options.folder);
   for (;; task = task.remake(job.device)) {
     ASSIGN_OR_RETURN(const std::optional<Ending> ending, TrainPhase(task, last_config, job, options, claim));
     if (ending) return *ending;

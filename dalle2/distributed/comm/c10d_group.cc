@@ -95,7 +95,7 @@ class C10dGroup : public Communicator {
     const at::Tensor& any = out.empty() ? in[0] : out[0];
     c10d::Backend& backend = Backend(any);
     std::vector<Work> works;
-    Watched([&] {
+    Enqueue([&] {
       // NCCL would run a send and a receive one after the other, and so would the peer.
       if (any.is_cuda()) backend.startCoalescing();
       for (const Tensors* tensors : {&out, &in}) {
@@ -129,7 +129,7 @@ class C10dGroup : public Communicator {
     if (watchdog_ != nullptr) watchdog_->CountCall();
     Tensors known = {at::full({1}, int64_t{flags}, at::kLong)};
     Tensors heard = {at::empty({1}, at::kLong)};
-    Watched([&] {
+    const auto exchange = [&] {
       for (int distance = 1; distance < size(); distance *= 2) {
         const Work receiving = gloo_->recv(heard, (rank() + size() - distance) % size(), kTag);
         const Work sending = gloo_->send(known, (rank() + distance) % size(), kTag);
@@ -137,18 +137,21 @@ class C10dGroup : public Communicator {
         sending->wait();
         known[0].bitwise_or_(heard[0]);
       }
-    });
+    };
+    Explained([&] { activity_->WaitForVote(exchange); });
     return static_cast<uint32_t>(known[0].item<int64_t>());
   }
 
   std::vector<std::string> AllGather(const std::string& bytes) override { return Gather(bytes); }
+
+  std::shared_ptr<Activity> activity() const override { return activity_; }
 
   void Close() override {
     for (const auto& [ranks, group] : subgroups_) group->Close();
     // NCCL's watchdog uses the store, so rank 0 must serve it until every rank's has stopped.
     if (nccl_) {
       activity_->RemoveNccl(nccl_);
-      Watched([&] { nccl_->shutdown(); });
+      Explained([&] { activity_->WaitOnHost([&] { nccl_->shutdown(); }); });
       nccl_.reset();
     }
     Await(gloo_->barrier(), at::kCPU);
@@ -172,9 +175,9 @@ class C10dGroup : public Communicator {
   }
 
   // Runs a call that may block on other ranks. If it fails, the exception says which rank is at fault.
-  void Watched(const std::function<void()>& call) const {
+  void Explained(const std::function<void()>& call) const {
     try {
-      activity_->WaitOnHost(call);
+      call();
     } catch (const std::exception& error) {
       if (whole_->watchdog_ == nullptr) throw;
       const std::string_view what = error.what();
@@ -183,16 +186,19 @@ class C10dGroup : public Communicator {
     }
   }
 
+  void Enqueue(const std::function<void()>& call) const {
+    Explained([&] { activity_->Enqueue(call); });
+  }
+
   void Await(const Work& work, at::Device device) const {
-    const auto wait = [&] { Watched([&] { work->wait(); }); };
-    if (device.is_cpu()) return wait();
-    activity_->WaitOnDevice(device, wait);
+    const auto wait = [&] { work->wait(); };
+    Explained([&] { device.is_cpu() ? activity_->WaitOnHost(wait) : activity_->WaitOnDevice(device, wait); });
   }
 
   // Starts a collective on the back end for this tensor. NCCL's first one blocks until all ranks have come.
   Wait Start(const at::Tensor& tensor, const std::function<Work(c10d::Backend&)>& collective) {
     Work work;
-    Watched([&] { work = collective(Backend(tensor)); });
+    Enqueue([&] { work = collective(Backend(tensor)); });
     return [this, work, device = tensor.device()] { Await(work, device); };
   }
 

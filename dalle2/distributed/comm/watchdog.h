@@ -14,8 +14,12 @@ namespace dalle2 {
 
 class Watchdog {
  public:
-  // It ends this process with status 1, and a message that names the rank, if a rank gives no pulse for most of
-  // `timeout`, if this rank's communication stands still for all of it, or if NCCL fails.
+  // It records a fault that names the rank, and ends this process with status 1, if
+  // - a rank gives no pulse for most of `timeout`, or of the activity's limit if that is shorter;
+  // - this rank stands still in a step for the activity's limit, and waits for no rank that is doing something else;
+  // - this rank's communication stands still for all of `timeout`; or
+  // - NCCL fails.
+  // In a world of one rank, only the second can happen.
   Watchdog(const World& world, std::vector<std::string> hosts, std::chrono::seconds timeout,
            std::shared_ptr<Activity> activity);
   Watchdog(const Watchdog&) = delete;
@@ -25,7 +29,7 @@ class Watchdog {
   // All ranks count the same calls, so the one with the fewest is the one that the others wait for.
   void CountCall();
 
-  // After a collective has failed. It takes a few seconds.
+  // After a collective has failed. It records the fault, and takes a few seconds.
   std::string Explain();
 
  private:
