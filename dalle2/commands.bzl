@@ -7,6 +7,7 @@ COMMANDS = [
     "evaluate",
     "inspect",
     "launch",
+    "restarts",
     "sample",
     "train",
     "verify",

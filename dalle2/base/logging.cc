@@ -39,7 +39,9 @@ void InitLogging(const char* program) {
 
 void SetLoggingRank(int rank, int size) {
   logging_rank = size > 1 ? rank : -1;
-  if (rank != 0) FLAGS_minloglevel = google::GLOG_WARNING;
+  // A process may become rank 0 when others are left out.
+  static const int level_of_rank_zero = FLAGS_minloglevel;
+  FLAGS_minloglevel = rank == 0 ? level_of_rank_zero : google::GLOG_WARNING;
 }
 
 }  // namespace dalle2

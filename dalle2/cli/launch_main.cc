@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <iostream>
+#include <set>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_join.h"
@@ -49,7 +50,8 @@ namespace fs = std::filesystem;
 using Strings = std::vector<std::string>;
 
 constexpr std::string_view kHelp =
-    R"(Writes a Slurm script that trains until the run is done, requeueing itself, and submits it.
+    R"(Writes a Slurm script that trains until the run is done, and submits it. The job requeues itself before its
+time limit, and restarts after a fault.
 
 Usage:    dalle2 launch --config=FILE --output_dir=DIR --site=NAME --nodes=N [flags] [key=value ...]
 Example:  dalle2 launch --config=decoder.json --output_dir=runs/a --site=aws_p4d --nodes=4 --image=dalle2.sif
@@ -178,11 +180,29 @@ absl::Status ChooseProgram(const std::vector<Recipe::Stage>& stages, SlurmJob& j
   return absl::OkStatus();
 }
 
-// Finds now what would otherwise be found after hours in the queue.
-absl::Status CheckRun(const Config& config, int ranks, const Path& output_dir) {
+// In a checkout, the two other commands that a restart runs may not have been built.
+absl::Status CheckRestartCommands(const SlurmJob& job, Site& site) {
+  for (const char* command : {"doctor", "restarts"}) {
+    const std::string program = Sibling(job.program, command)[0];
+    if (site.max_restarts() == 0 || !job.image.empty() || Exists(program)) continue;
+    const std::string text =
+        program + " is missing, so the job cannot restart after a fault. Build //dalle2:doctor and //dalle2:restarts.";
+    if (site.has_max_restarts() || site.spare_nodes() > 0) return BadInput(text);
+    LOG(WARNING) << text;
+    site.set_max_restarts(0);
+  }
+  return absl::OkStatus();
+}
+
+// Finds now what would otherwise be found after hours in the queue, and the numbers of nodes that the run cannot use.
+absl::Status CheckRun(const Config& config, const Site& site, const Path& output_dir, std::set<int>& unfit_counts) {
+  const int ranks = FLAGS_nodes * RanksPerNode(site);
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   RETURN_IF_ERROR(
       CheckConfigOfRun(task.config, ranks, {.folder = output_dir, .amend = FLAGS_amend, .from = FLAGS_from}));
+  for (int nodes = site.min_nodes(); nodes < FLAGS_nodes; ++nodes) {
+    if (!CanTrainOn(task.config, nodes * RanksPerNode(site))) unfit_counts.insert(nodes);
+  }
   if (!config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(CheckCheckpointsAreThere(output_dir));
   if (!NeedsSampleCount(config.train())) WarnIfItCannotLearn(config, Plan(task.config, 0).last_step());
   const bool later =
@@ -215,7 +235,7 @@ absl::StatusOr<int> Submit(const Path& script) {
 
 absl::StatusOr<int> RunLaunch(Strings overrides) {
   if (FLAGS_nodes < 1 || FLAGS_nodes > 65536) return BadInput("--nodes must be from 1 to 65536.");
-  ASSIGN_OR_RETURN(const Site site, LoadSite(overrides));
+  ASSIGN_OR_RETURN(Site site, LoadSite(overrides));
   overrides.insert(overrides.begin(), site.overrides().begin(), site.overrides().end());
   if (site.gpus_per_node() > 0) overrides.insert(overrides.begin(), "train.device=cuda");
   Strings notes;
@@ -234,9 +254,13 @@ absl::StatusOr<int> RunLaunch(Strings overrides) {
       .output_dir = Absolute(FLAGS_output_dir.empty() ? DefaultRunFolder(FLAGS_config) : Path(FLAGS_output_dir))};
   job.name = "dalle2-" + job.output_dir.filename().string();
   const auto folder_of = [&](const Recipe::Stage& stage) { return Absolute(job.output_dir / stage.name()); };
+  std::set<int> unfit_counts;
   for (const Recipe::Stage& stage : stages)
-    RETURN_IF_ERROR(CheckRun(stage.config(), FLAGS_nodes * RanksPerNode(site), folder_of(stage)));
+    RETURN_IF_ERROR(CheckRun(stage.config(), site, folder_of(stage), unfit_counts));
+  job.unfit_counts.assign(unfit_counts.begin(), unfit_counts.end());
   RETURN_IF_ERROR(ChooseProgram(stages, job));
+  RETURN_IF_ERROR(CheckRestartCommands(job, site));
+  job.stage = FLAGS_stage;
   if (!FLAGS_stage.empty()) job.arguments.push_back("--stage=" + FLAGS_stage);
   if (!FLAGS_config.empty()) job.arguments.push_back("--config=" + FLAGS_config);
   if (FLAGS_amend) job.arguments.emplace_back("--amend");

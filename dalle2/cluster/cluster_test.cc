@@ -88,11 +88,76 @@ TEST_F(ScriptTest, AWholeNodeComesWithItsMemory) {
 }
 
 TEST_F(ScriptTest, OnlyASavedJobThatWasNotCancelledGoesOn) {
+  site.set_max_restarts(0);
   for (const int status : {0, 1, 2}) EXPECT_EQ(Start({{"STATUS", absl::StrCat(status)}})->Wait().status, status);
   EXPECT_EQ(Start({{"STATUS", "75"}, {"STATE", "COMPLETING"}})->Wait().status, 75);
   EXPECT_EQ(Contents(root / "calls"), "");
   EXPECT_EQ(Start({{"STATUS", "75"}, {"REFUSES", "1"}})->Wait().status, 0);
   EXPECT_THAT(Contents(root / "calls"), HasSubstr("sbatch " + script.string()));
+}
+
+// A job on n1 to n4, whose first start fails. The nodes in $DEAD fail `doctor`, and $WRONG has a wrong device.
+class RestartScriptTest : public ScriptTest {
+ protected:
+  RestartScriptTest() {
+    Tool("srun", R"sh([[ $* == *" doctor "* ]] && { [[ ! $* =~ --nodelist=($DEAD)\  ]]; exit; }
+                      echo "train $(grep -o -e '--nodelist.*--ntasks=[0-9]*' <<< "$*")" >> "$ROOT/calls"
+                      [[ -e failed ]] || { touch failed; mkdir faults; exit 1; })sh");
+    Tool("restarts", R"sh([[ $2 == --wrong_nodes ]] && { echo "$WRONG"; exit; }
+                        printf '%s\n' "$@" >> "$ROOT/settled"; echo 1; exit $GIVES_UP)sh");
+    Tool("squeue", R"([[ $* == *%x ]] && echo old || echo $STATE)");
+    Tool("scontrol", R"([[ $1 == show ]] && exec printf '%s\n' n1 n2 n3 n4
+                        echo "scontrol $*" >> "$ROOT/calls"; exit $REFUSES)");
+    job.nodes = 4;
+    site.set_ranks_per_node(2);
+  }
+
+  // Returns the calls of srun, scontrol and sbatch that start ranks or change the job.
+  std::string Calls(Environment variables, int status = 0) const {
+    Put(root / "calls", "");
+    for (const char* name : {"failed", "faults"}) std::filesystem::remove(job.output_dir / name);
+    variables.insert({"DEAD", "none"});
+    const Finished finished = Start(variables)->Wait();
+    EXPECT_EQ(finished.status, status) << finished.output;
+    return Contents(root / "calls");
+  }
+};
+
+TEST_F(RestartScriptTest, ItGoesOnWithAsManyGoodNodesAsFit) {
+  EXPECT_EQ(Calls({}), "train \ntrain \n");
+  EXPECT_EQ(Calls({{"DEAD", "n2"}}), "train \ntrain --nodelist=n1,n3,n4 --nodes=3 --ntasks=6\n");
+  EXPECT_THAT(Contents(root / "settled"), HasSubstr("Restarted on 3 of 4 nodes: n1,n3,n4.\n--lost_nodes=n2\n"));
+  job.unfit_counts = {3};
+  EXPECT_EQ(Calls({{"WRONG", "n1"}}), "train \ntrain --nodelist=n2,n3 --nodes=2 --ntasks=4\n");
+  EXPECT_THAT(ListFolder(job.output_dir).value(), testing::ElementsAre("failed", "faults", "file"));
+}
+
+TEST_F(RestartScriptTest, ASpareStandsByUntilItIsNeeded) {
+  job.nodes = 3;
+  site.set_spare_nodes(1);
+  EXPECT_THAT(SlurmScript(site, job).value(), HasSubstr("#SBATCH --nodes=4\n"));
+  EXPECT_EQ(Calls({{"DEAD", "n3"}}),
+            "train --nodelist=n1,n2,n3 --nodes=3 --ntasks=6\ntrain --nodelist=n1,n2,n4 --nodes=3 --ntasks=6\n");
+  site.set_max_restarts(0);
+  EXPECT_THAT(SlurmScript(site, job), IsBadInput("no spare would ever be used"));
+}
+
+TEST_F(RestartScriptTest, WithTooFewNodesItIsRequeuedWithoutTheBadOnes) {
+  site.set_min_nodes(3);
+  EXPECT_THAT(Calls({{"DEAD", "n2"}, {"WRONG", "n4"}}),
+              HasSubstr("train \nscontrol requeue 7\nscontrol update JobId=7 ExcNodeList=old,n2,n4 StartTime=now\n"));
+  EXPECT_THAT(Calls({{"DEAD", "n2"}, {"WRONG", "n4"}, {"REFUSES", "1"}}), HasSubstr("sbatch --exclude=old,n2,n4 "));
+}
+
+TEST_F(RestartScriptTest, ItEndsWhenItGivesUpOrIsCancelledOrHasNoRestarts) {
+  EXPECT_EQ(Calls({{"GIVES_UP", "1"}}, 1), "train \n");
+  EXPECT_EQ(Calls({{"STATE", "COMPLETING"}}, 1), "train \n");
+  // The marker of a script that was lost with its node.
+  Put(job.output_dir / ".slurm-7.start", "lost-start n1\n");
+  EXPECT_EQ(Calls({{"GIVES_UP", "1"}}, 1), "");
+  EXPECT_THAT(Contents(root / "settled"), HasSubstr("--settle=lost-start"));
+  site.set_max_restarts(0);
+  EXPECT_EQ(Calls({}, 1), "train \n");
 }
 
 TEST_F(ScriptTest, GpusAreAskedForByNode) {

@@ -10,39 +10,12 @@
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "dalle2/base/status.h"
+#include "dalle2/cluster/slurm_supervision.h"
 
 namespace dalle2 {
 namespace {
 
 using Words = std::vector<std::string>;
-
-// srun ends with the highest status of its tasks.
-constexpr std::string_view kSupervision = R"sh(
-# Slurm sends USR1 to this shell alone, shortly before the time limit. On TERM, from scancel or preemption, the ranks get
-# their own signal, and this shell only has to wait while they save.
-trap 'kill -USR1 "$step" 2> /dev/null' USR1
-trap : TERM
-# `scancel --batch --signal=USR2 JOB` ends the job for good, and lets the save take as long as it needs.
-stopped=
-trap 'stopped=yes; kill -USR1 "$step" 2> /dev/null' USR2
-train &
-step=$!
-while kill -0 "$step" 2> /dev/null; do sleep 0.2; done # `wait` would end at each signal, and can lose one.
-wait "$step"
-status=$?
-
-# 75 means "saved, run me again". A job that was cancelled is no longer RUNNING, and stays cancelled.
-if ((status == 75)) && [[ -z $stopped && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]]; then
-  echo "Saved. Going back into the queue."
-  if scontrol requeue "$SLURM_JOB_ID"; then
-    scontrol update JobId="$SLURM_JOB_ID" StartTime=now # Otherwise it waits two minutes.
-  else
-    sbatch "$0" # This site does not requeue.
-  fi
-  exit
-fi
-exit "$status"
-)sh";
 
 bool IsPlain(std::string_view word, std::string_view punctuation) {
   return !word.empty() &&
@@ -63,8 +36,16 @@ absl::StatusOr<std::string> Directive(std::string_view option) {
   return absl::StrCat("#SBATCH ", option.substr(0, name_end + 1), "\"", value, "\"\n");
 }
 
+std::string NodesToAskFor(const Site& site, const SlurmJob& job) {
+  const int most = job.nodes + site.spare_nodes();
+  if (!site.start_with_min_nodes()) return absl::StrCat(most);
+  int fewest = site.min_nodes();
+  while (std::ranges::count(job.unfit_counts, fewest) > 0) ++fewest;
+  return absl::StrCat(fewest, "-", most);
+}
+
 absl::StatusOr<std::string> Directives(const Site& site, const SlurmJob& job) {
-  Words options = {"--job-name=" + job.name, absl::StrCat("--nodes=", job.nodes),
+  Words options = {"--job-name=" + job.name, "--nodes=" + NodesToAskFor(site, job),
                    absl::StrCat("--ntasks-per-node=", RanksPerNode(site))};
   if (site.gpus_per_node() > 0) options.push_back(absl::StrCat("--gres=gpu:", site.gpus_per_node()));
   options.push_back(site.has_cpus_per_rank() ? absl::StrCat("--cpus-per-task=", site.cpus_per_rank()) : "--exclusive");
@@ -80,6 +61,7 @@ absl::StatusOr<std::string> Directives(const Site& site, const SlurmJob& job) {
                  {"--time=" + site.time(), absl::StrCat("--signal=B:USR1@", site.save_seconds()), "--requeue",
                   "--open-mode=append",
                   "--output=" + absl::StrReplaceAll(job.output_dir.string(), {{"%", "%%"}}) + "/slurm-%j.out"});
+  if (site.max_restarts() > 0) options.emplace_back("--no-kill");  // The job outlives a node that fails.
   options.insert(options.end(), site.sbatch_options().begin(), site.sbatch_options().end());
   std::string lines;
   for (const std::string& option : options) {
@@ -110,33 +92,74 @@ Words Mount(const std::string& folder) {
   return {"--mount", absl::StrCat("type=bind,\"source=", quoted, "\",\"destination=", quoted, "\"")};
 }
 
-// The lines of the command. `exec` hands its arguments on as they are, while `run` would let a shell expand them.
-std::vector<Words> Command(const Site& site, const SlurmJob& job) {
-  // The ranks bind themselves, next to their GPUs. A rank that ends with 75 must not get the others killed.
-  std::vector<Words> lines = {{"exec", "srun", "--cpu-bind=none", "--kill-on-bad-exit=0", "--wait=60"}};
-  if (site.has_cpus_per_rank()) lines[0].push_back(absl::StrCat("--cpus-per-task=", site.cpus_per_rank()));
+using Lines = std::vector<std::string>;
+
+std::string Quoted(const Words& words) {
+  return absl::StrJoin(words, " ", [](std::string* out, const std::string& word) { *out += ShellQuote(word); });
+}
+
+// The lines that run one of our commands. `exec` hands its arguments on as they are, while `run` would let a shell
+// expand them.
+Lines Command(const Site& site, const SlurmJob& job, const Words& program, const Words& arguments, bool uses_gpus) {
+  Lines lines;
   if (!job.image.empty()) {
-    Words& exec = lines.emplace_back(Words{site.apptainer(), "exec"});
-    if (site.gpus_per_node() > 0) exec.emplace_back("--nv");
+    Words exec = {site.apptainer(), "exec"};
+    if (uses_gpus) exec.emplace_back("--nv");
     exec.insert(exec.end(), site.apptainer_options().begin(), site.apptainer_options().end());
+    lines.push_back(Quoted(exec));
     std::set<Path> folders(job.folders.begin(), job.folders.end());
     folders.insert(site.binds().begin(), site.binds().end());
     std::string last;
     for (const Path& folder : folders) {
       if (folder == "/" || (!last.empty() && folder.string().starts_with(last + "/"))) continue;
-      lines.push_back(Mount(last = folder));
+      lines.push_back(Quoted(Mount(last = folder)));
     }
-    lines.push_back({"--pwd", job.working_folder, job.image});
+    lines.push_back(Quoted({"--pwd", job.working_folder, job.image}));
   }
-  lines.push_back(job.program);
-  for (const std::string& argument : job.arguments) lines.push_back({argument});
+  lines.push_back(Quoted(program));
+  for (const std::string& argument : arguments) lines.push_back(ShellQuote(argument));
   return lines;
+}
+
+// The functions that the supervision calls.
+std::string Functions(const Site& site, const SlurmJob& job) {
+  constexpr std::string_view kBreak = " \\\n    ";
+  const bool has_gpus = site.gpus_per_node() > 0;
+  // The ranks bind themselves, next to their GPUs. A rank that ends with 75 must not get the others killed.
+  std::string srun = "srun --cpu-bind=none --kill-on-bad-exit=0 --wait=60";
+  if (site.has_cpus_per_rank()) absl::StrAppend(&srun, " --cpus-per-task=", site.cpus_per_rank());
+  absl::StrAppend(&srun, R"( "$@")", kBreak);
+  const std::string train = absl::StrJoin(Command(site, job, job.program, job.arguments, has_gpus), kBreak);
+
+  const std::string folder = "--output_dir=" + job.output_dir.string();
+  const Words checks = has_gpus ? Words{folder, "--require_gpus"} : Words{folder};
+  const std::string doctor =
+      absl::StrJoin(Command(site, job, Sibling(job.program, "doctor"), checks, has_gpus), kBreak);
+  const std::string restarts =
+      absl::StrJoin(Command(site, job, Sibling(job.program, "restarts"), {folder}, /*uses_gpus=*/false), kBreak);
+  return absl::StrCat("train() {\n  exec ", srun, train, "\n}\n\n",  //
+                      "doctor() {\n  timeout --kill-after=2 ", site.doctor_seconds(), " ", srun, doctor, "\n}\n\n",
+                      "restarts() {\n  command ", restarts, R"( "$@")", "\n}\n");
+}
+
+// The variables that the supervision reads.
+std::string Variables(const Site& site, const SlurmJob& job) {
+  return absl::StrCat(
+      "output_dir=", ShellQuote(job.output_dir.string()), "\nstage=", ShellQuote(job.stage), "\nnodes=", job.nodes,
+      "\nranks_per_node=", RanksPerNode(site), "\nspare_nodes=", site.spare_nodes(), "\nmin_nodes=", site.min_nodes(),
+      "\nunfit_counts=", ShellQuote(absl::StrJoin(job.unfit_counts, " ")),
+      " # Numbers of nodes that the parallel layout cannot use.\nmax_restarts=", site.max_restarts(), "\n");
 }
 
 }  // namespace
 
 int RanksPerNode(const Site& site) {
   return site.gpus_per_node() > 0 ? site.gpus_per_node() : std::max(site.ranks_per_node(), 1);
+}
+
+std::vector<std::string> Sibling(std::vector<std::string> program, std::string_view command) {
+  program.back() = Path(program.back()).replace_filename(command);
+  return program;
 }
 
 std::string ShellQuote(std::string_view word) {
@@ -163,6 +186,10 @@ absl::StatusOr<std::string> SlurmScript(const Site& site, const SlurmJob& job) {
   if (site.gpus_per_node() > 0 && site.has_ranks_per_node()) {
     return BadInput("site.ranks_per_node is for nodes without GPUs. With them, one rank runs on each.");
   }
+  if (site.min_nodes() > job.nodes)
+    return BadInput("site.min_nodes is ", site.min_nodes(), ", which is more than --nodes. Lower it.");
+  if (site.spare_nodes() > 0 && site.max_restarts() == 0)
+    return BadInput("site.max_restarts is 0, so no spare would ever be used. Raise it, or leave out site.spare_nodes.");
   ASSIGN_OR_RETURN(const int64_t seconds, SlurmSeconds(site.time()));
   if (seconds < site.save_seconds() + 120) {
     return BadInput("the time limit is ", site.time(), ", and the job would be told to save ", site.save_seconds(),
@@ -172,12 +199,9 @@ absl::StatusOr<std::string> SlurmScript(const Site& site, const SlurmJob& job) {
   ASSIGN_OR_RETURN(const std::string exports, Exports(site));
   std::string setup;
   for (const std::string& line : site.setup()) absl::StrAppend(&setup, line, "\n");
-  const std::string command = absl::StrJoin(Command(site, job), " \\\n    ", [](std::string* out, const Words& line) {
-    *out += absl::StrJoin(line, " ", [](std::string* words, const std::string& word) { *words += ShellQuote(word); });
-  });
   return absl::StrCat("#!/bin/bash\n# `dalle2 launch` wrote this. Submitting it again resumes the run.\n", directives,
-                      "\n", setup, exports, "cd ", ShellQuote(job.working_folder.string()), " || exit\n\ntrain() {\n  ",
-                      command, "\n}\n", kSupervision);
+                      "\n", setup, exports, "cd ", ShellQuote(job.working_folder.string()), " || exit\n\n",
+                      Variables(site, job), "\n", Functions(site, job), SlurmSupervision());
 }
 
 }  // namespace dalle2

@@ -15,8 +15,10 @@ namespace dalle2 {
 struct SlurmJob {
   std::string name;
   int nodes = 1;
+  std::vector<int> unfit_counts;  // The numbers below `nodes` on which the run cannot go on.
   Path working_folder;
   Path output_dir;
+  std::string stage;  // Its --stage, which `arguments` has too.
   // With an image, `program` is a command inside it, and `folders` are bound into it.
   Path image;
   std::vector<Path> folders;
@@ -25,6 +27,9 @@ struct SlurmJob {
 };
 
 int RanksPerNode(const Site& site);
+
+// Another command of the same installation: {"dalle2", "doctor"} for {"dalle2", "train"}, and bin/doctor for bin/train.
+std::vector<std::string> Sibling(std::vector<std::string> program, std::string_view command);
 
 absl::StatusOr<std::string> SlurmScript(const Site& site, const SlurmJob& job);
 

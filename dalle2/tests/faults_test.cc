@@ -15,6 +15,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/families/make_task.h"
+#include "dalle2/faults/fault_record.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
@@ -72,6 +73,38 @@ TEST_F(FaultTest, AShortSoakEndsWithTheUnbrokenRunsBits) {
   ASSERT_THAT(Train("broken", options + Arguments{"--nproc=2"}), Ends(0, "Resuming"));
   EXPECT_EQ(Metric(root / "broken"), Metric(root / "whole"));
   EXPECT_TRUE(SameBits(SavedState(root / "broken"), SavedState(root / "whole")));
+}
+
+TEST_F(FaultTest, LocalRanksRestartWithoutAWrongDevice) {
+  const Arguments options = {"train.bitwise=true", "train.global_batch_size=4", "train.micro_batch_size=1",
+                             "train.steps=40",     "checkpoint.every_steps=2",  "validation.samples=0",
+                             "grid.pictures=0"};
+  ASSERT_THAT(Train("whole", options), Ends(0, ""));
+  Process job(TrainCommand("broken", options + Arguments{"--nproc=2", "--max_restarts=1"}));
+  ASSERT_TRUE(Eventually([&] { return LoggedSteps("broken") > 4; })) << job.Output();
+  const pid_t victim = job.Children().at(1);
+  kill(victim, SIGSTOP);
+  const RankPlace first = {.rank = 0, .host = HostName(), .node = HostName(), .local_rank = 0};
+  ASSERT_OK(WriteFault(root / "broken", {.start = "earlier", .kind = FaultKind::kWrongDevice, .culprits = {first}}));
+  kill(victim, SIGKILL);
+  EXPECT_THAT(job.Wait(), AllOf(Ends(0, "restart 1 of 1"), Ends(0, "leaving out rank 0"), Ends(0, ": 1 rank, ")));
+  EXPECT_EQ(Metric(root / "broken"), Metric(root / "whole"));
+  EXPECT_TRUE(SameBits(SavedState(root / "broken"), SavedState(root / "whole")));
+
+  const Arguments folder = {"--output_dir", root / "broken"};
+  EXPECT_THAT(Execute("restarts", folder), AllOf(Ends(0, "\n  Restarted.\n"), Ends(0, "Left out: rank 0")));
+  EXPECT_THAT(Train("broken", options), Ends(2, "--repaired=all"));
+  EXPECT_THAT(Execute("restarts", folder + Arguments{"--repaired=all"}), Ends(0, "may use rank 0"));
+}
+
+TEST_F(FaultTest, RestartsEndWhenOneStepKeepsFailing) {
+  const Arguments diverging = {"--max_restarts=1", "optimizer={lr: 1e30}", "train.max_skipped_steps=1"};
+  EXPECT_THAT(Train("run", diverging), Ends(1, "1 restart got no further"));
+  const std::vector<Fault> faults = ReadFaults(root / "run");
+  ASSERT_EQ(faults.size(), 2);
+  EXPECT_THAT(faults[1].message, HasSubstr("not finite"));
+  EXPECT_THAT(Train("other", {"--max_restarts=1", "data.url=nowhere"}), Ends(2, "nowhere"));
+  EXPECT_TRUE(ReadFaults(root / "other").empty());
 }
 
 TEST_F(FaultTest, AFullDiskCostsOnlyItsCheckpoints) {

@@ -14,6 +14,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 absl::Status Truncate(const File& file, int64_t size) {
+  RunWriteGuard();
   return ftruncate(file.descriptor(), size) == 0 ? absl::OkStatus() : FileError("write", file.path(), errno);
 }
 

@@ -17,6 +17,7 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/config/resolved.h"
 #include "dalle2/distributed/parallel/mesh.h"
+#include "dalle2/faults/fence.h"
 #include "dalle2/io/transport/url.h"
 #include "dalle2/tracking/run_events.h"
 
@@ -57,10 +58,17 @@ absl::StatusOr<File> LockFileIn(const Path& folder, std::string_view flag) {
   RETURN_IF_ERROR(At(flag, MakeFolders(folder)));
   absl::StatusOr<File> lock = File::OpenToAppend(folder / ".lock");
   RETURN_IF_ERROR(At(flag, lock.status()));
-  if (flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0) return lock;
-  if (errno == EWOULDBLOCK)
+  const int error = flock(lock->descriptor(), LOCK_EX | LOCK_NB) == 0 ? 0 : errno;
+  if (error == EWOULDBLOCK && LockHolderHasFailed(folder)) {
+    LOG(INFO) << "Taking over " << folder.string() << " from a job that has failed, and still holds its lock.";
+    RETURN_IF_ERROR(RemoveTree(lock->path()));
+    return LockFileIn(folder, flag);
+  }
+  if (error == EWOULDBLOCK)
     return BadInput("another job is writing to ", folder.string(), ". Stop it, or give another ", flag, ".");
-  LOG(WARNING) << "the file system of " << folder.string() << " has no locks, so nothing keeps a second job out of it.";
+  LOG_IF(WARNING, error != 0) << "the file system of " << folder.string()
+                              << " has no locks, so nothing keeps a second job out of it.";
+  SignLock(*lock);
   return lock;
 }
 
@@ -189,6 +197,10 @@ absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier
                     ranks, " ranks. Start fewer ranks.");
   }
   return absl::OkStatus();
+}
+
+bool CanTrainOn(Config config, int ranks) {
+  return ResolveAndCheckConfig(config, std::nullopt, ranks, /*folder=*/"").ok();
 }
 
 std::string NewRunId() { return absl::StrFormat("%08x%08x", std::random_device()(), std::random_device()()); }

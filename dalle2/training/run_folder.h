@@ -50,6 +50,9 @@ absl::StatusOr<std::optional<Config>> ConfigOfRun(const Path& folder);
 absl::Status ResolveAndCheckConfig(Config& config, std::optional<Config> earlier, int ranks, const Path& folder,
                                    bool amend = false);
 
+// Whether the parallel layout and the batch work on this many ranks.
+bool CanTrainOn(Config config, int ranks);
+
 // A run's name in trackers.
 std::string NewRunId();
 

@@ -63,6 +63,18 @@ absl::StatusOr<Listener> Listen(const std::string& host, int port) {
   return both_families.ok() ? both_families : ListenAt("0.0.0.0", port);
 }
 
+absl::StatusOr<int> ConnectTo(const std::string& host, int port) {
+  ASSIGN_OR_RETURN(const Addresses addresses, Resolve(host, port, SOCK_STREAM));
+  std::string reason;
+  for (const addrinfo* address = addresses.get(); address != nullptr; address = address->ai_next) {
+    const int connection = socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    if (connection >= 0 && connect(connection, address->ai_addr, address->ai_addrlen) == 0) return connection;
+    reason = std::generic_category().message(errno);
+    if (connection >= 0) close(connection);
+  }
+  return Failure("cannot connect to ", host, ":", port, ": ", reason, ". Check the firewall.");
+}
+
 absl::StatusOr<std::string> AddressTowards(const std::string& host) {
   ASSIGN_OR_RETURN(const Addresses addresses, Resolve(host, 9, SOCK_DGRAM));
   // Gloo needs one address family for all ranks, so prefer the one that every node has.

@@ -15,6 +15,9 @@ struct Listener {
 // Listens on the loopback address `host`, or on every address if it is empty. Port 0 picks a free one.
 absl::StatusOr<Listener> Listen(const std::string& host, int port);
 
+// Returns a TCP socket.
+absl::StatusOr<int> ConnectTo(const std::string& host, int port);
+
 // This machine's address on the route to `host`. It sends nothing.
 absl::StatusOr<std::string> AddressTowards(const std::string& host);
 

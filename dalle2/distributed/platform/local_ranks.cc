@@ -34,8 +34,15 @@ pid_t Start(const std::string& program, char** argv, int index, int inherited_so
   _exit(kExitFailure);
 }
 
-int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
-  int result = kExitDone;
+std::string DescribeEnd(int index, int status) {
+  return absl::StrCat("local rank ", index, " on ", HostName(), " ended",
+                      WIFSIGNALED(status) ? absl::StrCat(": ", strsignal(WTERMSIG(status)))
+                                          : absl::StrCat(" with status ", WEXITSTATUS(status)),
+                      ".");
+}
+
+LocalEnding Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
+  LocalEnding ending;
   bool failed = false;
   bool interrupted = false;
   bool killed = false;
@@ -46,10 +53,14 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
   };
   while (!running.empty()) {
     const int signal = sigwaitinfo(&signals, nullptr);
-    if (signal == SIGTERM || signal == SIGUSR1 || signal == SIGHUP) send(signal);
+    if (signal == SIGTERM || signal == SIGUSR1 || signal == SIGHUP) {
+      ending.signalled = true;
+      send(signal);
+    }
     LOG_IF(INFO, signal == SIGINT && interrupted) << "A second Ctrl-C ends the ranks without saving.";
     if (signal == SIGINT) send(std::exchange(interrupted, true) ? SIGKILL : SIGTERM);
-    if (signal == SIGALRM) send(SIGKILL);
+    // An alarm may be left over from the ranks before these.
+    if (signal == SIGALRM && failed) send(SIGKILL);
     int status = 0;
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
       frozen.erase(pid);
@@ -58,22 +69,24 @@ int Supervise(std::map<pid_t, int> running, const sigset_t& signals) {
       const auto rank = running.extract(pid);
       if (rank.empty()) continue;
       if (WIFSIGNALED(status) && !killed) {
-        LOG(ERROR) << "local rank " << rank.mapped() << " on " << HostName()
-                   << " ended: " << strsignal(WTERMSIG(status)) << "."
+        LOG(ERROR) << DescribeEnd(rank.mapped(), status)
                    << (WTERMSIG(status) == SIGKILL
                            ? " If the kernel did that for lack of memory, `train --dry_run "
                              "--device_gib=N` (with train.device=cpu for a CPU run) finds a layout that fits."
                            : "");
       }
       if (failed) continue;
-      result = WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure;
-      failed = result != kExitDone && result != kExitRunAgain;
-      if (failed) alarm(kGraceSeconds);
+      ending.status = WIFEXITED(status) ? WEXITSTATUS(status) : kExitFailure;
+      failed = ending.status != kExitDone && ending.status != kExitRunAgain;
+      if (!failed) continue;
+      ending.first_failure = DescribeEnd(rank.mapped(), status);
+      alarm(kGraceSeconds);
     }
     // Those have nothing to print.
     if (failed && frozen.size() == running.size()) send(SIGKILL);
   }
-  return result;
+  ending.signalled = ending.signalled || interrupted;
+  return ending;
 }
 
 }  // namespace
@@ -87,6 +100,11 @@ void UnblockSignals() {
 }
 
 absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool>& stop_requested) {
+  ASSIGN_OR_RETURN(const LocalEnding ending, RunLocalRanksOnce(count, argv, stop_requested));
+  return ending.status;
+}
+
+absl::StatusOr<LocalEnding> RunLocalRanksOnce(int count, char** argv, const std::atomic<bool>& stop_requested) {
   if (count < 1 || count > 1024) return BadInput("--nproc is ", count, ". It must be from 1 to 1024.");
   ASSIGN_OR_RETURN(const World outer, WorldFromEnvironment(CurrentEnvironment()));
   Listener store = {-1, 0};
@@ -111,6 +129,7 @@ absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool
     if (pid < 0) return Failure("cannot start local rank ", index, ": ", std::strerror(errno), ".");
     running[pid] = index;
   }
+  unsetenv(kNprocIndexVariable);  // This process is no rank.
   if (store.socket >= 0) close(store.socket);
   return Supervise(std::move(running), signals);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <string>
 
 #include "absl/status/statusor.h"
 
@@ -17,5 +18,14 @@ void UnblockSignals();
 // this process is killed, all are. The ranks start with those signals blocked, so none is lost before its handler.
 // `stop_requested` says whether one came before this call.
 absl::StatusOr<int> RunLocalRanks(int count, char** argv, const std::atomic<bool>& stop_requested);
+
+struct LocalEnding {
+  int status = 0;
+  bool signalled = false;     // This process was asked to stop.
+  std::string first_failure;  // "local rank 2 on n1 ended: Killed."
+};
+
+// RunLocalRanks, for a caller that may start the ranks again. A signal between two calls goes to the new ranks.
+absl::StatusOr<LocalEnding> RunLocalRanksOnce(int count, char** argv, const std::atomic<bool>& stop_requested);
 
 }  // namespace dalle2
