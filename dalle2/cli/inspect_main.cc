@@ -12,6 +12,7 @@
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/checkpoint/recipe_folder.h"
 #include "dalle2/cli/command.h"
+#include "dalle2/data/buckets.h"
 #include "dalle2/data/loader/dataset.h"
 #include "dalle2/data/survey.h"
 #include "dalle2/distributed/job.h"
@@ -159,6 +160,17 @@ void AddMetadata(const Survey& survey, Description& report) {
   }
 }
 
+double MeanShare(double sum, int64_t samples) {
+  return std::round(1e4 * sum / static_cast<double>(std::max<int64_t>(samples, 1))) / 1e4;
+}
+
+void AddBuckets(const Survey& survey, const std::vector<Bucket>& buckets, Description& report) {
+  if (buckets.empty()) return;
+  for (size_t i = 0; i < buckets.size(); ++i) report["buckets"][buckets[i].name()] = survey.by_bucket[i];
+  report["cropped_share"] = {{"nearest_bucket", MeanShare(survey.cropped_by_buckets, survey.samples)},
+                             {"square", MeanShare(survey.cropped_by_square, survey.samples)}};
+}
+
 absl::StatusOr<Description> SurveyAll(OpenedData data, int threads) {
   DataConfig config = data.collection.context->config;
   const DataConfig::Filter filter = config.filter();
@@ -192,6 +204,8 @@ absl::StatusOr<Description> SurveyAll(OpenedData data, int threads) {
   if (const int64_t count = collection.context->skipped.Undecodable().count; count > 0)
     report["undecodable_captions"] = count;
   AddMetadata(survey, report);
+  ASSIGN_OR_RETURN(const std::vector<Bucket> buckets, BucketsOf(config));
+  AddBuckets(survey, buckets, report);
   report.update(
       {{"threads", threads},
        {"samples_per_s", std::round(static_cast<double>(survey.metadata.samples()) * 10 / survey.seconds) / 10}});
@@ -210,11 +224,22 @@ absl::StatusOr<Description> TimeBatches(Collection collection, const Config& con
   RETURN_IF_ERROR(source->Next().status());
   const double first = since_start.Seconds();
   const Stopwatch time;
-  for (int i = 0; i < FLAGS_batches; ++i) RETURN_IF_ERROR(source->Next().status());
-  return Description{{"samples", size * FLAGS_batches},
-                     {"threads", threads},
-                     {"first_batch_s", first},
-                     {"samples_per_s", static_cast<double>(size * FLAGS_batches) / time.Seconds()}};
+  double cropped = 0;
+  int64_t repeats = 0;
+  for (int i = 0; i < FLAGS_batches; ++i) {
+    ASSIGN_OR_RETURN(const Batch batch, source->Next());
+    cropped += batch.cropped;
+    repeats += batch.repeats;
+  }
+  Description report = {{"samples", size * FLAGS_batches},
+                        {"threads", threads},
+                        {"first_batch_s", first},
+                        {"samples_per_s", static_cast<double>(size * FLAGS_batches) / time.Seconds()}};
+  if (config.data().has_buckets()) {
+    report["cropped_share"] = MeanShare(cropped, size * FLAGS_batches);
+    report["repeated_share"] = MeanShare(static_cast<double>(repeats), size * FLAGS_batches);
+  }
+  return report;
 }
 
 absl::StatusOr<Description> InspectData(Config config, const Path& scratch) {

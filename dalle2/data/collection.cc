@@ -2,6 +2,7 @@
 
 #include "absl/strings/match.h"
 #include "dalle2/base/status.h"
+#include "dalle2/data/buckets.h"
 #include "dalle2/data/file_names.h"
 #include "dalle2/data/folder/folder_layout.h"
 #include "dalle2/data/folder/metadata_table.h"
@@ -163,6 +164,7 @@ absl::Status CheckDataConfig(const DataConfig& config, const SampleSpec& spec) {
                     ", is not known. Give a name such as windows-1251 or shift_jis.");
   }
   RETURN_IF_ERROR(CheckFilterConfig(config.filter()));
+  RETURN_IF_ERROR(BucketsOf(config).status());
   return CheckSources(config, spec);
 }
 

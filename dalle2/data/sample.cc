@@ -23,8 +23,11 @@ absl::Status FillPictures(const Record& record, const ReadPlan& plan, const Data
   facts.width = image.width();
   facts.height = image.height();
   facts.format = image.format();
-  if (plan.channels > 0)
-    RETURN_IF_ERROR(FitPicture(image, config, plan.channels, seed, RowOf<uint8_t>(batch, keys::kImage, row)));
+  if (plan.channels > 0) {
+    const at::Tensor& images = batch.at(keys::kImage);
+    const Bucket size = {static_cast<int>(images.size(2)), static_cast<int>(images.size(1))};
+    RETURN_IF_ERROR(FitPicture(image, config, size, plan.channels, seed, RowOf<uint8_t>(batch, keys::kImage, row)));
+  }
   return plan.always_clip_image ? FitForClip(image, plan.clip_image_size, RowOf<uint8_t>(batch, keys::kClipImage, row))
                                 : absl::OkStatus();
 }
@@ -46,10 +49,9 @@ void FillEmbeddings(const Record& record, const ReadPlan& plan, const TensorMap&
 
 }  // namespace
 
-TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const DataConfig& config) {
+TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const Bucket& size) {
   TensorMap batch;
-  if (plan.channels > 0)
-    batch[keys::kImage] = at::empty({samples, config.image_size(), config.image_size(), plan.channels}, at::kByte);
+  if (plan.channels > 0) batch[keys::kImage] = at::empty({samples, size.height, size.width, plan.channels}, at::kByte);
   if (plan.always_clip_image)
     batch[keys::kClipImage] = at::empty({samples, plan.clip_image_size, plan.clip_image_size, 3}, at::kByte);
   if (plan.always_tokens) batch[keys::kTokens] = at::empty({samples, plan.context_length}, at::kLong);

@@ -8,11 +8,13 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/torch.h"
+#include "dalle2/data/buckets.h"
 #include "dalle2/data/layout.h"
 
 namespace dalle2 {
 
-TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const DataConfig& config);
+// FillRow fits each image to `size`.
+TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const Bucket& size);
 
 // What went into a row.
 struct SampleFacts {

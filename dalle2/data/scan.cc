@@ -23,8 +23,8 @@ absl::Status ScanRecords(const Layout& layout, const Shard& shard, int64_t most,
 }
 
 absl::StatusOr<Scanned> Decode(const std::vector<Record>& records, const ReadPlan& plan, const DataContext& context,
-                               std::optional<uint64_t> seed, int threads) {
-  Scanned scanned = {.batch = EmptyBatch(std::ssize(records), plan, context.config)};
+                               std::optional<uint64_t> seed, int threads, std::optional<Bucket> size) {
+  Scanned scanned = {.batch = EmptyBatch(std::ssize(records), plan, size.value_or(SquareOf(context.config)))};
   std::vector<std::optional<SampleFacts>> facts(records.size());
   RETURN_IF_ERROR(ForEachInParallel(std::ssize(records), threads, [&](int64_t i) -> absl::Status {
     UseOneComputeThread();

@@ -19,8 +19,9 @@ struct Scanned {
 absl::Status ScanRecords(const Layout& layout, const Shard& shard, int64_t most,
                          const std::function<absl::Status(const std::vector<Record>&)>& visit);
 
-// The usable ones of `records`, decoded on `threads`. With a seed they are augmented.
+// The usable ones of `records`, decoded on `threads`. With a seed they are augmented. The images are
+// square, unless there is a `size`.
 absl::StatusOr<Scanned> Decode(const std::vector<Record>& records, const ReadPlan& plan, const DataContext& context,
-                               std::optional<uint64_t> seed, int threads);
+                               std::optional<uint64_t> seed, int threads, std::optional<Bucket> size = std::nullopt);
 
 }  // namespace dalle2

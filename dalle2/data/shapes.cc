@@ -16,7 +16,7 @@ namespace {
 
 struct Size {
   const char* name;
-  double radius;  // The image's side is 1.
+  double radius;  // The image's shorter side is 1.
 };
 struct Colour {
   const char* name;
@@ -44,7 +44,8 @@ constexpr int64_t kKinds = kSizes.size() * kColours.size() * kOutlines.size();
 constexpr int64_t kEmbedDim = kSizes.size() + kColours.size() + kOutlines.size();
 constexpr int kShards = 4;
 constexpr int64_t kShardRows = 20 * kKinds;
-constexpr int kSide = 64;
+// Width and height. Without `mixed`, all images have the first.
+constexpr std::array<std::pair<int, int>, 3> kCanvases = {{{64, 64}, {78, 52}, {52, 78}}};
 constexpr int kBackground = 24;
 
 struct Kind {
@@ -75,17 +76,20 @@ std::string EncodeEmbeddings(int64_t rows) {
   return EncodeNpy(std::array{rows, kEmbedDim}, values);
 }
 
-Image Draw(const Kind& kind, uint64_t seed) {
-  const auto centre = [seed](std::string_view axis) { return 0.5 + 0.1 * (UnitInterval(Hash(seed, axis)) - 0.5); };
-  const double centre_x = centre("x");
-  const double centre_y = centre("y");
+Image Draw(const Kind& kind, int width, int height, uint64_t seed) {
+  const int side = std::min(width, height);
+  const auto centre = [&](std::string_view axis, int length) {
+    return 0.5 * length / side + 0.1 * (UnitInterval(Hash(seed, axis)) - 0.5);
+  };
+  const double centre_x = centre("x", width);
+  const double centre_y = centre("y", height);
   const double radius = kSizes[kind.size].radius;
-  Image image = {kSide, kSide, 3, std::vector<uint8_t>(kSide * kSide * 3, kBackground)};
-  for (int y = 0; y < kSide; ++y) {
-    for (int x = 0; x < kSide; ++x) {
-      if (kOutlines[kind.outline].contains(((x + 0.5) / kSide - centre_x) / radius,
-                                           ((y + 0.5) / kSide - centre_y) / radius)) {
-        std::ranges::copy(kColours[kind.colour].rgb, &image.pixels[3 * (y * kSide + x)]);
+  Image image = {width, height, 3, std::vector<uint8_t>(size_t{3} * width * height, kBackground)};
+  for (int y = 0; y < height; ++y) {
+    for (int x = 0; x < width; ++x) {
+      if (kOutlines[kind.outline].contains(((x + 0.5) / side - centre_x) / radius,
+                                           ((y + 0.5) / side - centre_y) / radius)) {
+        std::ranges::copy(kColours[kind.colour].rgb, &image.pixels[3 * (y * width + x)]);
       }
     }
   }
@@ -100,14 +104,16 @@ absl::Status WriteOwnFile(const Path& path, std::string_view contents) {
 
 }  // namespace
 
-absl::Status WriteShapes(const Path& folder, bool with_embeddings) {
+absl::Status WriteShapes(const Path& folder, bool with_embeddings, bool mixed) {
   if (Exists(folder / "kinds.txt")) return absl::OkStatus();  // It is written last.
   RETURN_IF_ERROR(MakeFolders(folder));
   for (int shard = 0; shard < kShards; ++shard) {
     std::vector<std::pair<std::string, std::string>> members;
     for (int64_t row = 0; row < kShardRows; ++row) {
       const std::string key = absl::StrFormat("%05d%04d", shard, row);
-      members.emplace_back(key + ".jpg", EncodeJpeg(Draw(Kind(row), Hash(shard, row)), 95));
+      // Each round of all kinds takes the next canvas.
+      const auto [width, height] = kCanvases[mixed ? (shard * kShardRows + row) / kKinds % kCanvases.size() : 0];
+      members.emplace_back(key + ".jpg", EncodeJpeg(Draw(Kind(row), width, height, Hash(shard, row)), 95));
       members.emplace_back(key + ".txt", Kind(row).Caption());
     }
     RETURN_IF_ERROR(WriteOwnFile(folder / absl::StrFormat("%05d.tar", shard), EncodeTar(members)));

@@ -18,6 +18,11 @@ struct Survey {
   std::map<std::string, int64_t> by_split;
   std::map<std::string, int64_t> formats;
   std::map<int, int64_t> shorter_sides;  // Images of each.
+  // With data.buckets: the images that are nearest to each, and the sums of the shares of their areas that this bucket
+  // crops, and that a square would.
+  std::vector<int64_t> by_bucket;
+  double cropped_by_buckets = 0;
+  double cropped_by_square = 0;
   double seconds = 0;
 };
 
@@ -25,7 +30,8 @@ struct Survey {
 // So that it sees what `filter` drops, the collection must have been opened with no filter, and with its metadata.
 absl::StatusOr<Survey> SurveyData(const Collection& collection, const DataConfig::Filter& filter, int threads);
 
-// Writes the first `count` samples as N.png, N.txt and, if they have an image embedding, N.npy.
+// Writes the first `count` samples as N.png, N.txt and, if they have an image embedding, N.npy. With data.buckets,
+// each has the size of its nearest bucket.
 absl::Status DumpSamples(const Collection& collection, const Path& folder, int64_t count, uint64_t seed);
 
 }  // namespace dalle2

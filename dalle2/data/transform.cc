@@ -15,6 +15,24 @@ Box Centred(int width, int height, int in_width, int in_height) {
   return {(in_width - width) / 2, (in_height - height) / 2, width, height};
 }
 
+// The largest box in the image's centre that has the aspect ratio of `size`.
+Box LargestBox(int width, int height, const Bucket& size) {
+  return Centred(std::clamp(Round(height * size.aspect_ratio()), 1, width),
+                 std::clamp(Round(width / size.aspect_ratio()), 1, height), width, height);
+}
+
+// A box of that aspect ratio anywhere in the image. The crop's scales are shares of the largest one's area.
+Box RandomBoxLike(int width, int height, const Bucket& size, const DataConfig::RandomCrop& crop, uint64_t seed) {
+  const auto uniform = [&](std::string_view purpose) { return UnitInterval(Hash(seed, purpose)); };
+  const double area = std::lerp(std::min(crop.min_scale(), 1.0), std::min(crop.max_scale(), 1.0), uniform("area"));
+  const Box largest = LargestBox(width, height, size);
+  const int w = std::max(Round(largest.width * std::sqrt(area)), 1);
+  const int h = std::clamp(Round(w / size.aspect_ratio()), 1, height);
+  const auto left = static_cast<int>(uniform("left") * (width - w + 1));
+  const auto top = static_cast<int>(uniform("top") * (height - h + 1));
+  return {left, top, w, h};
+}
+
 // [1, channels, height, width], over channels-last memory.
 at::Tensor View(const uint8_t* pixels, int64_t width, int64_t height, int64_t channels) {
   return at::from_blob(const_cast<uint8_t*>(pixels), {1, channels, height, width},
@@ -55,26 +73,28 @@ Box RandomBox(int width, int height, const DataConfig::RandomCrop& crop, uint64_
                  std::clamp(Round(width / crop.min_ratio()), 1, height), width, height);
 }
 
-absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int channels, std::optional<uint64_t> seed,
-                        uint8_t* out) {
-  const int size = config.image_size();
+absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, const Bucket& size, int channels,
+                        std::optional<uint64_t> seed, uint8_t* out) {
   Box from = {0, 0, image.width(), image.height()};
-  Box to = {0, 0, size, size};
-  if (seed && config.has_random_crop()) {
+  Box to = {0, 0, size.width, size.height};
+  if (seed && config.has_random_crop() && config.has_buckets()) {
+    from = RandomBoxLike(from.width, from.height, size, config.random_crop(), Hash(*seed, "crop"));
+  } else if (seed && config.has_random_crop()) {
     from = RandomBox(from.width, from.height, config.random_crop(), Hash(*seed, "crop"));
   } else if (config.fit() == DataConfig::crop) {
-    const int side = std::min(from.width, from.height);
-    from = Centred(side, side, from.width, from.height);
+    from = LargestBox(from.width, from.height, size);
   } else {
-    const double scale = static_cast<double>(size) / std::max(from.width, from.height);
-    to = Centred(std::max(Round(from.width * scale), 1), std::max(Round(from.height * scale), 1), size, size);
-    std::fill_n(out, size * size * channels, 255);
+    const double scale =
+        std::min(static_cast<double>(size.width) / from.width, static_cast<double>(size.height) / from.height);
+    to = Centred(std::max(Round(from.width * scale), 1), std::max(Round(from.height * scale), 1), size.width,
+                 size.height);
+    std::fill_n(out, size.pixels() * channels, 255);
   }
   ASSIGN_OR_RETURN(Image decoded, image.Decode(from, std::min(to.width, to.height), /*with_alpha=*/channels == 4));
   if (channels == 1) decoded = ToGrey(decoded);
   at::Tensor pixels = Resized(decoded, to.width, to.height, /*cubic=*/false);
   if (seed && config.flip() && Hash(*seed, "flip") % 2 == 1) pixels = pixels.flip(3);
-  Copy(pixels, out + (int64_t{to.top} * size + to.left) * channels, size);
+  Copy(pixels, out + (int64_t{to.top} * size.width + to.left) * channels, size.width);
   return absl::OkStatus();
 }
 

@@ -1,4 +1,4 @@
-// From an encoded image to the squares that models see.
+// From an encoded image to the pixels that models see.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "dalle2/config/config.pb.h"
+#include "dalle2/data/buckets.h"
 #include "dalle2/io/image/image.h"
 
 namespace dalle2 {
@@ -13,10 +14,10 @@ namespace dalle2 {
 // The distribution of torchvision's RandomResizedCrop.
 Box RandomBox(int width, int height, const DataConfig::RandomCrop& crop, uint64_t seed);
 
-// Writes [image_size, image_size, channels] to `out`, resized with an antialiased bilinear filter as Pillow's.
+// Writes [size.height, size.width, channels] to `out`, resized with an antialiased bilinear filter as Pillow's.
 // With a seed it applies the config's augmentation.
-absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, int channels, std::optional<uint64_t> seed,
-                        uint8_t* out);
+absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, const Bucket& size, int channels,
+                        std::optional<uint64_t> seed, uint8_t* out);
 
 // Writes [size, size, 3] as CLIP's own preprocessing would: a bicubic resize of the shorter side, and then the centre.
 absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out);

@@ -25,11 +25,12 @@ absl::StatusOr<Collection> OpenTogether(const DataConfig& data, const SampleSpec
 
 }  // namespace
 
-bool IsBuiltInData(std::string_view url) { return url == kShapesUrl; }
+bool IsBuiltInData(std::string_view url) { return url == kShapesUrl || url == kMixedShapesUrl; }
 
 absl::Status PrepareData(const Config& config, const Path& run_folder) {
   return IsBuiltInData(config.data().url())
-             ? WriteShapes(run_folder / "data", /*with_embeddings=*/config.encoder().clip().empty())
+             ? WriteShapes(run_folder / "data", /*with_embeddings=*/config.encoder().clip().empty(),
+                           /*mixed=*/config.data().url() == kMixedShapesUrl)
              : absl::OkStatus();
 }
 

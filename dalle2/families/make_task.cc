@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/families/bucket_shapes.h"
 #include "dalle2/families/python_format.h"
 #include "dalle2/families/registry.h"
 #include "dalle2/families/training_data.h"
@@ -19,6 +20,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
   ASSIGN_OR_RETURN(Task task, family->MakeModel(device));
   // The task's config has the model's defaults written out.
   RETURN_IF_ERROR(AddTrainingData(MakeFamily(task.config), task));
+  RETURN_IF_ERROR(FitTaskToBuckets(*MakeFamily(task.config), task));
   if (const auto blocks = std::ssize(task.network.blocks()); config.parallel().pipeline_stages() > blocks) {
     return BadInput("parallel.pipeline_stages is ", config.parallel().pipeline_stages(), ", and the network has only ",
                     blocks, " blocks. Lower it.");

@@ -164,7 +164,7 @@ TEST_P(CascadeTest, ComputesAndSamplesAsThatVersionDid) {
   }
 
   const UpsamplerConfig& upsampler = runs.stages[1].config.decoder().upsampler();
-  ASSERT_OK_AND_ASSIGN(const auto lowres, LowresConditioner::Create(upsampler, false, {3, 10, 10}, at::kCPU));
+  ASSERT_OK_AND_ASSIGN(const auto lowres, LowresConditioner::Create(upsampler, false, 10, at::kCPU));
   const at::Tensor image = (Pattern("image", {2, 3, 10, 10}) > 0).to(at::kFloat);
   const LowresConditioner::RandomInputs random = {.blur_sigma = at::full({2}, 0.6),
                                                   .blur_radius = at::full({2}, upsampler.blur_prob() > 0.75 ? 1 : 0)};

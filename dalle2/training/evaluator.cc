@@ -120,8 +120,9 @@ absl::StatusOr<Reading> Evaluator::PlanReading(Split split, int64_t& samples) {
 
 absl::Status Evaluator::AddLosses(Split split, Metrics& metrics) {
   int64_t samples = task_.config.validation().samples();
-  ASSIGN_OR_RETURN(const Reading reading, PlanReading(split, samples));
+  ASSIGN_OR_RETURN(Reading reading, PlanReading(split, samples));
   if (samples == 0) return absl::OkStatus();
+  reading.in_buckets = true;
   ASSIGN_OR_RETURN(const std::unique_ptr<Source> source, OpenTogether(*job_.group, data_, reading));
   const std::string prefix = split == Split::kVal ? "val_" : "test_";
   std::vector<TensorMap> losses;

@@ -195,7 +195,8 @@ class FolderLayout : public Layout {
       if (next_ >= end_) return std::nullopt;
       const Picture* picture = &pictures_[order_ ? Permuted(next_, pictures_.size(), *order_) : next_];
       ++next_;
-      return Record{.load = [layout = &layout_, picture] { return layout->Load(*picture); }};
+      return Record{.load = [layout = &layout_, picture] { return layout->Load(*picture); },
+                    .read_size = [layout = &layout_, picture] { return layout->SizeOf(*picture); }};
     }
 
     int64_t position() const override { return next_ - begin_; }
@@ -257,6 +258,10 @@ class FolderLayout : public Layout {
       return folder.ReadSize(record.key, /*upright=*/true, context_.storage, record.metadata);
     record.metadata.ReadSize(record.picture);
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<SampleMetadata> SizeOf(const Picture& picture) const {
+    return FolderMetadata::SizeOf(root_, index_.PathOf(picture.folder, picture.name), context_);
   }
 
   absl::StatusOr<std::optional<Record>> Load(const Picture& picture) const {

@@ -36,6 +36,13 @@ absl::StatusOr<FolderMetadata> FolderMetadata::Open(const Url& root, const Folde
   return metadata;
 }
 
+absl::StatusOr<SampleMetadata> FolderMetadata::SizeOf(const Url& root, const std::string& path,
+                                                      const DataContext& context) {
+  SampleMetadata size;
+  RETURN_IF_ERROR(FolderMetadata(root, context).ReadSize(path, /*upright=*/true, context.storage, size));
+  return size;
+}
+
 absl::Status FolderMetadata::AddJsonFilesOf(const std::string& folder) {
   const auto visit = [&](std::string_view name, bool is_folder) {
     if (!is_folder && absl::EndsWithIgnoreCase(name, ".json")) json_files_.insert(PathKey(absl::StrCat(folder, name)));

@@ -18,6 +18,9 @@ class FolderMetadata {
   // Reads the tables and lists the folders. `context` must outlive the result.
   static absl::StatusOr<FolderMetadata> Open(const Url& root, const FolderIndex& index, const DataContext& context);
 
+  // The upright size of the image at `path` from the root, by its header.
+  static absl::StatusOr<SampleMetadata> SizeOf(const Url& root, const std::string& path, const DataContext& context);
+
   // Of the image at `path` from the root. Where the table and the .json both have a field, the table's counts.
   absl::StatusOr<SampleMetadata> ReadFields(const std::string& path, const Storage& storage) const;
   // Reads little more than the image's header. Without `upright`, width and height may be swapped.

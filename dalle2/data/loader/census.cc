@@ -7,6 +7,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/data/identity.h"
+#include "dalle2/data/loader/bucket_order.h"
 
 namespace dalle2 {
 namespace {
@@ -84,6 +85,11 @@ absl::StatusOr<DataIdentity::Source> TakeCensus(const Layout& layout, const std:
     DataPart& file = *census.add_embeddings();
     file.set_name(name);
     file.set_digest(digest);
+  }
+  if (config.has_buckets()) {
+    ASSIGN_OR_RETURN(const std::vector<Bucket> buckets, BucketsOf(config));
+    ASSIGN_OR_RETURN(const std::vector<int64_t> counts, CountBuckets(layout, buckets));
+    census.mutable_bucket_samples()->Assign(counts.begin(), counts.end());
   }
   census.set_location(location);
   for (DataPart& part : parts) part.clear_newest();

@@ -7,6 +7,7 @@
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/identity.h"
+#include "dalle2/data/loader/bucket_order.h"
 #include "dalle2/data/loader/census.h"
 #include "dalle2/data/loader/lane_source.h"
 
@@ -16,6 +17,8 @@ namespace {
 constexpr int64_t kWindowBytes = 1 << 30;
 constexpr int64_t kBytesToCount = 1 << 30;
 constexpr int64_t kBytesOfDroppedSample = 8 << 10;  // A guess.
+// With fewer samples in an epoch, a lane's aspect ratios would be far from the shares of the buckets.
+constexpr int64_t kFewestSamplesOfBucketLane = 512;
 
 uint64_t HashShards(uint64_t before, const std::vector<Shard>& shards) {
   for (const Shard& shard : shards) before = Hash(before, shard.id);
@@ -93,6 +96,7 @@ class LaneDataset : public Dataset {
 
   std::vector<std::string> DescribeOrder(int64_t global_batch, const std::vector<int64_t>& slots) const override {
     std::vector<std::string> notes;
+    if (config_.has_buckets()) notes.push_back(DescribeBuckets(global_batch));
     for (int source = 0; source < std::ssize(collection_.layouts); ++source) {
       const absl::StatusOr<LanePlan> plan = PlanFor(source, {.global_batch = global_batch});
       if (!plan.ok() || plan->layout->can_seek()) continue;
@@ -178,6 +182,21 @@ class LaneDataset : public Dataset {
     return {counts.data(), static_cast<size_t>(counts.size())};
   }
 
+  std::string DescribeBuckets(int64_t global_batch) const {
+    BucketSchedule schedule(seed_);
+    std::vector<Bucket> buckets;
+    for (int source = 0; source < std::ssize(collection_.layouts); ++source) {
+      const absl::StatusOr<LanePlan> plan = PlanFor(source, {.global_batch = global_batch});
+      if (!plan.ok()) continue;
+      schedule.AddSource(plan->weight, plan->bucket_samples);
+      buckets = plan->buckets;
+    }
+    std::string text = "The buckets' shares of the steps:";
+    for (int i = 0; i < std::ssize(buckets); ++i)
+      absl::StrAppendFormat(&text, "%s %s %.1f%%", i == 0 ? "" : ",", buckets[i].name(), 100 * schedule.ShareOf(i));
+    return text + ".";
+  }
+
   std::string DescribeUncounted(const LanePlan& plan) const {
     std::vector<int64_t> sizes;
     sizes.reserve(plan.shards.size());
@@ -222,6 +241,33 @@ class LaneDataset : public Dataset {
     return Count{samples, false};
   }
 
+  // The plan has its lanes, and no windows yet.
+  absl::Status AddBuckets(const Reading& reading, LanePlan& plan) const {
+    ASSIGN_OR_RETURN(plan.buckets, BucketsOf(config_));
+    const bool stores_latents = plan.layout->read_plan().stores_latents;
+    if (stores_latents && reading.split != Split::kTrain) {
+      // The split may have no latent at all of one of training's buckets.
+      const int64_t images = std::clamp<int64_t>(reading.samples, 1, 1024);
+      ASSIGN_OR_RETURN(plan.bucket_samples, CountBuckets(*plan.layout, plan.buckets, reading.split, images));
+    } else if (plan.source < identity_.sources_size()) {
+      const auto& counts = identity_.sources(plan.source).bucket_samples();
+      plan.bucket_samples.assign(counts.begin(), counts.end());
+    }
+    if (plan.bucket_samples.size() != plan.buckets.size()) {
+      ASSIGN_OR_RETURN(plan.bucket_samples, CountBuckets(*plan.layout, plan.buckets));
+    }
+    if (reading.training) plan.max_extra_crop = config_.buckets().max_extra_crop();
+    if (stores_latents) plan.max_extra_crop = 0;
+    if (!config_.has_lanes() && (plan.layout->can_seek() || !CountedSamples(plan.source).empty())) {
+      ASSIGN_OR_RETURN(const Count count, CountIn(plan.source, Split::kTrain, INT64_MAX));
+      plan.lanes = static_cast<int>(std::clamp<int64_t>(count.samples / kFewestSamplesOfBucketLane, 1, plan.lanes));
+    }
+    const double share = plan.weight / std::reduce(collection_.weights.begin(), collection_.weights.end());
+    const double samples_of_step = share * static_cast<double>(plan.global_batch) / plan.lanes;
+    plan.fewest_window_samples = std::llround(std::ceil(config_.buckets().window_steps() * samples_of_step));
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<LanePlan> PlanFor(int source, const Reading& reading) const {
     const Layout& layout = *collection_.layouts[source];
     LanePlan plan = {.layout = &layout,
@@ -252,9 +298,10 @@ class LaneDataset : public Dataset {
                               : UsualLanes(plan.global_batch);
     plan.lanes =
         reading.exactly > 0 ? 1 : static_cast<int>(std::min(config_.has_lanes() ? config_.lanes() : usual, shards));
+    if (config_.has_buckets() && (reading.training || reading.in_buckets)) RETURN_IF_ERROR(AddBuckets(reading, plan));
     // Two windows of each lane are in memory: the one in use and the next.
     plan.window_bytes = std::max<int64_t>(kWindowBytes / 2 / plan.lanes / std::ssize(collection_.layouts), 1);
-    plan.window_samples = std::max(config_.shuffle_samples() / plan.lanes, 1);
+    plan.window_samples = std::max<int64_t>({config_.shuffle_samples() / plan.lanes, plan.fewest_window_samples, 1});
     if (reading.exactly > 0)
       plan.window_samples = std::min(plan.window_samples, std::max<int64_t>(reading.exactly, 256));
     if (is_version_1) return plan;

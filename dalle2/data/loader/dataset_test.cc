@@ -381,7 +381,7 @@ std::vector<uint8_t> Fit(const Image& image, const Strings& options, std::option
   EXPECT_OK(ApplyOverrides(options, config));
   std::vector<uint8_t> out(config.image_size() * config.image_size());
   const std::string png = EncodePng(image);
-  EXPECT_OK(FitPicture(EncodedImage::Open(png).value(), config, 1, seed, out.data()));
+  EXPECT_OK(FitPicture(EncodedImage::Open(png).value(), config, SquareOf(config), 1, seed, out.data()));
   return out;
 }
 

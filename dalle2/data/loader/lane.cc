@@ -1,5 +1,7 @@
 #include "dalle2/data/loader/lane.h"
 
+#include <numeric>
+
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/sample.h"
@@ -51,12 +53,13 @@ void Lane::StartReading() {
   executor_([task] { (*task)(); });
 }
 
-absl::StatusOr<Lane::Pick> Lane::Take() {
+absl::StatusOr<SkipCount> Lane::OpenWindow() {
   SkipCount skips;
   while (window_ == nullptr || cursor_.taken() == std::ssize(window_->records)) {
     if (window_ != nullptr) cursor_.set_taken(0);
     if (!next_.valid()) StartReading();
     ASSIGN_OR_RETURN(window_, next_.get());
+    dealt_.clear();
     if (plan_.reads_ahead) StartReading();
     // A window that is opened again on a resume has been counted.
     if (cursor_.taken() == 0) skips.Add(window_->skips);
@@ -71,15 +74,70 @@ absl::StatusOr<Lane::Pick> Lane::Take() {
           " has fewer samples than when the checkpoint was saved. Restore the data, or resume with --amend.");
     }
   }
+  return skips;
+}
+
+absl::StatusOr<Lane::Pick> Lane::Take() {
+  ASSIGN_OR_RETURN(const SkipCount skips, OpenWindow());
   cursor_.set_taken(cursor_.taken() + 1);
   return Pick{window_, static_cast<size_t>(cursor_.taken() - 1), skips};
 }
 
+void Lane::Deal(const Demand& demand) {
+  const int64_t size = std::ssize(window_->records);
+  std::vector<int64_t> slots(cursor_.bucket_samples().begin(), cursor_.bucket_samples().end());
+  // A resume keeps the deal, unless an amendment has changed the window. Then the window starts over.
+  if (cursor_.taken() == 0 || slots.size() != plan_.buckets.size() || std::reduce(slots.begin(), slots.end()) != size) {
+    slots = demand(size);
+    cursor_.set_taken(0);
+    cursor_.mutable_bucket_samples()->Assign(slots.begin(), slots.end());
+    cursor_.clear_bucket_taken();
+  }
+  cursor_.mutable_bucket_taken()->Resize(static_cast<int>(slots.size()), 0);
+  dealt_ = DealWindow(window_->aspect_ratios, plan_.buckets, slots, plan_.max_extra_crop);
+
+  int64_t misfits = 0;
+  for (const std::vector<DealtSample>& samples : dealt_)
+    misfits += std::ranges::count(samples, false, &DealtSample::fits);
+  // The short window at the end of an epoch says nothing about the data.
+  if (size >= std::max<int64_t>(plan_.fewest_window_samples, 64) && 5 * misfits > size) {
+    LOG_FIRST_N(WARNING, 1) << misfits << " of the " << size << " images of a shuffle window are far from the aspect "
+                            << "ratio of their bucket, because the data is grouped by shape. Shuffle the data, raise "
+                            << "data.buckets.window_steps, or make each group one of data.sources.";
+  }
+}
+
+absl::StatusOr<Lane::Pick> Lane::TakeFor(int bucket, const Demand& demand) {
+  ASSIGN_OR_RETURN(const SkipCount skips, OpenWindow());
+  if (dealt_.empty()) Deal(demand);
+  // An amendment may have changed the slots since the window was dealt. The nearest bucket that has a sample helps out.
+  int from = -1;
+  for (int other = 0; other < std::ssize(dealt_); ++other) {
+    const bool has_sample = cursor_.bucket_taken(other) < std::ssize(dealt_[other]);
+    if (has_sample && (from < 0 || std::abs(other - bucket) < std::abs(from - bucket))) from = other;
+  }
+  if (from < 0) return BadInput("the checkpoint's data cursor is damaged. Resume from an earlier checkpoint.");
+  const DealtSample& sample = dealt_[from][cursor_.bucket_taken(from)];
+  cursor_.set_bucket_taken(from, cursor_.bucket_taken(from) + 1);
+  cursor_.set_taken(cursor_.taken() + 1);
+  return Pick{window_, sample.index, skips, sample.is_repeat};
+}
+
 absl::StatusOr<bool> Lane::IsUsable(const Record& record) const {
   const ReadPlan& read_plan = plan_.layout->read_plan();
-  ASSIGN_OR_RETURN(const auto facts, FillRow(record, read_plan, *plan_.context, std::nullopt,
-                                             EmptyBatch(1, read_plan, plan_.context->config), 0));
-  return facts.has_value();
+  // Only the part of an image that is shown is decoded, and the tallest and the widest bucket show all that any does.
+  std::vector<Bucket> sizes = {SquareOf(plan_.context->config)};
+  if (!plan_.buckets.empty()) sizes = {plan_.buckets.front(), plan_.buckets.back()};
+  if (!plan_.buckets.empty() && read_plan.stores_latents) {
+    ASSIGN_OR_RETURN(const double aspect_ratio, AspectRatioOf(record));
+    sizes = {plan_.buckets[NearestBucket(plan_.buckets, aspect_ratio)]};
+  }
+  for (const Bucket& size : sizes) {
+    ASSIGN_OR_RETURN(const auto facts,
+                     FillRow(record, read_plan, *plan_.context, std::nullopt, EmptyBatch(1, read_plan, size), 0));
+    if (!facts) return false;
+  }
+  return true;
 }
 
 absl::Status Lane::OpenSegment(SkipCounter& counter) {
@@ -128,7 +186,12 @@ Lane::WindowResult Lane::ReadWindow() {
   SkipCounter counter;
   Window window = {.shard = shard_, .sample = sample_, .skips_before = skips_};
   int64_t segments = 0;
-  for (int64_t bytes = 0; std::ssize(window.records) < plan_.window_samples && bytes < plan_.window_bytes;) {
+  int64_t bytes = 0;
+  const auto has_room = [&] {
+    const int64_t size = std::ssize(window.records);
+    return size < plan_.window_samples && (bytes < plan_.window_bytes || size < plan_.fewest_window_samples);
+  };
+  while (has_room()) {
     if (reader_ == nullptr) RETURN_IF_ERROR(OpenSegment(counter));
     ASSIGN_OR_RETURN(std::optional<Record> record, NextOfSegment());
     if (!record) {
@@ -150,6 +213,9 @@ Lane::WindowResult Lane::ReadWindow() {
   window.skips = counter.count();
   skips_.Add(window.skips);
   if (plan_.shuffle) Shuffle(window.records, Hash(Hash(Hash(plan_.seed, index_), window.shard), window.sample));
+  if (!plan_.buckets.empty()) {
+    ASSIGN_OR_RETURN(window.aspect_ratios, AspectRatiosOf(window.records));
+  }
   return std::make_shared<const Window>(std::move(window));
 }
 

@@ -11,12 +11,15 @@
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/data/loader/slot.h"
 #include "dalle2/data/sample.h"
 
 namespace dalle2 {
 namespace {
 
 constexpr absl::Duration kPollInterval = absl::Milliseconds(100);
+// A source of almost no weight would otherwise make a lane look ahead for hours.
+constexpr int64_t kMostBatchesAhead = 1 << 20;
 
 std::vector<int64_t> SlotsOf(const Reading& reading) {
   if (!reading.slots.empty()) return reading.slots;
@@ -33,9 +36,11 @@ class LaneSource : public Source {
         read_plan_(plans_[0].layout->read_plan()),
         reading_(std::move(reading)),
         slots_(SlotsOf(reading_)),
+        schedule_(plans_[0].seed),
         readers_(std::max(reading_.threads, 4), -1, UseOneComputeThread),
         decoders_(reading_.threads, -1, UseOneComputeThread) {
     for (const LanePlan& plan : plans_) {
+      if (has_buckets()) schedule_.AddSource(plan.weight, plan.bucket_samples);
       for (const int lane : LanesOfSlots(slots_, reading_.global_batch, plan.lanes)) {
         DataCursor::Lane start;
         start.set_index(plan.source * kMostLanes + lane);
@@ -75,8 +80,10 @@ class LaneSource : public Source {
     for (auto& slot : std::views::reverse(pending->slots)) {
       while (slot.wait_for(absl::ToChronoMilliseconds(kPollInterval)) != std::future_status::ready)
         RETURN_IF_ERROR(KeepWaiting(start));
-      ASSIGN_OR_RETURN(const SkipCount skips, slot.get());
-      pending->batch.skips.Add(skips);
+      ASSIGN_OR_RETURN(const FilledSlot filled, slot.get());
+      pending->batch.skips.Add(filled.skips);
+      pending->batch.cropped += filled.cropped;
+      pending->batch.repeats += filled.is_repeat ? 1 : 0;
     }
     return std::move(pending->batch);
   }
@@ -84,7 +91,7 @@ class LaneSource : public Source {
  private:
   struct Pending {
     Batch batch;
-    std::vector<std::future<absl::StatusOr<SkipCount>>> slots;
+    std::vector<std::future<absl::StatusOr<FilledSlot>>> slots;
   };
 
   absl::Status KeepWaiting(absl::Time start) const {
@@ -113,10 +120,18 @@ class LaneSource : public Source {
     }
   }
 
-  const LanePlan& PlanOf(int64_t ordinal) const {
+  bool has_buckets() const { return !plans_[0].buckets.empty(); }
+
+  int64_t OrdinalOf(int64_t number, int64_t slot) const {
+    return reading_.sample_offset + number * reading_.global_batch + slot;
+  }
+
+  const LanePlan& PlanOf(int64_t ordinal, int bucket) const {
+    const double draw = UnitInterval(Hash(Hash(plans_[0].seed, "mix"), ordinal));
+    if (has_buckets()) return plans_[schedule_.SourceOf(bucket, draw)];
     double total = 0;
     for (const LanePlan& plan : plans_) total += plan.weight;
-    double place = total * UnitInterval(Hash(Hash(plans_[0].seed, "mix"), ordinal));
+    double place = total * draw;
     for (const LanePlan& plan : plans_) {
       place -= plan.weight;
       if (place < 0) return plan;
@@ -124,29 +139,56 @@ class LaneSource : public Source {
     return plans_.back();
   }
 
+  // How many of a lane's next `samples` slots each bucket has, from `first_slot` of batch `first` on.
+  std::vector<int64_t> DemandOf(const LanePlan& plan, int lane, int64_t first, int64_t first_slot,
+                                int64_t samples) const {
+    const int64_t size = reading_.global_batch;
+    std::vector<int64_t> slots(plan.buckets.size());
+    for (int64_t number = first; samples > 0 && number < first + kMostBatchesAhead; ++number) {
+      const int bucket = schedule_.BucketOf(number);
+      // The lane's slots lie within these bounds in every batch.
+      const int64_t last = ((lane + 1) * size - 1) / plan.lanes;
+      for (int64_t slot = number == first ? first_slot : lane * size / plan.lanes; slot <= last && samples > 0;
+           ++slot) {
+        if (LaneOfSlot(slot, number - plan.first_batch, size, plan.lanes) != lane) continue;
+        if (&PlanOf(OrdinalOf(number, slot), bucket) != &plan) continue;
+        ++slots[bucket];
+        --samples;
+      }
+    }
+    slots[schedule_.BucketOf(first)] += samples;
+    return slots;
+  }
+
   absl::StatusOr<Pending> PickBatch(int64_t number) {
-    Pending pending = {.batch = {.tensors = EmptyBatch(std::ssize(slots_), read_plan_, context_.config)}};
+    const int bucket = has_buckets() ? schedule_.BucketOf(number) : 0;
+    const Bucket size = has_buckets() ? plans_[0].buckets[bucket] : SquareOf(context_.config);
+    Pending pending = {.batch = {.tensors = EmptyBatch(std::ssize(slots_), read_plan_, size)}};
     if (!reading_.training && read_plan_.reads_captions())
       pending.batch.tensors[keys::kCaption] = at::zeros({std::ssize(slots_), kCaptionBytes}, at::kChar);
     const auto tensors = std::make_shared<const TensorMap>(pending.batch.tensors);
     for (int64_t slot = 0; slot < reading_.global_batch; ++slot) {
-      const int64_t ordinal = reading_.sample_offset + number * reading_.global_batch + slot;
-      const LanePlan& plan = PlanOf(ordinal);
+      const int64_t ordinal = OrdinalOf(number, slot);
+      const LanePlan& plan = PlanOf(ordinal, bucket);
       const int lane_index = LaneOfSlot(slot, number - plan.first_batch, reading_.global_batch, plan.lanes);
       const auto lane = lanes_.find(plan.source * kMostLanes + lane_index);
       if (lane == lanes_.end()) continue;
       // A lane that also feeds a neighbour moves on for its slots too, but only our own are decoded.
-      ASSIGN_OR_RETURN(const Lane::Pick pick, lane->second.Take());
+      const auto demand = [&](int64_t samples) { return DemandOf(plan, lane_index, number, slot, samples); };
+      ASSIGN_OR_RETURN(const Lane::Pick pick, has_buckets() ? lane->second.TakeFor(bucket, demand) : lane->second.Take());
       if (!std::ranges::binary_search(slots_, slot)) continue;
       const int64_t row = std::ssize(pending.slots);
-      const auto task =
-          std::make_shared<std::packaged_task<absl::StatusOr<SkipCount>()>>([this, pick, ordinal, tensors, row] {
-            try {
-              return Fill(pick, ordinal, *tensors, row);
-            } catch (const std::exception& error) {
-              return absl::StatusOr<SkipCount>(FromException(error));
-            }
-          });
+      const auto seed =
+          reading_.training ? std::optional(Hash(Hash(plans_[0].seed, "augment"), ordinal)) : std::nullopt;
+      const Slot own = {
+          .plan = &plan, .pick = pick, .ordinal = ordinal, .row = row, .augment_seed = seed, .bucket = bucket};
+      const auto task = std::make_shared<std::packaged_task<absl::StatusOr<FilledSlot>()>>([own, tensors] {
+        try {
+          return FillSlot(own, *tensors);
+        } catch (const std::exception& error) {
+          return absl::StatusOr<FilledSlot>(FromException(error));
+        }
+      });
       pending.slots.push_back(task->get_future());
       decoders_.run([task] { (*task)(); });
     }
@@ -156,31 +198,12 @@ class LaneSource : public Source {
     return pending;
   }
 
-  // An image that fails to decode gives its slot to a sample from the far side of its window. Closing the gap instead
-  // would move all later samples, and each rank would have to decode the other ranks' images to know its own.
-  // Returns what was read and skipped for this slot.
-  absl::StatusOr<SkipCount> Fill(const Lane::Pick& pick, int64_t ordinal, const TensorMap& tensors, int64_t row) const {
-    const std::vector<Record>& records = pick.window->records;
-    const auto seed = reading_.training ? std::optional(Hash(Hash(plans_[0].seed, "augment"), ordinal)) : std::nullopt;
-    const SkipCounter counter;
-    for (size_t attempt = 0; attempt <= 2 * records.size(); ++attempt) {
-      const size_t index = attempt == 0 ? pick.index : (pick.index + records.size() / 2 + attempt - 1) % records.size();
-      // Damage may lie outside the centre that was tried when the window was read, so the last round takes the centre.
-      const std::optional<uint64_t> augment = attempt <= records.size() ? seed : std::nullopt;
-      ASSIGN_OR_RETURN(const auto facts, FillRow(records[index], read_plan_, context_, augment, tensors, row));
-      if (!facts) continue;
-      SkipCount skips = pick.skips;
-      skips.Add(counter.count());
-      return skips;
-    }
-    return BadInput("files of data.url went away while they were read. Skipped: ", context_.skipped.Summary());
-  }
-
   const std::vector<LanePlan> plans_;
   const DataContext& context_;
   const ReadPlan& read_plan_;
   const Reading reading_;
   const std::vector<int64_t> slots_;  // That this rank reads.
+  BucketSchedule schedule_;
   std::map<int, Lane> lanes_;
 
   absl::Mutex mutex_;

@@ -11,6 +11,7 @@
 #include <set>
 #include <vector>
 
+#include "dalle2/data/buckets.h"
 #include "dalle2/data/layout.h"
 
 namespace dalle2 {
@@ -33,6 +34,12 @@ struct LanePlan {
   bool counted = false;  // Each shard's `samples` is set, and epochs are cut into ranges.
   bool reads_ahead = true;
   bool amended = false;  // As in Reading.
+
+  // Only with aspect buckets. See bucket_order.h.
+  std::vector<Bucket> buckets;
+  std::vector<int64_t> bucket_samples;  // From CountBuckets.
+  int64_t fewest_window_samples = 0;    // It overrules window_bytes.
+  double max_extra_crop = 1;
 };
 
 // The lane that fills `slot` of batch number `batch`. Lanes fill runs of slots and get equal shares over time. If the

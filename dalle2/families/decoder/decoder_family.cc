@@ -2,6 +2,7 @@
 
 #include "dalle2/base/status.h"
 #include "dalle2/data/batch.h"
+#include "dalle2/families/bucket_shapes.h"
 #include "dalle2/families/decoder/decoder_format.h"
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/lowres.h"
@@ -24,6 +25,17 @@ void RemarkOnLengths(const DecoderConfig& config, const TensorMap& batch) {
 // The pixels on each side of one place of the U-Net's input.
 int64_t Stride(const DecoderConfig& config) { return config.has_latent() ? config.latent().stride() : 1; }
 
+absl::Status CheckUpsamplerOnBuckets(const DecoderConfig& config, const DataConfig& data) {
+  if (!config.has_upsampler()) return absl::OkStatus();
+  const UpsamplerConfig& upsampler = config.upsampler();
+  RETURN_IF_ERROR(CheckShortestSide(data, upsampler.crop_size(), "decoder.upsampler.crop_size"));
+  if (upsampler.blur_prob() == 0) return absl::OkStatus();
+  // The blur mirrors the image at its edges, so the image must be larger than the kernel's radius.
+  const int64_t radius = upsampler.blur_kernel_size().empty() ? 1 : std::ranges::max(upsampler.blur_kernel_size()) / 2;
+  const int64_t pixels = upsampler.downsample_first() ? radius * data.image_size() / upsampler.from_size() : radius;
+  return CheckShortestSide(data, pixels + 1, "decoder.upsampler.blur_kernel_size");
+}
+
 }  // namespace
 
 ModelInputs DecoderFamily::Inputs() const {
@@ -39,6 +51,7 @@ ModelInputs DecoderFamily::Inputs() const {
 absl::StatusOr<Task> DecoderFamily::MakeModel(at::Device device) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Decoder> decoder,
                    Decoder::Create(config().decoder(), config().data().image_size(), device));
+  RETURN_IF_ERROR(CheckUpsamplerOnBuckets(decoder->config(), config().data()));
   Task task = {.config = config(), .network = BuildUnet(decoder->config().unet()), .objective = decoder};
   *task.config.mutable_decoder() = decoder->config();
   if (decoder->config().has_latent()) {
@@ -75,7 +88,8 @@ void DecoderFamily::Encode(const Vae& vae, TensorMap& batch) const {
   const auto& upsampler = decoder.upsampler();
   const at::Tensor small = batch.contains(keys::kLowresImage)
                                ? batch[keys::kLowresImage]
-                               : ShrinkPictures(batch.at(keys::kImage), upsampler.from_size(), upsampler.nearest());
+                               : ShrinkPictures(batch.at(keys::kImage), upsampler.from_size(),
+                                                config().data().image_size(), upsampler.nearest());
   const auto enlarged = [&](int64_t side) { return side * config().data().image_size() / upsampler.from_size(); };
   const at::Tensor large = at::upsample_nearest2d(small, {enlarged(small.size(2)), enlarged(small.size(3))});
   batch[keys::kLowresLatent] = vae.Latent(large) * scale;

@@ -1,6 +1,7 @@
 #include "dalle2/families/imagen/imagen_family.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/families/bucket_shapes.h"
 #include "dalle2/families/imagen/imagen_format.h"
 #include "dalle2/model/imagen/imagen.h"
 #include "dalle2/model/imagen/unet.h"
@@ -20,6 +21,8 @@ ModelInputs ImagenFamily::Inputs() const {
 absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
   ASSIGN_OR_RETURN(const std::shared_ptr<const Imagen> imagen,
                    Imagen::Create(config().imagen(), config().data().image_size()));
+  RETURN_IF_ERROR(
+      CheckShortestSide(config().data(), imagen->config().upsampler().crop_size(), "imagen.upsampler.crop_size"));
   Task task = {.config = config(), .network = BuildImagenUnet(imagen->config()), .objective = imagen};
   *task.config.mutable_imagen() = imagen->config();
   task.generate = [imagen](const TensorMap& batch, const Rng& rng, const InferFn& infer) {

@@ -36,10 +36,10 @@ TensorMap Imagen::Text(const TensorMap& batch, const at::Tensor& keep) const {
 
 // The small image at the large one's size, in [-1, 1].
 at::Tensor Imagen::Enlarged(const TensorMap& batch, at::IntArrayRef size) const {
-  const at::Tensor small =
-      batch.contains(keys::kLowresImage)
-          ? batch.at(keys::kLowresImage)
-          : ShrinkPictures(batch.at(keys::kImage), config_.upsampler().from_size(), config_.upsampler().nearest());
+  const at::Tensor small = batch.contains(keys::kLowresImage)
+                               ? batch.at(keys::kLowresImage)
+                               : ShrinkPictures(batch.at(keys::kImage), config_.upsampler().from_size(), image_size_,
+                                                config_.upsampler().nearest());
   return at::upsample_nearest2d(small, size) * 2 - 1;
 }
 
@@ -51,8 +51,9 @@ TensorMap Imagen::Lowres(const at::Tensor& large, const at::Tensor& time, const 
 }
 
 Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
-  const int64_t side = config_.upsampler().has_crop_size() ? config_.upsampler().crop_size() : image_size_;
-  const std::vector<int64_t> shape = {config_.unet().channels(), side, side};
+  const at::IntArrayRef whole = batch.at(keys::kImage).sizes().slice(1);
+  std::vector<int64_t> shape = whole.vec();
+  if (config_.upsampler().has_crop_size()) shape[1] = shape[2] = config_.upsampler().crop_size();
   return PrepareWith(batch,
                      {.level = config_.has_elucidated() ? rng.Fork("sigma").Normal() : rng.Fork("time").Uniform(),
                       .noise = rng.Fork("noise").Normal(shape),
@@ -60,8 +61,8 @@ Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64
                       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
                       .lowres_time = rng.Fork("lowres_time").Uniform() * config_.upsampler().max_noise_level(),
                       .lowres_noise = config_.has_upsampler() ? rng.Fork("lowres_noise").Normal(shape) : at::Tensor(),
-                      .crop_top = rng.Fork("crop_top").Integers(image_size_ - side + 1),
-                      .crop_left = rng.Fork("crop_left").Integers(image_size_ - side + 1)},
+                      .crop_top = rng.Fork("crop_top").Integers(whole[1] - shape[1] + 1),
+                      .crop_left = rng.Fork("crop_left").Integers(whole[2] - shape[2] + 1)},
                      infer);
 }
 
@@ -84,8 +85,10 @@ Objective::Example Imagen::PrepareWith(const TensorMap& batch, const RandomInput
                      config_.has_elucidated() ? ((random.level / std::numbers::sqrt2).erf() + 1) / 2 : random.level};
   TensorMap& inputs = example.inputs;
   inputs.insert({{"noisy", level.NetworkInput(noisy)}, {"time", level.condition}});
-  if (config_.has_upsampler())
-    inputs.merge(Lowres(cropped(Enlarged(batch, {image_size_, image_size_})), random.lowres_time, random.lowres_noise));
+  if (config_.has_upsampler()) {
+    const at::Tensor large = Enlarged(batch, batch.at(keys::kImage).sizes().slice(2));
+    inputs.merge(Lowres(cropped(large), random.lowres_time, random.lowres_noise));
+  }
   if (config_.unet().self_cond()) {
     inputs["self_cond"] = at::zeros_like(noisy);
     // What the sampler will feed back: a bounded estimate of x_0.

@@ -1,6 +1,6 @@
 // A stage of Imagen (Saharia et al., 2022): what its U-Net is trained to do, and how it samples.
 //
-// A batch holds `image`, [batch, channels, size, size] in [0, 1], and `text_encodings`.
+// A batch holds `image`, [batch, channels, height, width] in [0, 1], and `text_encodings`.
 #pragma once
 
 #include <memory>

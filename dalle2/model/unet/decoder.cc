@@ -74,8 +74,7 @@ absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, i
   if (!process.ok()) return Under("decoder.diffusion.", process.status());
   std::optional<LowresConditioner> lowres;
   if (config.has_upsampler()) {
-    auto made = LowresConditioner::Create(config.upsampler(), unet.lowres_noise_cond(),
-                                          {unet.channels(), image_size, image_size}, device);
+    auto made = LowresConditioner::Create(config.upsampler(), unet.lowres_noise_cond(), image_size, device);
     if (!made.ok()) return Under("decoder.upsampler.", made.status());
     lowres = *std::move(made);
   }
@@ -99,14 +98,16 @@ TensorMap Decoder::Conditions(const TensorMap& batch, const at::Tensor& keep_ima
 }
 
 Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
-  const int64_t side = config_.upsampler().has_crop_size() ? config_.upsampler().crop_size() : image_size_;
+  const at::IntArrayRef whole = batch.at(config_.has_latent() ? keys::kLatent : keys::kImage).sizes().slice(1);
+  std::vector<int64_t> trained = whole.vec();
+  if (config_.upsampler().has_crop_size()) trained[1] = trained[2] = config_.upsampler().crop_size();
   const RandomInputs random = {
       .time = rng.Fork("time").Integers(config_.diffusion().timesteps()),
-      .noise = rng.Fork("noise").Normal({config_.unet().channels(), side, side}),
+      .noise = rng.Fork("noise").Normal(trained),
       .keep_image = rng.Fork("keep_image").Bernoulli(1 - config_.image_cond_drop_prob()),
       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.text_cond_drop_prob()),
       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
-      .lowres = lowres_ ? lowres_->SampleInputs(rng.Fork("lowres")) : LowresConditioner::RandomInputs(),
+      .lowres = lowres_ ? lowres_->SampleInputs(rng.Fork("lowres"), whole) : LowresConditioner::RandomInputs(),
   };
   return PrepareWith(batch, random, infer);
 }

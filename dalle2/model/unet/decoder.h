@@ -1,8 +1,8 @@
 // DALL-E 2's decoder (Ramesh et al., 2022, section 2.1): what its U-Net is trained to do, and how it samples.
 //
-// A batch holds `image`, [batch, channels, size, size] in [0, 1], and those of `image_embed` and `text_encodings` that
-// the U-Net reads. With decoder.latent it holds `latent` too, and for an upsampler `lowres_latent`, and what is drawn
-// is a latent.
+// A batch holds `image`, [batch, channels, height, width] in [0, 1], and those of `image_embed` and `text_encodings`
+// that the U-Net reads. With decoder.latent it holds `latent` too, and for an upsampler `lowres_latent`, and what is
+// drawn is a latent.
 #pragma once
 
 #include <memory>

@@ -134,8 +134,8 @@ TEST(CascadeTest, BlurAndCropsCoverTheirRanges) {
   UpsamplerConfig config;
   ASSERT_OK(ParseText("from_size: 4 blur_prob: 0.25 blur_sigma: [0.4, 0.6] blur_kernel_size: [3, 7] crop_size: 6", "",
                       config));
-  ASSERT_OK_AND_ASSIGN(const LowresConditioner lowres, LowresConditioner::Create(config, false, {1, 8, 8}, at::kCPU));
-  const LowresConditioner::RandomInputs random = lowres.SampleInputs(Rng(1).ForSamples(0, 6000));
+  ASSERT_OK_AND_ASSIGN(const LowresConditioner lowres, LowresConditioner::Create(config, false, 8, at::kCPU));
+  const LowresConditioner::RandomInputs random = lowres.SampleInputs(Rng(1).ForSamples(0, 6000), {1, 8, 8});
   EXPECT_TRUE(Close(random.blur_radius.bincount() / 6000.0, at::tensor({9, 1, 1, 1}) / 12.0, 0.03));
   EXPECT_TRUE(Close((random.crop_top * 3 + random.crop_left).bincount() / 6000.0, at::ones({9}) / 9, 0.15));
   EXPECT_TRUE(Close(at::stack({random.blur_sigma.min(), random.blur_sigma.max()}), at::tensor({0.4F, 0.6F}), 0.01));

@@ -17,11 +17,14 @@ absl::Status ResolveRange(std::string_view name, List& range, typename List::val
              : BadInput(name, " must be one value, or the smallest and the largest.");
 }
 
+std::array<int64_t, 2> ShrunkSize(const at::Tensor& image, int64_t from_size, int64_t size) {
+  return {image.size(2) * from_size / size, image.size(3) * from_size / size};
+}
+
 }  // namespace
 
-absl::StatusOr<LowresConditioner> LowresConditioner::Create(UpsamplerConfig config, bool noised,
-                                                            std::vector<int64_t> shape, at::Device device) {
-  const int64_t size = shape.back();
+absl::StatusOr<LowresConditioner> LowresConditioner::Create(UpsamplerConfig config, bool noised, int64_t size,
+                                                            at::Device device) {
   RETURN_IF_ERROR(ResolveRange("blur_sigma", *config.mutable_blur_sigma(), 0.6));
   RETURN_IF_ERROR(ResolveRange("blur_kernel_size", *config.mutable_blur_kernel_size(), 3));
   const int64_t blurred = config.downsample_first() ? config.from_size() : size;
@@ -33,25 +36,24 @@ absl::StatusOr<LowresConditioner> LowresConditioner::Create(UpsamplerConfig conf
   noise.set_timesteps(kNoiseLevels);
   noise.set_beta_schedule(DiffusionConfig::linear);
   ASSIGN_OR_RETURN(DiffusionProcess process, DiffusionProcess::Create(noise, device));
-  return LowresConditioner(std::move(config), noised, std::move(shape), std::move(process));
+  return LowresConditioner(std::move(config), noised, size, std::move(process));
 }
 
-LowresConditioner::RandomInputs LowresConditioner::SampleInputs(const Rng& rng) const {
+LowresConditioner::RandomInputs LowresConditioner::SampleInputs(const Rng& rng, at::IntArrayRef shape) const {
   const int64_t least = config_.blur_kernel_size(0) / 2;
   const at::Tensor radius = rng.Fork("blur_radius").Integers(config_.blur_kernel_size(1) / 2 - least + 1) + least;
-  const int64_t places = shape_.back() - config_.crop_size() + 1;
   return {.blur_sigma = rng.Fork("blur_sigma").Uniform() * (config_.blur_sigma(1) - config_.blur_sigma(0)) +
                         config_.blur_sigma(0),
           .blur_radius = radius * rng.Fork("blur").Bernoulli(config_.blur_prob()),
           .noise_level = rng.Fork("noise_level").Integers(kNoiseLevels),
-          .noise = noised_ ? rng.Fork("noise").Normal(shape_) : at::Tensor(),
-          .crop_top = rng.Fork("crop_top").Integers(places),
-          .crop_left = rng.Fork("crop_left").Integers(places)};
+          .noise = noised_ ? rng.Fork("noise").Normal(shape) : at::Tensor(),
+          .crop_top = rng.Fork("crop_top").Integers(shape[1] - config_.crop_size() + 1),
+          .crop_left = rng.Fork("crop_left").Integers(shape[2] - config_.crop_size() + 1)};
 }
 
-at::Tensor ShrinkPictures(const at::Tensor& image, int64_t size, bool nearest) {
-  return nearest ? at::upsample_nearest2d(image, {size, size})
-                 : at::_upsample_bilinear2d_aa(image, {size, size}, false);
+at::Tensor ShrinkPictures(const at::Tensor& image, int64_t from_size, int64_t size, bool nearest) {
+  const std::array small = ShrunkSize(image, from_size, size);
+  return nearest ? at::upsample_nearest2d(image, small) : at::_upsample_bilinear2d_aa(image, small, false);
 }
 
 at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const at::Tensor& left, int64_t side) {
@@ -85,8 +87,8 @@ at::Tensor LowresConditioner::Cubic(const at::Tensor& image, at::IntArrayRef siz
 }
 
 at::Tensor LowresConditioner::Shrink(const at::Tensor& image) const {
-  if (config_.cubic()) return Cubic(image, {config_.from_size(), config_.from_size()});
-  return ShrinkPictures(image, config_.from_size(), config_.nearest());
+  if (config_.cubic()) return Cubic(image, ShrunkSize(image, config_.from_size(), size_));
+  return ShrinkPictures(image, config_.from_size(), size_, config_.nearest());
 }
 
 at::Tensor LowresConditioner::Enlarged(const at::Tensor& small, at::IntArrayRef size) const {
@@ -101,7 +103,7 @@ TensorMap LowresConditioner::Noised(const at::Tensor& large, const at::Tensor& l
 
 TensorMap LowresConditioner::ForTraining(const at::Tensor& image, const RandomInputs& random) const {
   const at::Tensor small = config_.downsample_first() ? Shrink(image) : image;
-  TensorMap inputs = Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, random) : small, {shape_[1], shape_[2]}),
+  TensorMap inputs = Noised(Enlarged(config_.blur_prob() > 0 ? Blur(small, random) : small, image.sizes().slice(2)),
                             random.noise_level, random.noise);
   inputs["lowres"] = Crop(inputs["lowres"], random);
   return inputs;

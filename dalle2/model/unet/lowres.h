@@ -1,8 +1,7 @@
-// The small image that an upsampler is given (Ho et al., 2021). Images are [batch, channels, size, size].
+// The small image that an upsampler is given (Ho et al., 2021). Images are [batch, channels, height, width].
 #pragma once
 
 #include <functional>
-#include <vector>
 
 #include "absl/status/statusor.h"
 #include "dalle2/base/rng.h"
@@ -11,8 +10,8 @@
 
 namespace dalle2 {
 
-// What the stage before would have drawn for `image`.
-at::Tensor ShrinkPictures(const at::Tensor& image, int64_t size, bool nearest);
+// What the stage before would have drawn for `image`, if it draws `from_size` pixels for each `size` of this stage.
+at::Tensor ShrinkPictures(const at::Tensor& image, int64_t from_size, int64_t size, bool nearest);
 
 // A square of each image. The corners are int64 [batch].
 at::Tensor CropSquares(const at::Tensor& pictures, const at::Tensor& top, const at::Tensor& left, int64_t side);
@@ -29,11 +28,11 @@ class LowresConditioner {
     at::Tensor crop_left;
   };
 
-  // An error's message starts with the field's name.
-  static absl::StatusOr<LowresConditioner> Create(UpsamplerConfig config, bool noised, std::vector<int64_t> shape,
-                                                  at::Device device);
+  // An error's message starts with the field's name. `size` is the side of a square image.
+  static absl::StatusOr<LowresConditioner> Create(UpsamplerConfig config, bool noised, int64_t size, at::Device device);
 
-  RandomInputs SampleInputs(const Rng& rng) const;
+  // For images or latents of this [channels, height, width].
+  RandomInputs SampleInputs(const Rng& rng, at::IntArrayRef shape) const;
 
   at::Tensor Shrink(const at::Tensor& image) const;
 
@@ -49,8 +48,8 @@ class LowresConditioner {
   at::Tensor Crop(const at::Tensor& pictures, const RandomInputs& random) const;
 
  private:
-  LowresConditioner(UpsamplerConfig config, bool noised, std::vector<int64_t> shape, DiffusionProcess process)
-      : config_(std::move(config)), noised_(noised), shape_(std::move(shape)), process_(std::move(process)) {}
+  LowresConditioner(UpsamplerConfig config, bool noised, int64_t size, DiffusionProcess process)
+      : config_(std::move(config)), noised_(noised), size_(size), process_(std::move(process)) {}
 
   at::Tensor Blur(const at::Tensor& pictures, const RandomInputs& random) const;
   at::Tensor Cubic(const at::Tensor& image, at::IntArrayRef size) const;
@@ -58,7 +57,7 @@ class LowresConditioner {
 
   UpsamplerConfig config_;
   bool noised_;
-  std::vector<int64_t> shape_;
+  int64_t size_;
   DiffusionProcess process_;
 };
 
