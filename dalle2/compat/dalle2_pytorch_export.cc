@@ -72,6 +72,17 @@ void RemoveIfNewer(const std::string& key, const Version& since, const Json& old
   section.erase(key);
 }
 
+void AddMissingRecipes(const std::string& section, const DiffusionConfig& diffusion, ExportPlan& plan) {
+  if (diffusion.prediction() == DiffusionConfig::flow)
+    plan.obstacles.push_back(section + ".prediction is flow, and Python has no flow matching.");
+  if (diffusion.has_beta_start() || diffusion.has_beta_end())
+    plan.obstacles.push_back(section + " has beta_start or beta_end, and Python's schedules have fixed ends.");
+  if (diffusion.has_min_snr_gamma())
+    plan.warnings.push_back(section + " has min_snr_gamma, which Python's training lacks.");
+  if (diffusion.has_logit_normal())
+    plan.warnings.push_back(section + " has logit_normal, which Python's training lacks.");
+}
+
 Json ClipSection(std::string_view name, ExportPlan& plan) {
   for (const std::string& known : KnownClipNames()) {
     if (name != known && name != HubModelOf(known)) continue;

@@ -29,6 +29,10 @@ void AddDifferences(const Config& ours, const Config& theirs, Misfit& misfit);
 // `older`, and the plan gets a warning if the section had another. With null it never does.
 void RemoveIfNewer(const std::string& key, const Version& since, const Json& older, Json& section, ExportPlan& plan);
 
+// Adds an obstacle for each key of the config's `section` with which Python would sample wrongly, and a warning for
+// each that only its training lacks.
+void AddMissingRecipes(const std::string& section, const DiffusionConfig& diffusion, ExportPlan& plan);
+
 // The `clip` section of the config for what encoder.clip names. It is null, with a warning, if Python has no name for
 // it.
 Json ClipSection(std::string_view name, ExportPlan& plan);

@@ -54,9 +54,12 @@ std::vector<int64_t> EvenTimes(int64_t timesteps, int64_t steps) {
 
 Scales ScalesAt(const DiffusionProcess& process, int64_t t) { return t < 0 ? Scales() : process.scales(t); }
 
+bool IsFlow(const DiffusionProcess& process) { return process.config().prediction() == DiffusionConfig::flow; }
+
 Sampler OnTimesteps(const DiffusionProcess& process, const std::vector<int64_t>& times, Solver solver) {
-  Sampler sampler = {
-      .solver = std::move(solver), .repeat_stride = process.config().timesteps(), .repaints_as_dalle2_pytorch = true};
+  Sampler sampler = {.solver = std::move(solver),
+                     .repeat_stride = process.config().timesteps(),
+                     .repaints_as_dalle2_pytorch = !IsFlow(process)};
   for (const int64_t t : times)
     sampler.grid.push_back({.time = static_cast<double>(t), .scales = ScalesAt(process, t), .noise_index = t});
   sampler.grid.back().noiseless = true;
@@ -86,6 +89,13 @@ Sampler DdimSampler(const AnySamplerConfig& config, const DiffusionProcess& proc
   if (!previous_alphas) return sampler;
   for (GridPoint& point : sampler.grid) point.ddim_scales = ScalesAt(process, static_cast<int64_t>(point.time) - 1);
   return sampler;
+}
+
+// DDIM for flow matching. DALLE2-pytorch's grids start below the last timestep, where a flow's signal is far from 0.
+template <typename AnySamplerConfig>
+Sampler EulerSampler(const AnySamplerConfig& config, const DiffusionProcess& process) {
+  return DdimSampler(config, process, EvenTimes(process.config().timesteps(), config.steps()),
+                     /*previous_alphas=*/false);
 }
 
 int ImagenSteps(const ImagenSamplerConfig& config, int of_original) {
@@ -156,6 +166,8 @@ Sampler DecoderSampler(const SamplerConfig& config, const DiffusionProcess& proc
   Sampler sampler;
   if (config.solver() == SamplerConfig::dpm_solver) {
     sampler = DpmSolverSampler(config, process);
+  } else if (config.has_steps() && config.steps() < timesteps && IsFlow(process)) {
+    sampler = EulerSampler(config, process);
   } else if (config.has_steps() && config.steps() < timesteps) {
     sampler = DdimSampler(config, process, DdimTimes(0, timesteps, config.steps() + 1), config.ddim_previous_alphas());
   } else {
@@ -170,6 +182,8 @@ Sampler PriorSampler(const PriorSamplerConfig& config, const DiffusionProcess& p
   Sampler sampler;
   if (config.solver() == SamplerConfig::dpm_solver) {
     sampler = DpmSolverSampler(config, process);
+  } else if (config.has_steps() && config.steps() < timesteps && IsFlow(process)) {
+    sampler = EulerSampler(config, process);
   } else if (config.has_steps() && config.steps() < timesteps) {
     const std::vector<int64_t> times = config.ddim_ends_at_zero() ? DdimTimes(0, timesteps, config.steps() + 1)
                                                                   : DdimTimes(-1, timesteps, config.steps());

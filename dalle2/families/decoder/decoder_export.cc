@@ -216,6 +216,8 @@ absl::StatusOr<ExportPlan> DecoderFormat::PlanExport(const PlanRequest& request)
   const Version version = ChooseVersion(std::bind_front(MisfitOf, request.stages), plan);
   for (size_t stage = 0; stage < request.stages.size(); ++stage) {
     FindObstacles(request.stages, stage, plan);
+    AddMissingRecipes(absl::StrCat("U-Net ", stage + 1, "'s decoder.diffusion"),
+                      request.stages[stage].decoder().diffusion(), plan);
     FindConventions(request.stages[stage].decoder(), stage, plan);
   }
   Json section = DecoderSection(request.stages, version, plan);

@@ -91,6 +91,10 @@ void FindDifferences(const ImagenConfig& imagen, size_t stage, ExportPlan& plan)
   add_if(!EndsWithDimChannels(imagen.unet()), plan.obstacles,
          "has an imagen.unet.init_dim or dim_mults that give its last layers other than dim channels, on which Python "
          "fails.");
+  add_if(imagen.diffusion().pred_objective() == DiffusionConfig::flow, plan.obstacles,
+         "has imagen.diffusion.pred_objective=flow, and Python has no flow matching.");
+  add_if(imagen.diffusion().has_logit_normal(), plan.warnings,
+         "has imagen.diffusion.logit_normal, which Python's training lacks.");
   add_if(imagen.sampler().solver() != ImagenSamplerConfig::original, plan.warnings,
          "has an imagen.sampler.solver that Python lacks.");
   add_if(imagen.upsampler().max_noise_level() < 1, plan.warnings,

@@ -130,6 +130,7 @@ absl::StatusOr<ExportPlan> PriorFormat::PlanExport(const PlanRequest& request) c
   ExportPlan plan = {.package = "dalle2-pytorch"};
   const Version version = ChooseVersion(std::bind_front(MisfitOf, request.stages[0]), plan);
   FindConventions(prior, plan);
+  AddMissingRecipes("prior.diffusion", prior.diffusion(), plan);
   Json section = PriorSection(prior, version, plan);
   if (request.clip) section["clip"] = ClipSection(*request.clip, plan);
   plan.config = {{"prior", section}};

@@ -14,6 +14,7 @@ namespace dalle2 {
 
 absl::StatusOr<std::unique_ptr<Imagen>> Imagen::Create(ImagenConfig config, int64_t image_size) {
   RETURN_IF_ERROR(Under("imagen.unet.", ResolveImagenUnet(*config.mutable_unet())));
+  RETURN_IF_ERROR(Under("imagen.diffusion.", CheckSchedule(config.diffusion())));
   RETURN_IF_ERROR(CheckSizes("imagen", config, image_size));
   if (config.sampler().cond_scale() != 1 && !CanBeGuided(config)) {
     return BadInput("imagen.sampler.cond_scale is ", config.sampler().cond_scale(),
@@ -55,7 +56,8 @@ Objective::Example Imagen::Prepare(const TensorMap& batch, const Rng& rng, int64
   std::vector<int64_t> shape = whole.vec();
   if (config_.upsampler().has_crop_size()) shape[1] = shape[2] = config_.upsampler().crop_size();
   return PrepareWith(batch,
-                     {.level = config_.has_elucidated() ? rng.Fork("sigma").Normal() : rng.Fork("time").Uniform(),
+                     {.level = config_.has_elucidated() ? rng.Fork("sigma").Normal()
+                                                        : SampleTimes(config_.diffusion(), rng.Fork("time")),
                       .noise = rng.Fork("noise").Normal(shape),
                       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.cond_drop_prob()),
                       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),

@@ -16,7 +16,7 @@ class Imagen : public Objective {
  public:
   // Everything that is random about a training example.
   struct RandomInputs {
-    at::Tensor level;  // A uniform time. If elucidated, a normal draw.
+    at::Tensor level;  // A time in [0, 1]. If elucidated, a normal draw.
     at::Tensor noise;
     at::Tensor keep_text;
     bool self_condition;

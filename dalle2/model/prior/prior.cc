@@ -36,6 +36,8 @@ absl::Status CheckProcess(const PriorConfig& config) {
   if (config.training_clamp_l2norm() && diffusion.prediction() != DiffusionConfig::x_start)
     return BadInput("prior.training_clamp_l2norm needs prior.diffusion.prediction=x_start.");
   const PriorSamplerConfig& sampler = config.sampler();
+  if (diffusion.prediction() == DiffusionConfig::flow && sampler.ddim_ends_at_zero())
+    return BadInput("prior.sampler.ddim_ends_at_zero is not for flow matching. Leave it out.");
   for (const int steps : sampler.validation_steps()) {
     if (std::max(steps, sampler.steps()) <= diffusion.timesteps()) continue;
     return BadInput("prior.sampler.steps and validation_steps must be at most prior.diffusion.timesteps, ",
@@ -88,7 +90,7 @@ TensorMap Prior::Conditions(const TensorMap& batch, const at::Tensor& keep_image
 
 Objective::Example Prior::Prepare(const TensorMap& batch, const Rng& rng, int64_t step, const InferFn& infer) const {
   return PrepareWith(batch,
-                     {.time = rng.Fork("time").Integers(config_.diffusion().timesteps()),
+                     {.time = process_.SampleTimesteps(rng.Fork("time")),
                       .noise = rng.Fork("noise").Normal({config_.net().dim()}),
                       .keep_image = rng.Fork("keep_image").Bernoulli(1 - config_.image_cond_drop_prob()),
                       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.text_cond_drop_prob()),

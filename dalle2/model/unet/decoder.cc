@@ -49,6 +49,10 @@ bool CanBeGuided(const DecoderConfig& config) {
 
 absl::StatusOr<std::unique_ptr<Decoder>> Decoder::Create(DecoderConfig config, int64_t image_size, at::Device device) {
   if (config.has_latent()) RETURN_IF_ERROR(ResolveLatent(config));
+  const bool is_flow = config.diffusion().prediction() == DiffusionConfig::flow;
+  if (is_flow && !config.diffusion().has_learned_variance()) config.mutable_diffusion()->set_learned_variance(false);
+  if (is_flow && config.sampler().ddim_previous_alphas())
+    return BadInput("decoder.sampler.ddim_previous_alphas is not for flow matching. Leave it out.");
   UnetConfig& unet = *config.mutable_unet();
   const int channels_out = unet.channels() * (config.diffusion().learned_variance() ? 2 : 1);
   if (unet.has_channels_out() && unet.channels_out() != channels_out) {
@@ -102,7 +106,7 @@ Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int6
   std::vector<int64_t> trained = whole.vec();
   if (config_.upsampler().has_crop_size()) trained[1] = trained[2] = config_.upsampler().crop_size();
   const RandomInputs random = {
-      .time = rng.Fork("time").Integers(config_.diffusion().timesteps()),
+      .time = process_.SampleTimesteps(rng.Fork("time")),
       .noise = rng.Fork("noise").Normal(trained),
       .keep_image = rng.Fork("keep_image").Bernoulli(1 - config_.image_cond_drop_prob()),
       .keep_text = rng.Fork("keep_text").Bernoulli(1 - config_.text_cond_drop_prob()),
