@@ -37,6 +37,9 @@ DEFINE_int32(resize, 0, "shards: shrink each image's shorter side to this many p
 #include "dalle2/data/identity.h"
 #include "dalle2/data/shard_files.h"
 #include "dalle2/encoders/encoders.h"
+#include "dalle2/encoders/frozen_dinov2.h"
+#include "dalle2/encoders/frozen_vae.h"
+#include "dalle2/families/registry.h"
 #include "dalle2/training/run_folder.h"
 
 namespace dalle2 {
@@ -160,10 +163,17 @@ absl::Status Fetch(const Strings& overrides) {
     if (!encoder.t5().empty()) {
       ASSIGN_OR_RETURN(found.emplace_back(), FrozenT5::Fetch(encoder));
     }
+    if (!encoder.vae().empty()) {
+      ASSIGN_OR_RETURN(const std::optional<Path> folder, FrozenVae::Fetch(encoder.vae(), encoder));
+      if (folder) found.push_back(*folder);
+    }
+    if (encoder.has_dinov2() || MakeFamily(stage.config())->Inputs().repa) {
+      ASSIGN_OR_RETURN(found.emplace_back(), FrozenDinov2::Fetch("encoder.dinov2", encoder.dinov2(), encoder));
+    }
     std::ranges::copy_if(found, std::inserter(places, places.end()), Exists);  // Not a stage that is yet to run.
   }
   if (places.empty())
-    return BadInput("there is nothing to fetch. Name a CLIP, a T5 or a metric, as in encoder.clip=ViT-L/14.");
+    return BadInput("there is nothing to fetch. Name a CLIP, a T5, a VAE or a metric, as in encoder.clip=ViT-L/14.");
   for (const Path& place : places) std::cout << place.string() << "\n";
   return absl::OkStatus();
 }

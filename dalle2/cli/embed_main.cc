@@ -12,8 +12,9 @@ DEFINE_string(config, "", "A training config, for its data and encoder sections.
 DEFINE_string(stage, "", "The stage of a recipe to take them from.");
 DEFINE_string(out, "", "The folder for the embeddings.");
 DEFINE_string(encoder, "", "clip, t5 or vae: the one of the encoder section to run. Default: the first that it names.");
-DEFINE_string(layout, "",
-              "rows: clip-retrieval's folders, for a prior. ordered: a file for each tar. Default: rows, but for T5.");
+DEFINE_string(
+    layout, "",
+    "rows: clip-retrieval's folders, for a prior. ordered: a file for each tar. Default: rows, but for T5 on tars.");
 DEFINE_bool(text_encodings, false, "ordered: store each token's encoding in place of the caption's embedding.");
 DEFINE_int32(batch_size, 64, "Samples that the encoder takes at once.");
 DEFINE_int32(nproc, 1, "Ranks to start on this node.");
@@ -24,7 +25,7 @@ namespace dalle2 {
 namespace {
 
 constexpr std::string_view kHelp =
-    R"(Stores CLIP's embeddings, T5's encodings or a VAE's tokens of a data set, on any number of ranks.
+    R"(Stores CLIP's embeddings, T5's encodings or a VAE's tokens or latents of a data set, on any number of ranks.
 The same command again resumes, redoes what has changed in the data, and adds what is new.
 
 Usage:    dalle2 embed --out=DIR [--layout=rows|ordered] [--config=FILE] [flags] [key=value ...]
@@ -59,16 +60,20 @@ absl::StatusOr<int> RunEmbed(const std::vector<std::string>& overrides, char** a
   ASSIGN_OR_RETURN(Config config, LoadOneConfig(FLAGS_config, FLAGS_stage, overrides));
   ASSIGN_OR_RETURN(const EncoderConfig encoder, ChosenEncoder(config));
   const bool t5 = !encoder.t5().empty();
-  if (t5 && FLAGS_layout == "rows") return BadInput("T5's encodings are stored only with --layout=ordered.");
   if (FLAGS_text_encodings && !encoder.vae().empty()) return BadInput("a VAE has no --text_encodings. Leave that out.");
   if (FLAGS_nproc > 1 && !IsLocalRank()) return RunLocalRanks(FLAGS_nproc, argv, StopRequested());
   // A training config names the embeddings that are about to be made.
   ForgetStoredEmbeddings(*config.mutable_data());
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
-  ASSIGN_OR_RETURN(const bool done, Embed(config,
-                                          {encoder, FLAGS_out, t5 || FLAGS_layout == "ordered", FLAGS_text_encodings,
-                                           FLAGS_batch_size, [] { return StopRequested().load(); }},
-                                          job));
+  const bool t5_by_default = t5 && FLAGS_layout.empty();
+  const EmbedRequest request = {.encoder = encoder,
+                                .folder = FLAGS_out,
+                                .ordered = t5_by_default || FLAGS_layout == "ordered",
+                                .text_encodings = FLAGS_text_encodings,
+                                .batch_size = FLAGS_batch_size,
+                                .stop_requested = [] { return StopRequested().load(); },
+                                .ordered_only_for_tars = t5_by_default};
+  ASSIGN_OR_RETURN(const bool done, Embed(config, request, job));
   LOG(INFO) << (done ? "This rank's shards are done." : "Stopped by a signal. The same command resumes.");
   return done ? kExitDone : kExitRunAgain;
 }

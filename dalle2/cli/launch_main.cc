@@ -95,13 +95,15 @@ void AddFoldersOf(const Path& name, std::vector<Path>& folders) {
 absl::Status AddFoldersOf(const Config& config, std::vector<Path>& folders) {
   Strings names = {config.train().init_from()};
   bool uses_hub = false;
-  for (const std::string& name : EncoderNames(config.encoder())) {
+  Strings encoders = EncoderNames(config.encoder());
+  if (MakeFamily(config)->Inputs().repa) encoders.push_back(config.encoder().dinov2());
+  for (const std::string& name : encoders) {
     if (Exists(name)) names.push_back(name);
     uses_hub = uses_hub || (!name.starts_with("stage:") && !Exists(name));
   }
   for (const DataConfig::Source& source : SourcesOf(config.data())) {
-    for (const std::string& typed :
-         {source.url(), source.image_embeddings_url(), source.text_embeddings_url(), source.metadata_url()}) {
+    for (const std::string& typed : {source.url(), source.image_embeddings_url(), source.text_embeddings_url(),
+                                     source.metadata_url(), source.latents_url()}) {
       for (const std::string_view part : absl::StrSplit(typed, "::")) {
         if (Url::Parse(typed).value_or(Url()).is_local() && !IsBuiltInData(typed))
           names.emplace_back(absl::StripPrefix(part, "file://"));

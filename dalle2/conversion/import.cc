@@ -96,6 +96,13 @@ std::vector<HeldStage> HeldStages(const TorchFile& file, const Recipe& recipe) {
   return held;
 }
 
+absl::StatusOr<ModelLayout> LayOutToImport(const Config& config) {
+  if (!MakeFamily(config)->Inputs().repa) return LayOut(config);
+  return BadInput(
+      "the config has a repa section, and no file of another trainer holds its head. Import without it, and then "
+      "fine-tune with it, with train.init_from and train.init_partial=true.");
+}
+
 // Makes a run of each held stage, with the mathematics of `version`.
 absl::StatusOr<ImportedRuns> ReadAs(const Version& version, const TorchFile& file, Recipe recipe,
                                     const std::vector<HeldStage>& held, const Path& out) {
@@ -105,7 +112,7 @@ absl::StatusOr<ImportedRuns> ReadAs(const Version& version, const TorchFile& fil
     const PythonFormat& format = MakeFamily(config)->Python();
     std::vector<std::string> notes;
     RETURN_IF_ERROR(format.AdaptTo(version, config, notes));
-    ASSIGN_OR_RETURN(const ModelLayout layout, LayOut(config));
+    ASSIGN_OR_RETURN(const ModelLayout layout, LayOutToImport(config));
     ASSIGN_OR_RETURN(Imported imported, format.ImportWithConfig({file, layout, place, version}));
     imported.notes.insert(imported.notes.begin(), notes.begin(), notes.end());
     runs.stages.push_back({.folder = IsSingleConfig(recipe) ? out : out / recipe.stage(index).name(),
@@ -163,8 +170,8 @@ absl::StatusOr<ImportedRuns> Checked(absl::StatusOr<ImportedRuns> runs, const Pa
 }  // namespace
 
 absl::StatusOr<ImportedRuns> ReadRuns(const absl::StatusOr<TorchFile>& file, const ImportOptions& options) {
-  const ImportRequest request = {options.from, file,   options.config,  options.overrides,
-                                 options.out,  LayOut, options.saved_by};
+  const ImportRequest request = {options.from, file,           options.config,  options.overrides,
+                                 options.out,  LayOutToImport, options.saved_by};
   if (file.ok()) {
     for (const std::string& note : file->notes()) LOG(WARNING) << options.from.string() << ": " << note;
   }

@@ -8,6 +8,7 @@
 #include "dalle2/data/folder/metadata_table.h"
 #include "dalle2/data/parquet/parquet_layout.h"
 #include "dalle2/data/rows/embed_record.h"
+#include "dalle2/data/rows/large_rows.h"
 #include "dalle2/data/rows/row_layout.h"
 #include "dalle2/data/tar/tar_layout.h"
 #include "dalle2/text/encoding.h"
@@ -101,7 +102,7 @@ absl::StatusOr<std::unique_ptr<Layout>> OpenLayout(const DataConfig::Source& sou
 
 absl::Status CheckSources(const DataConfig& config, const SampleSpec& spec) {
   const bool has_own = config.has_url() || config.has_image_embeddings_url() || config.has_text_embeddings_url() ||
-                       config.has_metadata_url();
+                       config.has_metadata_url() || config.has_latents_url();
   if (has_own && !config.sources().empty())
     return BadInput("data.sources takes the place of data.url and the URLs that go with it. Give one or the other.");
   if (config.has_split_rule() && !config.sources().empty())
@@ -113,6 +114,13 @@ absl::Status CheckSources(const DataConfig& config, const SampleSpec& spec) {
       return BadInput(
           "data.image_embeddings_url is set, and the model takes no image embedding. Clear the URL, or set "
           "decoder.unet.image_embed_dim.");
+    }
+    if (source.latents_url().empty() != SourcesOf(config)[0].latents_url().empty())
+      return BadInput("some of data.sources have a latents_url, and others do not. Give it to all, or to none.");
+    if (!source.latents_url().empty()) {
+      if (spec.latent_channels == 0)
+        return BadInput("data.latents_url is set, and the model does not work on latents. Clear the URL.");
+      RETURN_IF_ERROR(SettingsOfLatents(config).status());
     }
     if ((spec.text_embed_dim > 0) == (spec.text_encoding_dim > 0) && !source.text_embeddings_url().empty()) {
       return BadInput(
@@ -132,6 +140,7 @@ std::vector<DataConfig::Source> SourcesOf(const DataConfig& config) {
   source.set_image_embeddings_url(config.image_embeddings_url());
   source.set_text_embeddings_url(config.text_embeddings_url());
   source.set_metadata_url(config.metadata_url());
+  source.set_latents_url(config.latents_url());
   *source.mutable_split_rule() = config.split_rule();
   return {source};
 }
@@ -139,9 +148,11 @@ std::vector<DataConfig::Source> SourcesOf(const DataConfig& config) {
 void ForgetStoredEmbeddings(DataConfig& config) {
   config.clear_image_embeddings_url();
   config.clear_text_embeddings_url();
+  config.clear_latents_url();
   for (DataConfig::Source& source : *config.mutable_sources()) {
     source.clear_image_embeddings_url();
     source.clear_text_embeddings_url();
+    source.clear_latents_url();
   }
 }
 
@@ -172,8 +183,12 @@ absl::StatusOr<Collection> Collection::Open(const DataConfig& config, const Samp
                                             std::shared_ptr<Catalog> catalog) {
   RETURN_IF_ERROR(CheckDataConfig(config, spec));
   Collection collection = {.context = std::make_unique<DataContext>(config, std::move(catalog))};
+  const DataContext& context = *collection.context;
+  const auto open = [&](const DataConfig::Source& source, const SampleSpec& rest) {
+    return OpenLayout(source, rest, context);
+  };
   for (const DataConfig::Source& source : SourcesOf(config)) {
-    absl::StatusOr<std::unique_ptr<Layout>> layout = OpenLayout(source, spec, *collection.context);
+    absl::StatusOr<std::unique_ptr<Layout>> layout = OpenWithLargeRows(source, spec, context, open);
     if (!layout.ok())
       return config.sources().empty()
                  ? layout.status()

@@ -47,6 +47,17 @@ void FillEmbeddings(const Record& record, const ReadPlan& plan, const TensorMap&
   }
 }
 
+void FillLatents(const LargeRows& rows, bool flipped, const TensorMap& batch, int64_t row) {
+  const at::Tensor& means = batch.at(keys::kLatent);
+  const int64_t channels = means.size(1);
+  const int64_t places = means.stride(1);
+  const float* stored = rows.latents.data() + (flipped ? 2 * channels * rows.latent_places : 0);
+  for (const char* key : {keys::kLatent, keys::kLatentStd}) {
+    for (int64_t channel = 0; channel < channels; ++channel, stored += rows.latent_places)
+      std::copy_n(stored, places, RowOf<float>(batch, key, row) + channel * places);
+  }
+}
+
 }  // namespace
 
 TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const Bucket& size) {
@@ -63,6 +74,12 @@ TensorMap EmptyBatch(int64_t samples, const ReadPlan& plan, const Bucket& size) 
   if (plan.text_embed_dim > 0) batch[keys::kTextEmbed] = at::empty({samples, plan.text_embed_dim});
   if (plan.text_encoding_dim > 0)
     batch[keys::kTextEncodings] = at::empty({samples, plan.text_tokens, plan.text_encoding_dim});
+  if (plan.stores_latents) {
+    const at::Tensor& images = batch.at(keys::kImage);
+    const int64_t stride = plan.latent_stride;
+    batch[keys::kLatent] = at::empty({samples, plan.latent_channels, images.size(1) / stride, images.size(2) / stride});
+    batch[keys::kLatentStd] = at::empty_like(batch[keys::kLatent]);
+  }
   return batch;
 }
 
@@ -86,6 +103,13 @@ absl::StatusOr<std::optional<SampleFacts>> FillRow(const Record& record, const R
       return SkipPicture(record, is_image, context);
     if (const absl::Status filled = FillPictures(record, plan, context.config, seed, batch, row, facts); !filled.ok())
       return SkipPicture(record, filled, context);
+  }
+  if (record.read_large_rows) {
+    ASSIGN_OR_RETURN(const std::optional<LargeRows> rows, record.read_large_rows(record));
+    if (!rows) return std::nullopt;
+    if (plan.stores_latents) FillLatents(*rows, IsFlipped(context.config, seed), batch, row);
+    if (!rows->text_encodings.empty())
+      std::ranges::copy(rows->text_encodings, RowOf<float>(batch, keys::kTextEncodings, row));
   }
   if (batch.contains(keys::kCaption))
     std::ranges::copy(CutText(facts.caption, kCaptionBytes - 1), RowOf<int8_t>(batch, keys::kCaption, row));

@@ -93,9 +93,13 @@ absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, con
   ASSIGN_OR_RETURN(Image decoded, image.Decode(from, std::min(to.width, to.height), /*with_alpha=*/channels == 4));
   if (channels == 1) decoded = ToGrey(decoded);
   at::Tensor pixels = Resized(decoded, to.width, to.height, /*cubic=*/false);
-  if (seed && config.flip() && Hash(*seed, "flip") % 2 == 1) pixels = pixels.flip(3);
+  if (IsFlipped(config, seed)) pixels = pixels.flip(3);
   Copy(pixels, out + (int64_t{to.top} * size.width + to.left) * channels, size.width);
   return absl::OkStatus();
+}
+
+bool IsFlipped(const DataConfig& config, std::optional<uint64_t> seed) {
+  return seed && config.flip() && Hash(*seed, "flip") % 2 == 1;
 }
 
 absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out) {

@@ -19,6 +19,9 @@ Box RandomBox(int width, int height, const DataConfig::RandomCrop& crop, uint64_
 absl::Status FitPicture(const EncodedImage& image, const DataConfig& config, const Bucket& size, int channels,
                         std::optional<uint64_t> seed, uint8_t* out);
 
+// Whether FitPicture mirrors the image.
+bool IsFlipped(const DataConfig& config, std::optional<uint64_t> seed);
+
 // Writes [size, size, 3] as CLIP's own preprocessing would: a bicubic resize of the shorter side, and then the centre.
 absl::Status FitForClip(const EncodedImage& image, int size, uint8_t* out);
 

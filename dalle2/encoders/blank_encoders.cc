@@ -7,10 +7,13 @@
 #include "dalle2/compat/clip_files.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/encoders/encoders.h"
+#include "dalle2/encoders/frozen_dinov2.h"
+#include "dalle2/encoders/stored_outputs.h"
 #include "dalle2/families/clip/clip_run.h"
 #include "dalle2/families/registry.h"
 #include "dalle2/families/vae/vae_run.h"
 #include "dalle2/model/clip/towers.h"
+#include "dalle2/nn/autocast.h"
 
 namespace dalle2 {
 namespace {
@@ -82,16 +85,51 @@ absl::StatusOr<MakeBlankRun> BlankT5(const Config& config) {
   };
 }
 
-absl::StatusOr<MakeBlankRun> BlankVae(const Config& config, const Recipe& recipe) {
-  ASSIGN_OR_RETURN(const Config own, ConfigOfModel(config.encoder().vae(), recipe));
-  RETURN_IF_ERROR(VaeOfConfig(own).status());
-  return [own, size = config.data().image_size()]() -> BlankRun {
-    const std::shared_ptr<Vae> vae = VaeOfConfig(own).value();
-    return [vae, size](int64_t samples, const Executor::Options& options) {
+using MakeVaeModel = std::function<std::unique_ptr<Vae>()>;
+
+absl::StatusOr<MakeVaeModel> VaeWithoutWeights(const EncoderConfig& encoder, const Recipe& recipe) {
+  ASSIGN_OR_RETURN(const std::optional<AutoencoderKlConfig> sizes, FrozenVae::SizesOf(encoder));
+  if (sizes) return [sizes = *sizes] { return std::make_unique<AutoencoderKl>(sizes); };
+  const absl::StatusOr<Config> own = ConfigOfModel(encoder.vae(), recipe);
+  RETURN_IF_ERROR(At("encoder.vae", own.status()));
+  RETURN_IF_ERROR(VaeOfConfig(*own).status());
+  return [config = *own] { return VaeOfConfig(config).value(); };
+}
+
+absl::StatusOr<MakeBlankRun> BlankVae(const Config& config, const Recipe& recipe, std::vector<absl::Status>& faults) {
+  ASSIGN_OR_RETURN(const MakeVaeModel make, VaeWithoutWeights(config.encoder(), recipe));
+  if (const absl::Status fits = FrozenVae::CheckFits(make()->shape(), *MakeFamily(config)); !fits.ok())
+    faults.push_back(fits);
+  // With stored latents it only decodes the grids.
+  const bool encodes = !StoresLatents(config.data());
+  return [make, encodes, size = config.data().image_size()]() -> BlankRun {
+    const std::shared_ptr<Vae> vae = make();
+    return [vae, encodes, size](int64_t samples, const Executor::Options& options) {
       for (const NamedParameter& named : vae->Parameters()) AllocateOnce(named, options.device, at::kFloat);
+      if (!encodes) return;
       if (options.precision == at::kBFloat16) vae->SetEncoderPrecision(options.precision);
       const at::NoGradGuard no_grad;
-      vae->Tokenize(at::empty({samples, vae->shape().channels, size, size}, options.device));
+      const at::Tensor images = at::empty({samples, vae->shape().channels, size, size}, options.device);
+      if (vae->shape().tokens == 0) {
+        vae->PosteriorOf(images);
+      } else {
+        vae->Tokenize(images);
+      }
+    };
+  };
+}
+
+absl::StatusOr<MakeBlankRun> BlankDinov2(const Config& config, const RepaConfig& repa,
+                                         std::vector<absl::Status>& faults) {
+  ASSIGN_OR_RETURN(const Dinov2Shape shape, FrozenDinov2::ShapeOf(config.encoder()));
+  if (const absl::Status fits = FrozenDinov2::CheckFits(shape, repa); !fits.ok()) faults.push_back(fits);
+  const int64_t side = std::max<int64_t>(repa.image_size() / shape.patch, 1);
+  return [shape, side, size = config.data().image_size()]() -> BlankRun {
+    return [dinov2 = std::make_shared<Dinov2>(shape), side, size](int64_t samples, const Executor::Options& options) {
+      for (const NamedParameter& named : dinov2->Parameters()) AllocateOnce(named, options.device, at::kFloat);
+      const at::NoGradGuard no_grad;
+      const AutocastScope autocast(options.device, options.precision);
+      dinov2->PatchFeatures(at::empty({samples, 3, size, size}, options.device), side, side);
     };
   };
 }
@@ -108,8 +146,11 @@ BlankEncoders BlankEncoders::Of(const Config& config, const Recipe& recipe) {
   };
   const EncoderConfig used = EncodersInUse(*MakeFamily(config));
   if (!used.clip().empty()) add("encoder.clip", BlankClip(config, recipe, encoders.faults));
-  if (!used.t5().empty()) add("encoder.t5", BlankT5(config));
-  if (!used.vae().empty()) add("encoder.vae", BlankVae(config, recipe));
+  if (!used.t5().empty() && !StoresText(config.data())) add("encoder.t5", BlankT5(config));
+  if (!used.vae().empty() && (!StoresLatents(config.data()) || GeneratesWhileTraining(config)))
+    add("encoder.vae", BlankVae(config, recipe, encoders.faults));
+  if (const std::optional<RepaConfig> repa = MakeFamily(config)->Inputs().repa)
+    add("encoder.dinov2", BlankDinov2(config, *repa, encoders.faults));
   encoders.make = [makers]() -> Encoder {
     std::vector<BlankRun> runs(makers.size());
     std::ranges::transform(makers, runs.begin(), [](const MakeBlankRun& make) { return make(); });

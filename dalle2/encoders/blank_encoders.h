@@ -1,5 +1,5 @@
-// Stand-ins for a config's frozen CLIP, T5 and VAE, which take the memory of the real ones on the meta GPU. Nothing is
-// downloaded for them, and no weights are read.
+// Stand-ins for a config's frozen CLIP, T5, VAE and DINOv2, which take the memory of the real ones on the meta GPU.
+// Nothing is downloaded for them, and no weights are read.
 #pragma once
 
 #include <functional>

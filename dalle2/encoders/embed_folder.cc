@@ -9,6 +9,8 @@
 #include "dalle2/config/fields.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
+#include "dalle2/data/rows/large_rows.h"
+#include "dalle2/encoders/stored_outputs.h"
 #include "dalle2/io/formats/npy.h"
 #include "dalle2/io/formats/parquet.h"
 #include "dalle2/training/run_folder.h"
@@ -27,6 +29,8 @@ uint64_t FingerprintOfSettings(const OpenedData& data, const EmbedRequest& reque
                                        config.picture_extension(), PrintText(config.captions())));
   if (data.encoders.t5 != nullptr) hash = Hash(hash, data.collection.layouts[0]->read_plan().context_length);
   if (data.encoders.vae != nullptr) hash = Hash(Hash(hash, config.image_size()), config.fit());
+  if (data.encoders.vae != nullptr && data.encoders.vae->shape().tokens == 0)
+    hash = Hash(hash, PrintText(SettingsOfLatents(config).value()));
   for (const FrozenModel& model : data.frozen) hash = Hash(hash, model.fingerprint());
   return hash;
 }
@@ -55,7 +59,7 @@ absl::StatusOr<EmbedRecord> Claim(const OpenedData& data, const EmbedRequest& re
   }
   ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
   for (const std::string& name : names) {
-    if (name.starts_with("img_emb") || name.starts_with("text_emb") || name == "metadata")
+    if (name.starts_with("img_emb") || name.starts_with("text_emb") || name == "metadata" || name == "latents")
       return BadInput(folder.string(), " already holds ", name, ", which `embed` did not write. Give another --out.");
   }
   return earlier;
@@ -209,10 +213,15 @@ absl::StatusOr<std::vector<EmbedPart>> BringUpToDate(const EmbedFolder& folder, 
 
   RETURN_IF_ERROR(OnRankZero(group, [&]() -> absl::Status {
     EmbedRecord record;
-    record.set_format(kEmbedFormat);
+    const bool has_large_rows = folder.latents || (data.encoders.t5 != nullptr && !folder.ordered);
+    record.set_format(has_large_rows ? kFormatOfLargeRows : kEmbedFormat);
+    if (folder.latents) *record.mutable_latents() = *folder.latents;
     record.set_order_version(data.collection.context->config.order_version());
     record.set_fingerprint(FingerprintOfSettings(data, request));
     record.mutable_frozen()->Assign(data.frozen.begin(), data.frozen.end());
+    if (folder.latents || data.encoders.t5 != nullptr) {
+      for (FrozenModel& model : *record.mutable_frozen()) model.set_stamp(StampOfModel(model.source()));
+    }
     for (const DataConfig::Source& source : SourcesOf(data.collection.context->config))
       record.add_locations(LocationOf(source));
     for (const EmbedPart& part : *parts) *record.add_parts() = part.record;
@@ -227,6 +236,11 @@ absl::StatusOr<std::vector<EmbedPart>> BringUpToDate(const EmbedFolder& folder, 
     }
     LOG_IF(INFO, !reasons.empty()) << "The data or the folder has changed, so " << reasons.size() << " of its "
                                    << parts->size() << " parts are embedded again: " << JoinChanges(reasons) << ".";
+    if (data.encoders.t5 != nullptr) {
+      const at::Tensor empty = data.encoders.t5->EncodeEmptyCaption();
+      const std::span<const float> values(empty.data_ptr<float>(), empty.numel());
+      RETURN_IF_ERROR(WriteFileAtomically(folder.path / kEmptyCaptionFile, EncodeNpy(empty.sizes().vec(), values)));
+    }
     return WriteFileAtomically(folder.path / kEmbedRecordName, PrintText(record));
   }));
   return parts;

@@ -22,7 +22,7 @@ struct EmbedPart {
 };
 
 struct EmbedFolder {
-  // Such as img_emb/img_emb_000003.npy. `kind` is "img_emb", "text_emb" or "metadata".
+  // Such as img_emb/img_emb_000003.npy. `kind` is "img_emb", "text_emb", "latents" or "metadata".
   Path PathOf(const EmbedRecord::Part& part, std::string_view kind) const;
   Path LastFileOf(const EmbedRecord::Part& part) const { return PathOf(part, kinds.back()); }
   bool IsDone(const EmbedRecord::Part& part) const { return Exists(LastFileOf(part)); }
@@ -30,6 +30,7 @@ struct EmbedFolder {
   Path path;
   bool ordered;
   std::vector<std::string> kinds;  // Of a part's files, in the order in which they are written.
+  std::optional<EmbedRecord::Latents> latents;
 };
 
 // All ranks call it, while rank 0 holds the folder's lock. It returns all parts of the data, done or not.

@@ -11,6 +11,7 @@
 #include "dalle2/data/batch.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/rows/embed_record.h"
+#include "dalle2/data/rows/large_rows.h"
 #include "dalle2/data/scan.h"
 #include "dalle2/data/tar/tar_samples.h"
 #include "dalle2/encoders/embed_folder.h"
@@ -36,7 +37,8 @@ struct Column {
 
 // In the order in which they are written.
 std::vector<Column> ColumnsOf(const Encoders& encoders, const SampleSpec& spec, const EmbedRequest& request,
-                              int64_t image_size) {
+                              const EmbedFolder& folder, int64_t image_size) {
+  if (folder.latents) return {{"latents", keys::kLatent, RowShapeOfLatents(*folder.latents).value(), at::kFloat}};
   if (encoders.t5 != nullptr)
     return {{"text_emb", "text_encodings", {spec.context_length, encoders.t5->dim()}, at::kHalf}};
   if (encoders.vae != nullptr) {
@@ -48,6 +50,32 @@ std::vector<Column> ColumnsOf(const Encoders& encoders, const SampleSpec& spec, 
               ? Column{"text_emb", "text_encodings", {clip.text().context_length(), clip.text().width()}, at::kHalf}
               : Column{"text_emb", "text_embed", {clip.embed_dim()}, at::kHalf},
           {"img_emb", "image_embed", {clip.embed_dim()}, at::kHalf}};
+}
+
+// What the folder's record says of its latents. Nothing if the encoder makes none.
+absl::StatusOr<std::optional<EmbedRecord::Latents>> DescribeLatents(const Encoders& encoders, const DataConfig& data,
+                                                                    const EmbedRequest& request) {
+  if (encoders.vae == nullptr || encoders.vae->shape().tokens > 0) return std::nullopt;
+  if (request.ordered) return BadInput("latents are stored only in rows, for shards too. Leave --layout out.");
+  if (data.has_buckets()) return BadInput("latents cannot be stored for data.buckets. Leave one of the two out.");
+  EmbedRecord::Latents latents;
+  latents.set_channels(static_cast<int>(encoders.vae->shape().latent_dim));
+  latents.set_stride(static_cast<int>(encoders.vae->shape().stride));
+  ASSIGN_OR_RETURN(*latents.mutable_images(), SettingsOfLatents(data));
+  RETURN_IF_ERROR(RowShapeOfLatents(latents).status());
+  return latents;
+}
+
+// [samples, row_shape...], as RowShapeOfLatents has it.
+at::Tensor RowsOfLatents(const Vae& vae, const at::Tensor& images, const std::vector<int64_t>& row_shape) {
+  const at::NoGradGuard no_grad;
+  Tensors views;
+  for (int64_t view = 0; view < row_shape[0]; ++view) {
+    const Vae::Posterior posterior = vae.PosteriorOf(view == 0 ? images : images.flip(3));
+    views.push_back(at::stack({posterior.mean, posterior.deviation}, 1).flatten(3));
+  }
+  const at::Tensor rows = at::stack(views, 1);
+  return at::constant_pad_nd(rows, {0, row_shape.back() - rows.size(-1)});
 }
 
 // A row with no sample stays zero.
@@ -77,7 +105,7 @@ class PartEmbedder {
         request_(request),
         job_(job),
         context_(*data.collection.context),
-        columns_(ColumnsOf(data.encoders, part.layout->read_plan(), request, context_.config.image_size())) {}
+        columns_(ColumnsOf(data.encoders, part.layout->read_plan(), request, folder, context_.config.image_size())) {}
 
   // Returns the number of samples.
   absl::StatusOr<int64_t> Run(const std::function<absl::Status()>& check_folder) {
@@ -116,8 +144,13 @@ class PartEmbedder {
 
   absl::Status Encode(const absl::StatusOr<Scanned>& scanned) {
     if (!scanned.ok() || scanned->facts.empty()) return scanned.status();
-    TensorMap encoded = data_.encoders.Encode(*MakeFamily({}), ToModelInput(scanned->batch, job_.device),
-                                              {job_.device, job_.precision});
+    TensorMap encoded = ToModelInput(scanned->batch, job_.device);
+    if (folder_.latents) {
+      const Vae& vae = data_.encoders.vae->ForEncoding(job_.device, job_.precision);
+      encoded[keys::kLatent] = RowsOfLatents(vae, encoded.at(keys::kImage), columns_[0].row_shape);
+    } else {
+      encoded = data_.encoders.Encode(*MakeFamily({}), std::move(encoded), {job_.device, job_.precision});
+    }
     if (encoded.contains(keys::kImageTokens)) encoded[keys::kImageTokens] += 1;
     for (Column& column : columns_) column.parts.push_back(encoded.at(column.value).to(column.type).cpu());
     for (const SampleFacts& facts : scanned->facts) {
@@ -182,7 +215,7 @@ class PartEmbedder {
 
 }  // namespace
 
-absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, const Job& job) {
+absl::StatusOr<bool> Embed(const Config& config, EmbedRequest request, const Job& job) {
   Communicator& group = *job.group;
   RETURN_IF_ERROR(OnRankZero(group, [&] { return PrepareData(config, request.folder); }));
   SampleSpec spec;  // A VAE takes images.
@@ -209,15 +242,19 @@ absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, co
   const absl::StatusOr<OpenedData> data =
       OpenData(*MakeFamily(data_only), request.encoder, spec, request.folder, group);
   RETURN_IF_ERROR(AllReduceStatus(group, data.status()));
+  const auto is_tars = [](const std::unique_ptr<Layout>& layout) { return !layout->can_seek(); };
+  if (request.ordered_only_for_tars) request.ordered = std::ranges::all_of(data->collection.layouts, is_tars);
+  EmbedFolder folder = {.path = request.folder, .ordered = request.ordered};
+  ASSIGN_OR_RETURN(folder.latents, DescribeLatents(data->encoders, config.data(), request));
   std::optional<RunFolderLock> lock;
   RETURN_IF_ERROR(LongWorkOnRankZero(group, [&]() -> absl::Status {
     RETURN_IF_ERROR(data->collection.Check());
     ASSIGN_OR_RETURN(lock, RunFolderLock::Take(request.folder, "--out"));
     return absl::OkStatus();
   }));
-  EmbedFolder folder = {.path = request.folder, .ordered = request.ordered};
   if (!request.ordered) folder.kinds.emplace_back("metadata");
-  for (const Column& column : ColumnsOf(data->encoders, data->encoders.spec, request, config.data().image_size()))
+  for (const Column& column :
+       ColumnsOf(data->encoders, data->encoders.spec, request, folder, config.data().image_size()))
     folder.kinds.push_back(column.kind);
   ASSIGN_OR_RETURN(const std::vector<EmbedPart> parts, BringUpToDate(folder, *data, request, job));
   const Path record_path = folder.path / kEmbedRecordName;

@@ -18,9 +18,10 @@ struct EmbedRequest {
   bool text_encodings = false;  // Of each token, in place of CLIP's embedding of the text. Only if `ordered`.
   int64_t batch_size = 64;
   std::function<bool()> stop_requested;
+  bool ordered_only_for_tars = false;  // The user chose no layout, so other data gets rows.
 };
 
 // Returns whether this rank has done its share. The ranks do not wait for one another, but at the start.
-absl::StatusOr<bool> Embed(const Config& config, const EmbedRequest& request, const Job& job);
+absl::StatusOr<bool> Embed(const Config& config, EmbedRequest request, const Job& job);
 
 }  // namespace dalle2

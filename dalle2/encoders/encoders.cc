@@ -1,6 +1,7 @@
 #include "dalle2/encoders/encoders.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/data/batch.h"
 #include "dalle2/encoders/pretrained.h"
 #include "dalle2/text/bpe_tokenizer.h"
 
@@ -40,6 +41,7 @@ absl::StatusOr<Encoders> Encoders::Load(const Family& family, const EncoderConfi
     ASSIGN_OR_RETURN(all.t5, FrozenT5::Load(encoder));
     ASSIGN_OR_RETURN(all.spec, all.t5->WithOwnInputs(wanted));
     all.identity = all.t5->identity();
+    if (wanted.empty_text_encoding) all.empty_text_encoding = all.t5->EncodeEmptyCaption();
   } else if (family.Inputs().tokenizer && all.spec.tokenizer != nullptr) {
     RETURN_IF_ERROR(LoadTokenizer(encoder.tokenizer(), all));
     RETURN_IF_ERROR(family.CheckTokenizer(*all.spec.tokenizer));
@@ -47,7 +49,7 @@ absl::StatusOr<Encoders> Encoders::Load(const Family& family, const EncoderConfi
     all.identity = {Identity("tokenizer", "OpenAI's", all.spec.tokenizer->fingerprint())};
   }
   if (encoder.vae().empty()) return all;
-  ASSIGN_OR_RETURN(all.vae, FrozenVae::Load(encoder.vae(), run_folder));
+  ASSIGN_OR_RETURN(all.vae, FrozenVae::Load(encoder.vae(), run_folder, encoder));
   RETURN_IF_ERROR(all.vae->CheckFits(family));
   all.spec.channels = static_cast<int>(all.vae->shape().channels);
   all.identity.push_back(all.vae->identity());
@@ -57,6 +59,16 @@ absl::StatusOr<Encoders> Encoders::Load(const Family& family, const EncoderConfi
 TensorMap Encoders::Encode(const Family& family, TensorMap batch, const Executor::Options& options) const {
   if (clip != nullptr) batch = clip->Encode(std::move(batch), options);
   if (t5 != nullptr) batch = t5->Encode(std::move(batch), options);
+  if (empty_text_encoding.defined() && batch.contains(keys::kTextEncodings)) {
+    const int64_t samples = batch[keys::kTextEncodings].size(0);
+    batch[keys::kEmptyTextEncoding] = ToDevice(empty_text_encoding, options.device).expand({samples, -1, -1});
+  }
+  // Latents that the loader gave were stored.
+  if (batch.contains(keys::kLatent)) {
+    const double scale = family.Inputs().latent_scale;
+    for (const char* key : {keys::kLatent, keys::kLatentStd}) batch[key] = batch.at(key) * scale;
+    return batch;
+  }
   if (vae == nullptr) return batch;
   const at::NoGradGuard no_grad;
   family.Encode(vae->ForEncoding(options.device, options.precision), batch);

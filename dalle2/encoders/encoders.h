@@ -30,6 +30,7 @@ struct Encoders {
   std::shared_ptr<const FrozenT5> t5;
   std::shared_ptr<const FrozenVae> vae;
   std::shared_ptr<const Tokenizer> tokenizer;  // If encoder.tokenizer names one.
+  at::Tensor empty_text_encoding;              // [1, width] on the host, if the model wants it.
   std::vector<FrozenModel> identity;
   SampleSpec spec;  // What the model wants, with the inputs that these encoders take.
 };

@@ -100,7 +100,13 @@ absl::StatusOr<SampleSpec> FrozenT5::WithOwnInputs(SampleSpec spec) const {
   spec.tokenizer = tokenizer_.get();
   if (spec.text_encoding_dim == 0 || spec.text_encoding_dim == dim_) return spec;
   return BadInput("encoder.t5's encodings have length ", dim_, ", and the model takes ", spec.text_encoding_dim,
-                  ". Set imagen.unet.text_embed_dim=", dim_, ".");
+                  ". Set imagen.unet.text_embed_dim=", dim_, ", or dit.transformer.caption_channels=", dim_, ".");
+}
+
+at::Tensor FrozenT5::EncodeEmptyCaption() const {
+  const at::Tensor tokens = at::zeros({1, 2}, at::kLong);
+  tokenizer_->Encode("", {tokens.data_ptr<int64_t>(), 2});
+  return Encode(ToModelInput({{keys::kTokens, tokens}}, at::kCPU), {}).at(keys::kTextEncodings)[0].contiguous();
 }
 
 TensorMap FrozenT5::Encode(TensorMap batch, Executor::Options options) const {

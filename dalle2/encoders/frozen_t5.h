@@ -30,6 +30,9 @@ class FrozenT5 {
   // fp16, and then runs in fp32.
   TensorMap Encode(TensorMap batch, Executor::Options options) const;
 
+  // [1, dim], in fp32 on the host. Call it before Encode, which may lower the weights' precision.
+  at::Tensor EncodeEmptyCaption() const;
+
  private:
   FrozenT5() = default;
 

@@ -23,7 +23,8 @@ struct OpenedData {
   std::vector<FrozenModel> frozen;  // Those, and the makers of what is stored.
 };
 
-// All ranks call it. Only rank 0 asks servers about the files.
+// All ranks call it. Only rank 0 asks servers about the files. A T5 whose encodings are stored is not among the
+// encoders. Nor is a VAE whose latents are, unless the run generates images.
 absl::StatusOr<OpenedData> OpenData(const Family& family, const EncoderConfig& encoder, const SampleSpec& spec,
                                     const Path& run_folder, Communicator& group);
 

@@ -8,20 +8,31 @@
 
 namespace dalle2 {
 
+bool IsOnHub(std::string_view name) {
+  if (name.starts_with("stage:") || Exists(name)) return false;
+  absl::ConsumePrefix(&name, "hf-hub:");
+  const auto is_plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("/-_.", c); };
+  return std::ranges::count(name, '/') == 1 && absl::ascii_isalnum(name[0]) && !name.starts_with("ViT-") &&
+         std::ranges::all_of(name, is_plain);
+}
+
+Hub HubOf(const EncoderConfig& encoder) {
+  Hub hub = Hub::FromEnvironment(CurrentEnvironment());
+  hub.offline = hub.offline || encoder.offline();
+  if (encoder.has_cache_dir()) hub.cache = encoder.cache_dir();
+  return hub;
+}
+
 absl::StatusOr<Path> FindPretrained(std::string_view key, std::string_view name, const EncoderConfig& encoder,
                                     const Path& run_folder, const FileChoice& choose, std::string_view others) {
   Path local = ResolveStage(name, run_folder);
   if (name.starts_with("stage:") || Exists(local)) return local;
+  const bool is_on_hub = IsOnHub(name);
   absl::ConsumePrefix(&name, "hf-hub:");
-  const auto is_plain = [](char c) { return absl::ascii_isalnum(c) || absl::StrContains("/-_.", c); };
-  if (std::ranges::count(name, '/') != 1 || !absl::ascii_isalnum(name[0]) || name.starts_with("ViT-") ||
-      !std::ranges::all_of(name, is_plain))
+  if (!is_on_hub)
     return BadInput(key, ": there is no ", name, ". Give its folder, or OWNER/NAME on the Hugging Face hub", others,
                     ".");
-  Hub hub = Hub::FromEnvironment(CurrentEnvironment());
-  hub.offline = hub.offline || encoder.offline();
-  if (encoder.has_cache_dir()) hub.cache = encoder.cache_dir();
-  absl::StatusOr<Path> folder = FetchModel(hub, std::string(name), choose);
+  absl::StatusOr<Path> folder = FetchModel(HubOf(encoder), std::string(name), choose);
   RETURN_IF_ERROR(At(absl::StrCat(key, " is no folder here, so it is looked for on the hub"), folder.status()));
   return folder;
 }

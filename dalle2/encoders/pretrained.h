@@ -9,6 +9,12 @@
 
 namespace dalle2 {
 
+// Whether `name` has the form OWNER/NAME, and is neither a stage nor a path that exists.
+bool IsOnHub(std::string_view name);
+
+// With the encoder section's settings.
+Hub HubOf(const EncoderConfig& encoder);
+
 // The folder that the config's `key` means by `name`: a stage, a path, or OWNER/NAME on the hub, which is downloaded.
 // `others` says what else it may be.
 absl::StatusOr<Path> FindPretrained(std::string_view key, std::string_view name, const EncoderConfig& encoder,

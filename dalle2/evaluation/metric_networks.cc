@@ -10,11 +10,10 @@
 #include "dalle2/compat/lpips_files.h"
 #include "dalle2/compat/weights_file.h"
 #include "dalle2/encoders/frozen_clip.h"
+#include "dalle2/encoders/frozen_dinov2.h"
 #include "dalle2/encoders/pretrained.h"
-#include "dalle2/io/formats/json.h"
 #include "dalle2/io/formats/model_files.h"
 #include "dalle2/io/transport/storage.h"
-#include "dalle2/metrics/dinov2.h"
 #include "dalle2/metrics/inception.h"
 #include "dalle2/metrics/lpips.h"
 #include "dalle2/nn/frozen.h"
@@ -23,6 +22,7 @@
 namespace dalle2 {
 namespace {
 
+constexpr const char* kDinov2Key = "evaluate.fd_dinov2.model";
 constexpr const char* kUsualInception =
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth";
 // By Lpips::Net.
@@ -76,16 +76,6 @@ absl::StatusOr<Path> FindLpips(const Config& config) {
                      config);
 }
 
-absl::StatusOr<Path> FindDinov2(const Config& config) {
-  return FindPretrained("evaluate.fd_dinov2.model", config.evaluate().fd_dinov2().model(), config.encoder(), "",
-                        [](const std::set<std::string>& names) {
-                          std::vector<std::string> chosen =
-                              names.contains("config.json") ? ChooseWeightFiles(names) : std::vector<std::string>();
-                          if (!chosen.empty()) chosen.emplace_back("config.json");
-                          return chosen;
-                        });
-}
-
 EncoderConfig ClipForScore(const Config& config) {
   EncoderConfig encoder = config.encoder();
   if (config.evaluate().clip_score().has_clip()) encoder.set_clip(config.evaluate().clip_score().clip());
@@ -104,36 +94,10 @@ absl::StatusOr<uint64_t> Fill(Module& network, const Path& path, TensorMap more 
   return FingerprintWeights(network.Parameters(), 0);
 }
 
-absl::StatusOr<Dinov2Shape> ReadDinov2Shape(const Path& file) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
-  ASSIGN_OR_RETURN(const nlohmann::json json, ParseShallowJson(DecodeText(text).text));
-  try {
-    if (json.value("model_type", "") != "dinov2" || json.value("use_swiglu_ffn", false) ||
-        json.value("hidden_act", "gelu") != "gelu")
-      return BadInput("it is not a DINOv2 of the small, base or large kind, and only those can be used.");
-    const int64_t dim = json.at("hidden_size").get<int>();
-    const Dinov2Shape shape = {dim,
-                               json.at("num_hidden_layers"),
-                               json.at("num_attention_heads"),
-                               dim * json.value("mlp_ratio", 4),
-                               json.value("patch_size", 14),
-                               json.value("image_size", 224),
-                               json.value("layer_norm_eps", 1e-6)};
-    const auto [least, most] =
-        std::minmax({dim, shape.layers, shape.heads, shape.ff_dim, shape.patch, shape.trained_size});
-    if (least < 1 || most > 100'000 || shape.layers > 1000 || dim % shape.heads != 0 ||
-        shape.patch > std::min<int64_t>(shape.trained_size, 224))
-      return BadInput("it has a size that no DINOv2 can have.");
-    return shape;
-  } catch (const nlohmann::json::exception& error) {
-    return BadInput("it is not the config of a DINOv2 (", error.what(), ").");
-  }
-}
-
 absl::Status AddFeatures(const Config& config, FeatureExtractor& extractor) {
   const std::set<int> layers = InceptionLayers(config.evaluate());
   std::shared_ptr<Inception> inception;
-  std::shared_ptr<Dinov2> dinov2;
+  std::shared_ptr<const FrozenDinov2> dinov2;
   if (!layers.empty()) {
     inception = std::make_shared<Inception>();
     ASSIGN_OR_RETURN(const Path path, FindInception(config));
@@ -141,12 +105,8 @@ absl::Status AddFeatures(const Config& config, FeatureExtractor& extractor) {
     for (const int layer : layers) extractor.fingerprint = Hash(extractor.fingerprint, layer);
   }
   if (config.evaluate().has_fd_dinov2()) {
-    ASSIGN_OR_RETURN(const Path path, FindDinov2(config));
-    const absl::StatusOr<Dinov2Shape> shape = ReadDinov2Shape(path / "config.json");
-    RETURN_IF_ERROR(At("evaluate.fd_dinov2.model: " + (path / "config.json").string(), shape.status()));
-    dinov2 = std::make_shared<Dinov2>(*shape);
-    ASSIGN_OR_RETURN(const uint64_t fingerprint, Fill(*dinov2, path));
-    extractor.fingerprint = Hash(Hash(extractor.fingerprint, fingerprint), shape->heads);
+    ASSIGN_OR_RETURN(dinov2, FrozenDinov2::Load(kDinov2Key, config.evaluate().fd_dinov2().model(), config.encoder()));
+    extractor.fingerprint = Hash(extractor.fingerprint, dinov2->identity().fingerprint());
   }
   if (inception == nullptr && dinov2 == nullptr) return absl::OkStatus();
   extractor.describe = [layers, inception, dinov2](const at::Tensor& pictures) {
@@ -155,10 +115,7 @@ absl::Status AddFeatures(const Config& config, FeatureExtractor& extractor) {
       MoveWeights(inception->Parameters(), pictures.device());
       for (const auto& [layer, values] : inception->Features(pictures, layers)) features[absl::StrCat(layer)] = values;
     }
-    if (dinov2 != nullptr) {
-      MoveWeights(dinov2->Parameters(), pictures.device());
-      features["dinov2"] = dinov2->Features(pictures);
-    }
+    if (dinov2 != nullptr) features["dinov2"] = dinov2->On(pictures.device()).Features(pictures);
     return features;
   };
   return absl::OkStatus();
@@ -176,7 +133,8 @@ absl::StatusOr<std::vector<Path>> FetchMetricNetworks(const Config& config, cons
     ASSIGN_OR_RETURN(paths.emplace_back(), FindLpips(config));
   }
   if (evaluate.has_fd_dinov2()) {
-    ASSIGN_OR_RETURN(paths.emplace_back(), FindDinov2(config));
+    ASSIGN_OR_RETURN(paths.emplace_back(),
+                     FrozenDinov2::Fetch(kDinov2Key, evaluate.fd_dinov2().model(), config.encoder()));
   }
   if (evaluate.has_clip_score()) {
     ASSIGN_OR_RETURN(paths.emplace_back(), FrozenClip::Fetch(ClipForScore(config), run_folder));

@@ -5,6 +5,7 @@
 #include "dalle2/families/bucket_shapes.h"
 #include "dalle2/families/python_format.h"
 #include "dalle2/families/registry.h"
+#include "dalle2/families/repa.h"
 #include "dalle2/families/training_data.h"
 #include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/monitor.h"
@@ -39,7 +40,7 @@ absl::StatusOr<Task> MakeTask(const Config& config, at::Device device) {
 }
 
 absl::StatusOr<ModelLayout> LayOut(const Config& config) {
-  ASSIGN_OR_RETURN(const Task task, MakeTask(config, at::kCPU));
+  ASSIGN_OR_RETURN(const Task task, MakeTask(WithoutRepa(config), at::kCPU));
   ModelLayout layout = {.config = task.config};
   for (const auto& [name, parameter] : task.network.Parameters()) layout.shapes[name] = parameter->shape;
   MakeFamily(config)->Python().Describe(task, layout);

@@ -50,10 +50,19 @@ Dinov2::Dinov2(const Dinov2Shape& shape)
 }
 
 at::Tensor Dinov2::Features(const at::Tensor& pictures) const {
+  return norm_->Forward(Tokens(pictures, 224, 224).select(1, 0));
+}
+
+at::Tensor Dinov2::PatchFeatures(const at::Tensor& pictures, int64_t rows, int64_t columns) const {
+  const at::Tensor tokens = norm_->Forward(Tokens(pictures, rows * shape_.patch, columns * shape_.patch));
+  return tokens.slice(1, 1).unflatten(1, {rows, columns}).permute({0, 3, 1, 2});
+}
+
+at::Tensor Dinov2::Tokens(const at::Tensor& pictures, int64_t height, int64_t width) const {
   const auto channels = [&](at::ArrayRef<float> values) {
     return ToDevice(at::tensor(values).view({3, 1, 1}), pictures.device());
   };
-  const at::Tensor resized = at::_upsample_bicubic2d_aa(pictures, {224, 224}, /*align_corners=*/false).clamp(0, 1);
+  const at::Tensor resized = at::_upsample_bicubic2d_aa(pictures, {height, width}, /*align_corners=*/false).clamp(0, 1);
   const at::Tensor map =
       patches_->Forward((resized - channels({0.485, 0.456, 0.406})) / channels({0.229, 0.224, 0.225}));
   const at::Tensor grid = positions_->slice(1, 1).mT().unflatten(2, {shape_.trained_size / shape_.patch, -1});
@@ -61,7 +70,7 @@ at::Tensor Dinov2::Features(const at::Tensor& pictures) const {
                           ToTokens(map + at::upsample_bicubic2d(grid, map.sizes().slice(2), /*align_corners=*/false))},
                          1);
   for (const Layer* layer : layers_) x = layer->Forward(x);
-  return norm_->Forward(x.select(1, 0));
+  return x;
 }
 
 }  // namespace dalle2

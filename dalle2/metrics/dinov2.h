@@ -23,9 +23,14 @@ class Dinov2 : public Module {
 
   // The class token of RGB images in [0, 1], which are first resized to 224 pixels.
   at::Tensor Features(const at::Tensor& pictures) const;
+  // [batch, dim, rows, columns]: the tokens of the patches, of images that are first resized to that many patches.
+  at::Tensor PatchFeatures(const at::Tensor& pictures, int64_t rows, int64_t columns) const;
 
  private:
   class Layer;
+
+  // The class token and then the patches, before the last norm.
+  at::Tensor Tokens(const at::Tensor& pictures, int64_t height, int64_t width) const;
 
   Dinov2Shape shape_;
   const at::Tensor* class_token_;

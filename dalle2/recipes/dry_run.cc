@@ -91,16 +91,14 @@ absl::Status CheckWithoutData(Config unresolved, const Config& config, const Run
   };
   for (const DataConfig::Source& source : SourcesOf(config.data())) {
     if (source.url().empty()) warn_if(BadInput("data.url is not set."));
-    for (const std::string& url :
-         {source.url(), source.image_embeddings_url(), source.text_embeddings_url(), source.metadata_url()}) {
+    for (const std::string& url : {source.url(), source.image_embeddings_url(), source.text_embeddings_url(),
+                                   source.metadata_url(), source.latents_url()}) {
       if (!absl::StrContains(url, "***")) RETURN_IF_ERROR(At(WithoutCredentials(url), Url::Parse(url).status()));
     }
   }
   if (config.checkpoint().has_mirror_url()) RETURN_IF_ERROR(Mirror::Open(config, options.folder).status());
-  for (const auto& [key, run] :
-       {std::pair{"train.init_from", config.train().init_from()}, {"encoder.vae", config.encoder().vae()}}) {
-    if (!run.empty() && !run.starts_with("stage:")) warn_if(At(key, FindCheckpoint(run).status()));
-  }
+  if (const std::string& run = config.train().init_from(); !run.empty() && !run.starts_with("stage:"))
+    warn_if(At("train.init_from", FindCheckpoint(run).status()));
   if (config.encoder().has_tokenizer())
     warn_if(At("encoder.tokenizer", File::OpenToRead(config.encoder().tokenizer()).status()));
   warn_if(CheckConfigOfRun(unresolved, ranks, options));

@@ -17,7 +17,8 @@ std::vector<Cascade::Stage> Users(const Cascade& cascade) {
 absl::StatusOr<std::vector<FrozenModel>> SharedByAll(const Cascade& cascade) {
   std::vector<FrozenModel> frozen;
   for (Cascade::Stage& stage : Users(cascade)) {
-    std::erase_if(stage.frozen, [](const FrozenModel& model) { return model.kind() == "VAE"; });
+    std::erase_if(stage.frozen,
+                  [](const FrozenModel& model) { return model.kind() == "VAE" || model.kind() == "DINOv2"; });
     RETURN_IF_ERROR(
         MergeFrozen(stage.frozen, stage.folder.string() + " with", "an earlier stage was trained with", frozen));
   }
@@ -112,9 +113,10 @@ absl::StatusOr<Encoders> Cascade::LoadTextEncoders(const EncoderConfig& given, c
 
 absl::StatusOr<std::shared_ptr<const FrozenVae>> Cascade::LoadVae(const Stage& stage,
                                                                   const EncoderConfig& given) const {
-  if (EncodersInUse(*stage.family()).vae().empty()) return nullptr;
-  const std::string name = given.vae().empty() && vae ? vae->folder.string() : Located(stage, given).vae();
-  ASSIGN_OR_RETURN(std::shared_ptr<const FrozenVae> loaded, FrozenVae::Load(name, stage.folder / "../.."));
+  if (!stage.family()->Inputs().vae) return nullptr;
+  const EncoderConfig encoder = Located(stage, given);
+  const std::string name = given.vae().empty() && vae ? vae->folder.string() : encoder.vae();
+  ASSIGN_OR_RETURN(std::shared_ptr<const FrozenVae> loaded, FrozenVae::Load(name, stage.folder / "../..", encoder));
   RETURN_IF_ERROR(Compare({loaded->identity()}, stage.frozen));
   RETURN_IF_ERROR(loaded->CheckFits(*stage.family()));
   return loaded;

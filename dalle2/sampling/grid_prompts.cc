@@ -65,8 +65,8 @@ absl::StatusOr<std::vector<Path>> EarlierCheckpoints(const Path& run_folder) {
 
 absl::StatusOr<Upstream> FindUpstream(const Family& family, std::vector<FrozenModel> frozen, const Path& run_folder) {
   ASSIGN_OR_RETURN(const std::vector<Path> earlier, EarlierCheckpoints(run_folder));
-  // Each stage may have a VAE of its own, but all must read text alike.
-  std::erase_if(frozen, [](const FrozenModel& model) { return model.kind() == "VAE"; });
+  // Each stage may have a VAE and a DINOv2 of its own, but all must read text alike.
+  std::erase_if(frozen, [](const FrozenModel& model) { return model.kind() == "VAE" || model.kind() == "DINOv2"; });
   Upstream upstream;
   int wanted_size = family.Traits().from_size;
   for (const Path& checkpoint : earlier) {
@@ -186,6 +186,7 @@ absl::StatusOr<TensorMap> GridPromptInputs(const Family& family, const Encoders&
     const TensorMap text = EncodePrompts(family, text_encoders, request.prompts, job);
     if (spec.always_tokens) batch[keys::kTokens] = text.at(keys::kTokens);
     if (spec.text_encoding_dim > 0) batch[keys::kTextEncodings] = text.at(keys::kTextEncodings);
+    if (spec.empty_text_encoding) batch[keys::kEmptyTextEncoding] = text.at(keys::kEmptyTextEncoding);
     if (embeds_text) batch[keys::kImageEmbed] = text.at(keys::kTextEmbed);
   }
   LOG_IF(INFO, embeds_text) << "No earlier stage of a recipe is a trained prior, so for grid.prompts the decoder gets "

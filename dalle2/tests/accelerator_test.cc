@@ -216,7 +216,7 @@ INSTANTIATE_TEST_SUITE_P(
                       "decoder.unet.cosine_sim_self_attn=true", "decoder.unet.combine_upsample_fmaps=true",
                       "decoder.unet.cross_embed_downsample=true", "decoder.unet.resnet_weight_standardization=true",
                       "decoder.unet.pixel_shuffle_upsample=false"}},
-        std::pair{"upsampler", Arguments{}}, std::pair{"prior", Arguments{}},
+        std::pair{"aligned", Arguments{}}, std::pair{"upsampler", Arguments{}}, std::pair{"prior", Arguments{}},
         std::pair{"prior",
                   Arguments{"prior.condition_on_text_encodings=false", "prior.net.attn_dropout=0",
                             "prior.net.ff_dropout=0", "prior.net.num_timesteps=50", "parallel.recompute=true"}},

@@ -1,8 +1,12 @@
-// The real T5s against what `transformers` made of the same captions. It downloads them, so ci/round_trip runs it.
+// The real T5s and a real VAE against what `transformers` and diffusers made of the same inputs. It downloads them, so
+// ci/round_trip runs it.
+
+#include <iostream>
 
 #include "dalle2/config/fields.h"
 #include "dalle2/data/batch.h"
 #include "dalle2/encoders/frozen_t5.h"
+#include "dalle2/encoders/frozen_vae.h"
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/training/stepper.h"
@@ -28,6 +32,22 @@ TEST(HubTest, TheRealT5sMatchTransformers) {
           t5->Encode(ToModelInput({{"tokens", tokens}}, at::kCPU), {.precision = precision}).at("text_encodings");
       EXPECT_TRUE(Close(encodings.slice(2, 0, std::nullopt, 16), recording.tensors["encodings"], 1e-4)) << name;
     }
+  }
+}
+
+TEST(HubTest, TheRealVaeMatchesDiffusers) {
+  EncoderConfig unused;
+  const TensorMap expected = LoadRecording("dalle2/tests/testdata/hub/sd-vae-ft-mse.safetensors", unused).tensors;
+  ASSERT_OK_AND_ASSIGN(const auto frozen, FrozenVae::Load("stabilityai/sd-vae-ft-mse", ""));
+  const Vae& vae = frozen->On(at::kCPU);
+  const at::Tensor image = at::upsample_bilinear2d(Pattern("image", {1, 3, 5, 7}).abs(), {40, 56}, false);
+  const Vae::Posterior posterior = vae.PosteriorOf(image);
+  const TensorMap ours = {
+      {"mean", posterior.mean}, {"deviation", posterior.deviation}, {"decoded", vae.DecodeLatent(posterior.mean)}};
+  for (const auto& [name, theirs] : expected) {
+    const auto difference = ((ours.at(name) - theirs).abs().max() / theirs.abs().max()).item<double>();
+    std::cout << "differs by " << difference << " of the largest value: " << name << "\n";
+    EXPECT_TRUE(Close(ours.at(name), theirs, 1e-4)) << name;
   }
 }
 

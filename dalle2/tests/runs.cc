@@ -12,6 +12,7 @@
 #include "dalle2/model/vae/kinds.h"
 #include "dalle2/testing/files.h"
 #include "dalle2/testing/recording.h"
+#include "dalle2/tests/tiny_encoders.h"
 #include "nlohmann/json.hpp"
 
 namespace dalle2 {
@@ -65,6 +66,11 @@ Arguments AsFamily(const std::string& family) {
   }
   if (family == "latent")
     return {"decoder.latent={stride: 2 scale: 2}", "decoder.unet.channels=4", "encoder.vae=" + TinyVae().string()};
+  if (family == "aligned") {
+    return {"decoder.latent={stride: 2}", "decoder.unet.channels=4", "encoder.vae=" + TinyAutoencoderKl().string(),
+            "decoder.repa={hidden_dim: 6 feature_dim: 8 image_size: 42}",
+            "encoder.dinov2=" + TinyPatchDinov2().string()};
+  }
   if (family == "upsampler") {
     return {"decoder.upsampler={from_size: 4 crop_size: 6 blur_sigma: [0.4, 1] blur_kernel_size: [1, 5]}",
             "decoder.unet.lowres_noise_cond=true",

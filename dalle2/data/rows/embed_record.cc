@@ -5,6 +5,7 @@
 #include "absl/strings/numbers.h"
 #include "dalle2/base/status.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/data/buckets.h"
 #include "dalle2/data/identity.h"
 #include "dalle2/data/shard_files.h"
 
@@ -54,7 +55,8 @@ absl::StatusOr<EmbedRecord> ReadEmbedRecord(const Url& folder, const Storage& st
   if (!exists) return record;
   ASSIGN_OR_RETURN(const std::string text, storage.Read(url, 0, 1 << 30));
   const absl::Status parsed = ParseText(text, url.Shown(), record);
-  if (record.format() > kEmbedFormat) return BadInput(url, " has format ", record.format(), ". Use a newer dalle2.");
+  if (record.format() > kFormatOfLargeRows)
+    return BadInput(url, " has format ", record.format(), ". Use a newer dalle2.");
   RETURN_IF_ERROR(parsed);
   for (const EmbedRecord::Part& part : record.parts()) {
     const bool is_number = std::ranges::all_of(part.number(), absl::ascii_isdigit);
@@ -77,6 +79,21 @@ absl::Status WriteDigest(const Path& folder, const EmbedRecord::Part& part, uint
   const Path path = folder / DigestFile(part);
   RETURN_IF_ERROR(MakeFolders(path.parent_path()));
   return WriteFileAtomically(path, absl::StrCat(digest, "\n"));
+}
+
+absl::StatusOr<std::vector<int64_t>> RowShapeOfLatents(const EmbedRecord::Latents& latents) {
+  const DataConfig& images = latents.images();
+  ASSIGN_OR_RETURN(std::vector<Bucket> sizes, BucketsOf(images));
+  if (sizes.empty()) sizes = {SquareOf(images)};
+  int64_t places = 0;
+  for (const Bucket& size : sizes) {
+    if (size.width % latents.stride() != 0 || size.height % latents.stride() != 0) {
+      return BadInput("the images are ", size.name(), ", and the VAE has a latent for each ", latents.stride(),
+                      " pixels. Both sides must be multiples of that.");
+    }
+    places = std::max(places, size.pixels() / latents.stride() / latents.stride());
+  }
+  return std::vector<int64_t>{images.flip() ? 2 : 1, 2, latents.channels(), places};
 }
 
 std::vector<double> CutsOf(const EmbedRecord& record, int source) {

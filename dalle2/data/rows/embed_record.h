@@ -12,6 +12,8 @@ namespace dalle2 {
 
 inline constexpr std::string_view kEmbedRecordName = "dalle2_embed.textproto";
 inline constexpr int kEmbedFormat = 2;
+// Only a folder of latents, or of T5's encodings in rows, has this one. Older programs go on reading all others.
+inline constexpr int kFormatOfLargeRows = 3;
 
 inline constexpr std::string_view kFinishEmbed = "`dalle2 embed` has not finished this folder. Run it again";
 
@@ -21,6 +23,9 @@ absl::StatusOr<EmbedRecord> ReadEmbedRecord(const Url& folder, const Storage& st
 // A part's digest is known only once a rank has read the part, so it is in a file of its own. 0 if there is none.
 absl::StatusOr<uint64_t> ReadDigest(const Url& folder, const EmbedRecord::Part& part, const Storage& storage);
 absl::Status WriteDigest(const Path& folder, const EmbedRecord::Part& part, uint64_t digest);
+
+// [1, or 2 with the mirror image; the mean and the deviation; channels; the places of the largest latent]
+absl::StatusOr<std::vector<int64_t>> RowShapeOfLatents(const EmbedRecord::Latents& latents);
 
 // Where a folder's parts began when the record's `source` was first embedded.
 std::vector<double> CutsOf(const EmbedRecord& record, int source);

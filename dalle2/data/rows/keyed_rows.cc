@@ -55,24 +55,57 @@ absl::StatusOr<std::shared_ptr<const KeyedRows>> KeyedRows::Open(const std::stri
   if (metadata.empty() || embeddings.empty()) return nullptr;
   std::shared_ptr<KeyedRows> rows(new KeyedRows(context));
   ASSIGN_OR_RETURN(rows->stored_, StoredEmbeddings::Open(root, context.storage));
-  rows->stored_.is_keyed = true;
-  RETURN_IF_ERROR(rows->stored_.CheckFinished(embeddings, context));
+  const auto check = [&](const Url& file, const std::vector<int64_t>& shape) {
+    if (length == SampleSpec::kAsStored) length = shape.back();
+    if (shape.size() == 2 && shape[1] == length) return absl::OkStatus();
+    return BadInput(file, " has shape ", FormatShape(shape), ", and each row must be (", length,
+                    ",). Set the model's image_embed_dim to the length of the embeddings.");
+  };
+  RETURN_IF_ERROR(rows->AddAll(embeddings, metadata, images, check));
+  return rows;
+}
+
+absl::StatusOr<std::shared_ptr<const KeyedRows>> KeyedRows::OpenOwn(StoredEmbeddings stored, const std::string& kind,
+                                                                    const DataContext& context) {
+  const Url root = stored.folder;
+  ASSIGN_OR_RETURN(const auto metadata,
+                   NumberedFilesIfAny(root / "metadata", ".parquet", "metadata_", context.storage));
+  ASSIGN_OR_RETURN(const auto embeddings, NumberedFilesIfAny(root / kind, ".npy", kind + "_", context.storage));
+  if (embeddings.empty()) return BadInput(root / kind, " has no files. ", kFinishEmbed, ".");
+  std::shared_ptr<KeyedRows> rows(new KeyedRows(context));
+  rows->stored_ = std::move(stored);
+  const auto check = [&](const Url& file, const std::vector<int64_t>& shape) {
+    const bool fits = shape.size() > 1 &&
+                      (rows->files_.empty() || std::ranges::equal(std::span(shape).subspan(1), rows->row_shape()));
+    if (fits) return absl::OkStatus();
+    return BadInput(file, " has shape ", FormatShape(shape),
+                    ", which does not go with its folder. Delete it, and run `dalle2 embed` again.");
+  };
+  RETURN_IF_ERROR(rows->AddAll(embeddings, metadata, {}, check));
+  return rows;
+}
+
+absl::Status KeyedRows::AddAll(const FilesByNumber& embeddings, const FilesByNumber& metadata, const Url& images,
+                               const CheckShape& check) {
+  stored_.is_keyed = true;
+  RETURN_IF_ERROR(stored_.CheckFinished(embeddings, context_));
   std::map<int64_t, std::optional<uint64_t>> split_ids;
-  if (rows->stored_.IdentifiesShards(context)) {
-    for (const EmbedRecord::Part& part : rows->stored_.record.parts())
-      split_ids[std::stoll(part.number())] = part.split_id();
+  if (stored_.IdentifiesShards(context_)) {
+    for (const EmbedRecord::Part& part : stored_.record.parts()) split_ids[std::stoll(part.number())] = part.split_id();
   }
   // `embed` writes paths within the folder.
-  if (rows->stored_.record.has_format()) rows->path_prefix_ = "";
+  if (stored_.record.has_format()) path_prefix_ = "";
   for (const auto& [number, file] : embeddings) {
-    if (!metadata.contains(number))
-      return BadInput(root / "metadata", " has no file with the number of ", file, ". Add it, or remove that one.");
-    RETURN_IF_ERROR(rows->Add(file, metadata.at(number), images, length));
-    rows->split_ids_.push_back(split_ids[number]);
+    if (!metadata.contains(number)) {
+      return BadInput(stored_.folder / "metadata", " has no file with the number of ", file,
+                      ". Add it, or remove that one.");
+    }
+    RETURN_IF_ERROR(Add(file, metadata.at(number), images, check));
+    split_ids_.push_back(split_ids[number]);
   }
-  RETURN_IF_ERROR(rows->CheckPrefix(images));
-  std::ranges::sort(rows->places_, {}, &Place::key);
-  return rows;
+  RETURN_IF_ERROR(CheckPrefix(images));
+  std::ranges::sort(places_, {}, &Place::key);
+  return absl::OkStatus();
 }
 
 // Images under two prefixes, such as train/ and val/, may have the same names.
@@ -88,13 +121,9 @@ absl::Status KeyedRows::CheckPrefix(const Url& images) const {
                   other_path_, ". Set data.url to the folder that the embeddings were made of.");
 }
 
-absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Url& images, int64_t& length) {
+absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Url& images, const CheckShape& check) {
   ASSIGN_OR_RETURN(NpyRows rows, NpyRows::Open(embeddings, context_.storage));
-  if (length == SampleSpec::kAsStored) length = rows.shape().back();
-  if (rows.shape().size() != 2 || rows.shape()[1] != length) {
-    return BadInput(embeddings, " has shape ", FormatShape(rows.shape()), ", and each row must be (", length,
-                    ",). Set the model's image_embed_dim to the length of the embeddings.");
-  }
+  RETURN_IF_ERROR(check(embeddings, rows.shape()));
   ASSIGN_OR_RETURN(const std::vector<std::string> keys,
                    ReadKeys(metadata, embeddings, rows.shape()[0], context_.storage));
   constexpr uint32_t kPathsToTry = 16;
@@ -112,6 +141,12 @@ absl::Status KeyedRows::Add(const Url& embeddings, const Url& metadata, const Ur
 }
 
 absl::StatusOr<bool> KeyedRows::Join(Record& record, std::optional<uint64_t> split_id) const {
+  ASSIGN_OR_RETURN(record.image_embed, RowOf(record, split_id, "data.image_embeddings_url"));
+  return !record.image_embed.empty();
+}
+
+absl::StatusOr<std::vector<float>> KeyedRows::RowOf(const Record& record, std::optional<uint64_t> split_id,
+                                                    std::string_view key) const {
   const auto with_key = std::ranges::equal_range(places_, Hash(0, ToUtf8(ToCodePoints(record.key))), {}, &Place::key);
   std::vector<Place> found(with_key.begin(), with_key.end());
   // Shards that were packed anew may have the same samples under other numbers.
@@ -119,12 +154,10 @@ absl::StatusOr<bool> KeyedRows::Join(Record& record, std::optional<uint64_t> spl
   if (split_id && !trusts_key)
     std::erase_if(found, [&](const Place& place) { return split_ids_[place.file].value_or(*split_id) != *split_id; });
   if (found.size() != 1) {
-    context_.Skip(record, "missing embeddings",
-                  absl::StrCat(found.size(), " rows of data.image_embeddings_url have its key"));
-    return false;
+    context_.Skip(record, "missing embeddings", absl::StrCat(found.size(), " rows of ", key, " have its key"));
+    return std::vector<float>();
   }
-  ASSIGN_OR_RETURN(record.image_embed, files_[found[0].file].Read(found[0].row));
-  return true;
+  return files_[found[0].file].Read(found[0].row);
 }
 
 absl::StatusOr<std::shared_ptr<const KeyedRows>> OpenOnlyKeyedRows(const DataConfig::Source& source,
@@ -134,9 +167,10 @@ absl::StatusOr<std::shared_ptr<const KeyedRows>> OpenOnlyKeyedRows(const DataCon
                    KeyedRows::Open(source.image_embeddings_url(), plan.image_embed_dim, context, images));
   if ((embeddings == nullptr && !source.image_embeddings_url().empty()) || !source.text_embeddings_url().empty() ||
       !source.metadata_url().empty()) {
-    return BadInput("data.url is ", what,
-                    ". The only stored embeddings that go with it are those of `dalle2 embed "
-                    "--layout=rows`, as data.image_embeddings_url. Clear the other URLs.");
+    return BadInput(
+        "data.url is ", what,
+        ". The only stored embeddings that go with it are those of `dalle2 embed "
+        "--layout=rows`, as data.image_embeddings_url, or T5's as data.text_embeddings_url. Clear the other URLs.");
   }
   if (embeddings == nullptr) RETURN_IF_ERROR(plan.ComputeImageEmbeds());
   RETURN_IF_ERROR(plan.ComputeText());

@@ -1,7 +1,9 @@
-// clip-retrieval's image embeddings for the images that they were made of. Their rows are in no useful order, so they
-// are found by the keys in the metadata, at 16 bytes of memory a row.
+// clip-retrieval's image embeddings, or what `embed` stored in the same way, for the samples that they were made of.
+// Their rows are in no useful order, so they are found by the keys in the metadata, at 16 bytes of memory a row.
 #pragma once
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,11 +22,18 @@ class KeyedRows {
   // SampleSpec::kAsStored becomes that of the rows. If the keys are paths, `images` is the folder that they lead into.
   static absl::StatusOr<std::shared_ptr<const KeyedRows>> Open(const std::string& typed, int64_t& length,
                                                                const DataContext& context, const Url& images = {});
+  // The files KIND/KIND_N.npy that `embed` wrote, whose rows may have any one shape.
+  static absl::StatusOr<std::shared_ptr<const KeyedRows>> OpenOwn(StoredEmbeddings stored, const std::string& kind,
+                                                                  const DataContext& context);
 
   // Gives `record` its image embedding. Returns false, and notes why, if its key has none of its own. Shards may share
   // keys, so the row must also be of the shard with this `split_id`, if `embed` has recorded that.
   absl::StatusOr<bool> Join(Record& record, std::optional<uint64_t> split_id = std::nullopt) const;
+  // That row itself, or an empty one. `key` is the config's, for the note.
+  absl::StatusOr<std::vector<float>> RowOf(const Record& record, std::optional<uint64_t> split_id,
+                                           std::string_view key) const;
 
+  std::vector<int64_t> row_shape() const { return {files_[0].shape().begin() + 1, files_[0].shape().end()}; }
   const StoredEmbeddings& stored() const { return stored_; }
   const std::vector<Url>& files() const { return urls_; }
 
@@ -36,7 +45,12 @@ class KeyedRows {
   };
 
   explicit KeyedRows(const DataContext& context) : context_(context) {}
-  absl::Status Add(const Url& embeddings, const Url& metadata, const Url& images, int64_t& length);
+  using FilesByNumber = std::map<int64_t, Url>;
+  using CheckShape = std::function<absl::Status(const Url& file, const std::vector<int64_t>& shape)>;
+
+  absl::Status AddAll(const FilesByNumber& embeddings, const FilesByNumber& metadata, const Url& images,
+                      const CheckShape& check);
+  absl::Status Add(const Url& embeddings, const Url& metadata, const Url& images, const CheckShape& check);
   absl::Status CheckPrefix(const Url& images) const;
 
   const DataContext& context_;

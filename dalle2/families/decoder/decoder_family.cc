@@ -4,6 +4,7 @@
 #include "dalle2/data/batch.h"
 #include "dalle2/families/bucket_shapes.h"
 #include "dalle2/families/decoder/decoder_format.h"
+#include "dalle2/families/repa.h"
 #include "dalle2/model/unet/decoder.h"
 #include "dalle2/model/unet/lowres.h"
 #include "dalle2/model/unet/options.h"
@@ -43,9 +44,13 @@ ModelInputs DecoderFamily::Inputs() const {
   const UnetConfig& unet = decoder.unet();
   return {.sample = {.channels = decoder.has_latent() ? 3 : unet.channels(),
                      .image_embed_dim = unet.image_embed_dim(),
-                     .text_encoding_dim = unet.cond_on_text_encodings() ? unet.text_embed_dim() : 0},
+                     .text_encoding_dim = unet.cond_on_text_encodings() ? unet.text_embed_dim() : 0,
+                     .latent_channels = decoder.has_latent() ? unet.channels() : 0,
+                     .latent_stride = decoder.has_latent() ? decoder.latent().stride() : 0},
           .clip = unet.image_embed_dim() > 0 || unet.cond_on_text_encodings(),
-          .vae = decoder.has_latent()};
+          .vae = decoder.has_latent(),
+          .latent_scale = decoder.latent().scale(),
+          .repa = decoder.has_repa() ? std::optional(decoder.repa()) : std::nullopt};
 }
 
 absl::StatusOr<Task> DecoderFamily::MakeModel(at::Device device) const {
@@ -66,6 +71,10 @@ absl::StatusOr<Task> DecoderFamily::MakeModel(at::Device device) const {
   task.generate = [decoder](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     return decoder->Generate(batch, rng, infer);
   };
+  if (const DecoderConfig& resolved = decoder->config(); resolved.has_repa()) {
+    const int64_t width = int64_t{resolved.unet().dim()} * *resolved.unet().dim_mults().rbegin();
+    RETURN_IF_ERROR(AddRepaToUnet("decoder", resolved.repa(), width, resolved.upsampler().has_crop_size(), task));
+  }
   return task;
 }
 
@@ -80,9 +89,7 @@ absl::Status DecoderFamily::CheckVae(const Vae::Shape& shape) const {
 
 void DecoderFamily::Encode(const Vae& vae, TensorMap& batch) const {
   const DecoderConfig& decoder = config().decoder();
-  const double scale = decoder.latent().scale();
-  if (batch.contains(keys::kImage)) batch[keys::kLatent] = vae.Latent(batch[keys::kImage]) * scale;
-  if (batch.contains(keys::kStartImage)) batch[keys::kStartLatent] = vae.Latent(batch[keys::kStartImage]) * scale;
+  Family::Encode(vae, batch);
   if (!decoder.has_upsampler()) return;
   // When sampling, the small image comes from the stage before.
   const auto& upsampler = decoder.upsampler();
@@ -92,11 +99,7 @@ void DecoderFamily::Encode(const Vae& vae, TensorMap& batch) const {
                                                 config().data().image_size(), upsampler.nearest());
   const auto enlarged = [&](int64_t side) { return side * config().data().image_size() / upsampler.from_size(); };
   const at::Tensor large = at::upsample_nearest2d(small, {enlarged(small.size(2)), enlarged(small.size(3))});
-  batch[keys::kLowresLatent] = vae.Latent(large) * scale;
-}
-
-at::Tensor DecoderFamily::Decode(const Vae& vae, const at::Tensor& generated) const {
-  return vae.DecodeLatent(generated / config().decoder().latent().scale());
+  batch[keys::kLowresLatent] = vae.Latent(large) * decoder.latent().scale();
 }
 
 SamplingTraits DecoderFamily::Traits() const {

@@ -13,7 +13,6 @@ class DecoderFamily : public Family {
   absl::StatusOr<Task> MakeModel(at::Device device) const override;
   absl::Status CheckVae(const Vae::Shape& shape) const override;
   void Encode(const Vae& vae, TensorMap& batch) const override;
-  at::Tensor Decode(const Vae& vae, const at::Tensor& generated) const override;
   SamplingTraits Traits() const override;
   absl::StatusOr<Generator> MakeGenerator(at::Device device, const SampleOptions& options) const override;
   std::vector<int64_t> NoiseShape(const SampleOptions& options) const override;

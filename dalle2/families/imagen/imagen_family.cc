@@ -3,6 +3,7 @@
 #include "dalle2/base/status.h"
 #include "dalle2/families/bucket_shapes.h"
 #include "dalle2/families/imagen/imagen_format.h"
+#include "dalle2/families/repa.h"
 #include "dalle2/model/imagen/imagen.h"
 #include "dalle2/model/imagen/unet.h"
 #include "dalle2/model/unet/options.h"
@@ -15,7 +16,8 @@ ModelInputs ImagenFamily::Inputs() const {
                      .text_encoding_dim = unet.cond_on_text() ? unet.text_embed_dim() : 0,
                      .context_length = unet.max_text_len()},
           .t5 = unet.cond_on_text(),
-          .t5_tokens = unet.max_text_len()};
+          .t5_tokens = unet.max_text_len(),
+          .repa = config().imagen().has_repa() ? std::optional(config().imagen().repa()) : std::nullopt};
 }
 
 absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
@@ -28,6 +30,10 @@ absl::StatusOr<Task> ImagenFamily::MakeModel(at::Device /*device*/) const {
   task.generate = [imagen](const TensorMap& batch, const Rng& rng, const InferFn& infer) {
     return imagen->Generate(batch, rng, infer);
   };
+  if (const ImagenConfig& resolved = imagen->config(); resolved.has_repa()) {
+    const int64_t width = int64_t{resolved.unet().dim()} * *resolved.unet().dim_mults().rbegin();
+    RETURN_IF_ERROR(AddRepaToUnet("imagen", resolved.repa(), width, resolved.upsampler().has_crop_size(), task));
+  }
   return task;
 }
 

@@ -4,6 +4,7 @@
 #include "dalle2/data/batch.h"
 #include "dalle2/diffusion/loss.h"
 #include "dalle2/model/unet/options.h"
+#include "dalle2/model/vae/posterior.h"
 #include "dalle2/nn/layers.h"
 
 namespace dalle2 {
@@ -113,7 +114,9 @@ Objective::Example Decoder::Prepare(const TensorMap& batch, const Rng& rng, int6
       .self_condition = rng.Fork("self_condition").Fork(step).SharedCoin(0.5),
       .lowres = lowres_ ? lowres_->SampleInputs(rng.Fork("lowres"), whole) : LowresConditioner::RandomInputs(),
   };
-  return PrepareWith(batch, random, infer);
+  TensorMap drawn = batch;
+  if (config_.has_latent()) drawn[keys::kLatent] = SampleLatent(batch, rng);
+  return PrepareWith(drawn, random, infer);
 }
 
 Objective::Example Decoder::PrepareWith(const TensorMap& batch, const RandomInputs& random,

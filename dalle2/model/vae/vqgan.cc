@@ -1,36 +1,16 @@
 #include "dalle2/model/vae/vqgan.h"
 
 #include "absl/strings/str_cat.h"
+#include "dalle2/model/vae/resnet.h"
 #include "dalle2/nn/layers.h"
 
 namespace dalle2 {
 namespace {
 
 constexpr int64_t kGroups = 32;
-constexpr double kEpsilon = 1e-6;
+constexpr double kEpsilon = VaeResnet::kEpsilon;
+constexpr const char* kShortcut = "nin_shortcut";
 constexpr ConvOptions kThree = {.kernel = 3};
-
-class Resnet : public Module {
- public:
-  Resnet(int64_t in, int64_t out)
-      : norm1_(Add<GroupNorm>("norm1", kGroups, in, kEpsilon)),
-        conv1_(Add<Conv2d>("conv1", in, out, kThree)),
-        norm2_(Add<GroupNorm>("norm2", kGroups, out, kEpsilon)),
-        conv2_(Add<Conv2d>("conv2", out, out, kThree)),
-        shortcut_(in == out ? nullptr : Add<Conv2d>("nin_shortcut", in, out)) {}
-
-  at::Tensor Forward(const at::Tensor& x) const {
-    const at::Tensor h = conv1_->Forward(norm1_->ForwardSilu(x));
-    return conv2_->Forward(norm2_->ForwardSilu(h)) + (shortcut_ == nullptr ? x : shortcut_->Forward(x));
-  }
-
- private:
-  const GroupNorm* norm1_;
-  const Conv2d* conv1_;
-  const GroupNorm* norm2_;
-  const Conv2d* conv2_;
-  const Conv2d* shortcut_;
-};
 
 class OneHeadAttention : public Module {
  public:
@@ -92,16 +72,16 @@ int64_t Vqgan::AddLevel(Steps& steps, const std::string& name, const VqganConfig
   const int64_t out = int64_t{config.ch()} * config.ch_mult(level);
   const bool attends = std::ranges::count(config.attn_resolutions(), config.resolution() >> level) > 0;
   for (int i = 0; i < blocks; ++i) {
-    Append<Resnet>(steps, absl::StrCat(name, ".block.", i), i == 0 ? in : out, out);
+    Append<VaeResnet>(steps, absl::StrCat(name, ".block.", i), i == 0 ? in : out, out, kGroups, kShortcut);
     if (attends) Append<OneHeadAttention>(steps, absl::StrCat(name, ".attn.", i), out);
   }
   return out;
 }
 
 void Vqgan::AddMiddle(Steps& steps, const std::string& half, int64_t channels) {
-  Append<Resnet>(steps, half + ".mid.block_1", channels, channels);
+  Append<VaeResnet>(steps, half + ".mid.block_1", channels, channels, kGroups, kShortcut);
   Append<OneHeadAttention>(steps, half + ".mid.attn_1", channels);
-  Append<Resnet>(steps, half + ".mid.block_2", channels, channels);
+  Append<VaeResnet>(steps, half + ".mid.block_2", channels, channels, kGroups, kShortcut);
 }
 
 void Vqgan::AddEnd(Steps& steps, const std::string& half, int64_t in, int64_t out) {

@@ -1,0 +1,25 @@
+// The folder in which diffusers keeps an AutoencoderKL: config.json and one file of weights.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "absl/status/statusor.h"
+#include "dalle2/io/file.h"
+#include "dalle2/model/vae/autoencoder_kl.h"
+
+namespace dalle2 {
+
+// The names that the weights may have, best first.
+inline constexpr std::array kDiffusersVaeWeights = {
+    "diffusion_pytorch_model.safetensors", "diffusion_pytorch_model.bin", "diffusion_pytorch_model.fp16.safetensors"};
+
+// `folder` itself, or its vae/ if it is a pipeline's. Nothing if it is not of diffusers.
+std::optional<Path> DiffusersVaeIn(const Path& folder);
+
+absl::StatusOr<AutoencoderKlConfig> ReadAutoencoderKlConfig(const Path& folder);
+
+// Under the names of today's diffusers, whichever the file has.
+absl::StatusOr<TensorMap> ReadAutoencoderKlWeights(const Path& folder);
+
+}  // namespace dalle2
