@@ -21,7 +21,9 @@ HUES = {
 
 
 def describe(picture: Image.Image) -> str:
-    pixels = np.asarray(picture.convert("RGB").resize((192, 192), Image.Resampling.BILINEAR), dtype=float)
+    # The shorter side gets 192 pixels.
+    width, height = (side * 192 // min(picture.size) for side in picture.size)
+    pixels = np.asarray(picture.convert("RGB").resize((width, height), Image.Resampling.BILINEAR), dtype=float)
     inside = pixels.max(axis=2) > 120
     if inside.sum() < 500:
         return "nothing"
@@ -29,6 +31,8 @@ def describe(picture: Image.Image) -> str:
     colour = min(HUES, key=lambda name: float(np.linalg.norm(mean / mean.max() - HUES[name])))
     rows, columns = np.nonzero(inside)
     box = inside[rows.min() : rows.max() + 1, columns.min() : columns.max() + 1]
+    if width != height and max(box.shape) > 1.25 * min(box.shape):
+        return "a stretched shape"
     y, x = np.meshgrid(np.linspace(-1, 1, box.shape[0]), np.linspace(-1, 1, box.shape[1]), indexing="ij")
     outlines = {
         "circle": x * x + y * y < 1,

@@ -19,12 +19,13 @@ CAPTION = b"a long caption " * 9
 
 # By kind: the key of the message whose fields have the names of the original's arguments.
 _SECTIONS = {"decoder": "decoder.unet", "prior": "prior.net", "imagen": "imagen.unet", "dalle": "dalle"}
+_SECTIONS["dit"] = "dit.transformer"
 
 
 @dataclass(frozen=True)
 class Case:
     name: str  # Of a file in configs/.
-    kind: Literal["decoder", "prior", "imagen", "dalle"]
+    kind: Literal["decoder", "prior", "imagen", "dalle", "dit"]
     batch: int
     network: dict[str, Any]  # What that file says. The benchmark fails if the two sides' parameters differ in number.
     embed_dim: int = 768
@@ -109,6 +110,14 @@ DALLE_256PX = Case(
     size=256,
     stage="dalle",
 )
+# On pixels, of which an image of 64 has as many as one of 512 has latents.
+DIT_512PX = Case(
+    "dit_512px",
+    "dit",
+    batch=8,
+    network={"num_layers": 28, "num_attention_heads": 16, "attention_head_dim": 72, "caption_channels": 4096},
+    embed_dim=4096,
+)
 CASES = {
     "decoder_small": DECODER_SMALL,
     "decoder_64px": DECODER_64PX,
@@ -116,11 +125,13 @@ CASES = {
     "imagen_base": IMAGEN_BASE,
     "imagen_upsampler": IMAGEN_UPSAMPLER,
     "dalle_256px": DALLE_256PX,
+    "dit_512px": DIT_512PX,
     # Other widths, depths and sizes.
     "decoder_other": DECODER_64PX.changed(12, 96, dim=160, num_resnet_blocks=2, attn_heads=6),
     "prior_other": PRIOR_VIT_L14.changed(100, depth=5, heads=20, dim_head=32),
     "imagen_other": IMAGEN_BASE.changed(6, 96, dim=192, num_resnet_blocks=2),
     "dalle_other": DALLE_256PX.changed(6, dim=640, depth=5, heads=10, attn_types=["full", "axial_row", "axial_col"]),
+    "dit_other": DIT_512PX.changed(20, 40, num_layers=12, num_attention_heads=12, attention_head_dim=64),
 }
 
 
@@ -149,6 +160,9 @@ def our_arguments(session: Session, case: Case) -> list[str]:
         # A prior cannot read stored text encodings, so a CLIP of one layer makes them.
         "prior": [f"encoder.clip={case.clip}"],
         "imagen": ["encoder.t5=", "parallel.zero_stage=0"],
+        # The peer's loop keeps no EMA, and drops no caption.
+        "dit": ["dit.latent=", "encoder=", "data.buckets=", f"data.image_size={case.size}", "parallel.zero_stage=0"]
+        + ["ema.enabled=false", "dit.cond_drop_prob=0", "dit.sampler.cond_scale=1"],
         # DALLE-pytorch's training script keeps no EMA.
         "dalle": [
             "encoder.vae=$wide_vae",

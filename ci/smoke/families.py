@@ -131,7 +131,19 @@ ELUCIDATED_IMAGEN = Family(
     encoder {{ t5: "$t5" }}""",
     (_PROMPT, _SMALL_PICTURE),
 )
-FAMILIES = (DECODER, PRIOR, CLIP, UPSAMPLER, LATENT_DECODER, VAE, DALLE, IMAGEN, ELUCIDATED_IMAGEN)
+DIT = Family(
+    "diffusion transformer",
+    f"""dit {{
+      transformer {{ num_layers: 3 num_attention_heads: 3 attention_head_dim: 32 in_channels: 8 caption_channels: 32
+                     max_text_len: 16 use_additional_conditions: true }}
+      latent {{ stride: 2 }}
+      diffusion {{ prediction: flow logit_normal {{}} }}
+      {_SAMPLER}
+    }}
+    encoder {{ t5: "$t5" vae: "$vae" }}""",
+    (_PROMPT,),
+)
+FAMILIES = (DECODER, PRIOR, CLIP, UPSAMPLER, LATENT_DECODER, VAE, DALLE, IMAGEN, ELUCIDATED_IMAGEN, DIT)
 
 
 class Layout(NamedTuple):
@@ -214,5 +226,12 @@ FULL_SIZE = (
         ("train.global_batch_size=16", "encoder.t5=$wide_t5"),
         ("imagen.unet.dim=8", "imagen.unet.num_resnet_blocks=0", "imagen.upsampler.crop_size=16"),
         stage="upsampler",
+    ),
+    # On pixels, of which an image of 64 has as many as one of 512 has latents.
+    FullSize(
+        "dit_512px",
+        ("train.global_batch_size=16", "encoder.t5=$wide_t5", "dit.transformer.caption_channels=1024")
+        + ("dit.latent=", "encoder.vae=", "data.image_size=64", "data.buckets="),
+        ("dit.transformer.num_layers=1", "dit.transformer.num_attention_heads=1", "data.image_size=16"),
     ),
 )

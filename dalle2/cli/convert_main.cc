@@ -8,6 +8,7 @@
 #include "dalle2/cli/command.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/conversion/export.h"
+#include "dalle2/conversion/export_pipeline.h"
 #include "dalle2/data/tar/packing.h"
 #include "dalle2/distributed/job.h"
 #include "dalle2/evaluation/metric_networks.h"
@@ -16,7 +17,8 @@
 #include "gflags/gflags.h"
 
 DEFINE_string(from, "",
-              "import: a Python checkpoint, a VAE, a dalle2-laion .json, or laion/DALLE2-PyTorch. None is executed.");
+              "import: a Python checkpoint, a VAE, a PixArt pipeline's folder, a dalle2-laion .json, or "
+              "laion/DALLE2-PyTorch. None is executed.");
 DEFINE_string(config, "", "A JSON config, one of ours, or the .yaml of a VQGAN.");
 DEFINE_string(saved_by, "",
               "import, config: the version of the Python trainer, such as 1.1.0, for a file that does not name it.");
@@ -25,7 +27,8 @@ DEFINE_string(checkpoint, "",
               "export: a run's folder or one checkpoints/step_N. For a cascade, A,B,... or its recipe's.");
 DEFINE_string(out, "",
               "import: a new run's folder. export: a .safetensors, which gets Python's config beside it, or for DALL-E "
-              "1 a .pt. shards: a new folder.");
+              "1 a .pt. With --format, and for shards, a new folder.");
+DEFINE_string(format, "", "export: diffusers, for a folder that DiffusionPipeline.from_pretrained loads.");
 DEFINE_bool(no_ema, false, "export: the live weights instead of their moving average.");
 DEFINE_bool(with_clip, false, "export: add the frozen CLIP, for a Python model that has one.");
 DEFINE_bool(force, false, "export: also a model that Python cannot load, or with which it computes something else.");
@@ -52,6 +55,7 @@ constexpr std::string_view kHelp =
 
 Usage:    dalle2 convert import --from=FILE [--config=FILE] [--saved_by=VERSION] --out=DIR [key=value ...]
           dalle2 convert export --checkpoint=DIR --out=FILE.safetensors [--no_ema] [--with_clip] [--force]
+          dalle2 convert export --checkpoint=DIR --format=diffusers --out=DIR [--no_ema]
           dalle2 convert config --config=FILE.json [--saved_by=VERSION] [key=value ...]
           dalle2 convert shards --out=DIR [--resize=N] [--config=FILE] data.url=URL
           dalle2 convert fetch [--config=FILE] [encoder.clip=NAME] [encoder.t5=NAME] [evaluate.fid={} ...]
@@ -61,7 +65,7 @@ Example:  dalle2 convert import --from=latest.pth --config=decoder.json --out=ru
 
 absl::Status CheckFlags(std::string_view action, const Strings& needed, const Strings& optional = {}) {
   for (const std::string flag : {"from", "config", "saved_by", "stage", "checkpoint", "out", "no_ema", "with_clip",
-                                 "force", "shard_size", "resize"}) {
+                                 "force", "format", "shard_size", "resize"}) {
     const bool is_needed = std::ranges::count(needed, flag) > 0;
     if (is_needed == FlagIsSet(flag.c_str()) || std::ranges::count(optional, flag) > 0) continue;
     return BadInput("convert ", action, is_needed ? " needs --" : " takes no --", flag, ". See --help.");
@@ -105,8 +109,13 @@ absl::Status Import(const Strings& overrides) {
 }
 
 absl::Status Export(const Strings& rest) {
-  RETURN_IF_ERROR(CheckFlags("export", {"checkpoint", "out"}, {"no_ema", "with_clip", "force"}));
+  RETURN_IF_ERROR(CheckFlags("export", {"checkpoint", "out"}, {"no_ema", "with_clip", "force", "format"}));
   if (!rest.empty()) return BadInput("convert export takes only flags, not '", rest[0], "'.");
+  if (FlagIsSet("format")) {
+    if (FLAGS_format != "diffusers") return BadInput("--format must be diffusers, or be left out.");
+    RETURN_IF_ERROR(CheckFlags("export --format=diffusers", {"checkpoint", "out", "format"}, {"no_ema"}));
+    return ExportPipeline(FLAGS_checkpoint, FLAGS_out, !FLAGS_no_ema);
+  }
   return ExportWeights(FLAGS_checkpoint, FLAGS_out, {!FLAGS_no_ema, FLAGS_with_clip, FLAGS_force});
 }
 

@@ -129,6 +129,9 @@ absl::Status ExportWeights(const std::string& checkpoints, const Path& out, cons
   ASSIGN_OR_RETURN(Cascade cascade, Cascade::Open(checkpoints));
   const Stages stages = StagesToExport(cascade);
   const PythonFormat& format = stages[0]->family()->Python();
+  if (format.traits().exports_pipeline)
+    return BadInput(
+        "this model is exported as a pipeline of diffusers. Add --format=diffusers, and give --out a folder.");
   RETURN_IF_ERROR(CheckNotAnInput(out, InputsOf(cascade, stages)));
   RETURN_IF_ERROR(CheckOptions(cascade, format.traits(), out, options));
   ASSIGN_OR_RETURN(const PlanRequest model, DescribeModel(cascade, stages, options.with_clip));

@@ -12,6 +12,7 @@
 #include "dalle2/nn/frozen.h"
 #include "dalle2/text/encoding.h"
 #include "dalle2/text/t5_tokenizer.h"
+#include "dalle2/text/unigram_json.h"
 
 namespace dalle2 {
 namespace {
@@ -21,6 +22,24 @@ std::vector<std::string> ChooseFiles(const std::set<std::string>& names) {
   if (chosen.empty() || !names.contains("config.json") || !names.contains("spiece.model")) return {};
   chosen.insert(chosen.end(), {"config.json", "spiece.model"});
   return chosen;
+}
+
+// `folder` is a T5's own, or that of a pipeline of diffusers.
+FrozenT5::Files FilesIn(const Path& folder) {
+  const bool is_pipeline = Exists(folder / "model_index.json");
+  const Path tokenizer = is_pipeline ? folder / "tokenizer" : folder;
+  const bool has_only_json = !Exists(tokenizer / "spiece.model") && Exists(tokenizer / "tokenizer.json");
+  return {is_pipeline ? folder / "text_encoder" : folder,
+          tokenizer / (has_only_json ? "tokenizer.json" : "spiece.model")};
+}
+
+absl::StatusOr<std::unique_ptr<Tokenizer>> ReadTokenizer(const Path& file, bool lowercase) {
+  ASSIGN_OR_RETURN(const std::string contents, ReadFile(file));
+  const absl::StatusOr<std::string> pieces = file.extension() == ".json" ? SentencePieceModelOf(contents) : contents;
+  RETURN_IF_ERROR(At(file.string(), pieces.status()));
+  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = MakeT5Tokenizer(*pieces, lowercase);
+  RETURN_IF_ERROR(At(file.string(), tokenizer.status()));
+  return tokenizer;
 }
 
 absl::StatusOr<T5Shape> ReadShape(const Path& file) {
@@ -66,18 +85,18 @@ absl::StatusOr<T5Shape> FrozenT5::ShapeOf(EncoderConfig encoder) {
   }
   encoder.set_offline(true);
   ASSIGN_OR_RETURN(const Path folder, Fetch(encoder));
-  return ReadShape(folder / "config.json");
+  return ReadShape(FilesIn(folder).model / "config.json");
 }
 
 absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConfig& encoder) {
-  ASSIGN_OR_RETURN(const Path folder, Fetch(encoder));
+  ASSIGN_OR_RETURN(const Path found, Fetch(encoder));
+  const Files files = FilesIn(found);
+  const Path& folder = files.model;
   const absl::StatusOr<T5Shape> shape = ReadShape(folder / "config.json");
   RETURN_IF_ERROR(At("encoder.t5: " + (folder / "config.json").string(), shape.status()));
   std::shared_ptr<FrozenT5> t5(new FrozenT5());
-  ASSIGN_OR_RETURN(const std::string pieces, ReadFile(folder / "spiece.model"));
-  absl::StatusOr<std::unique_ptr<Tokenizer>> tokenizer = MakeT5Tokenizer(pieces);
-  RETURN_IF_ERROR(At((folder / "spiece.model").string(), tokenizer.status()));
-  t5->tokenizer_ = *std::move(tokenizer);
+  t5->files_ = files;
+  ASSIGN_OR_RETURN(t5->tokenizer_, ReadTokenizer(files.tokenizer, encoder.t5_lowercase()));
   if (t5->tokenizer_->vocab_size() > shape->vocab_size) {
     return BadInput(folder.string(), " has ", shape->vocab_size, " tokens, and its tokenizer has ",
                     t5->tokenizer_->vocab_size(), ". Put the model's own spiece.model beside it.");
@@ -94,6 +113,12 @@ absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConf
   t5->identity_ = {Identity("T5", encoder.t5(), FingerprintWeights(t5->network_.Parameters(), shape->max_distance)),
                    Identity("tokenizer", encoder.t5(), t5->tokenizer_->fingerprint())};
   return t5;
+}
+
+TensorMap FrozenT5::weights() const {
+  TensorMap weights;
+  for (const auto& [name, parameter] : network_.Parameters()) weights[name] = parameter->value;
+  return weights;
 }
 
 absl::StatusOr<SampleSpec> FrozenT5::WithOwnInputs(SampleSpec spec) const {

@@ -14,6 +14,11 @@ namespace dalle2 {
 
 class FrozenT5 {
  public:
+  struct Files {
+    Path model;      // The folder with config.json and the weights.
+    Path tokenizer;  // A spiece.model, or else a tokenizer.json.
+  };
+
   static absl::StatusOr<std::shared_ptr<const FrozenT5>> Load(const EncoderConfig& encoder);
   // Only downloads it, if it is on the hub. Returns where it is.
   static absl::StatusOr<Path> Fetch(const EncoderConfig& encoder);
@@ -22,6 +27,9 @@ class FrozenT5 {
 
   const std::vector<FrozenModel>& identity() const { return identity_; }
   int64_t dim() const { return dim_; }
+  const Files& files() const { return files_; }
+  // Under the names of `transformers`.
+  TensorMap weights() const;
 
   // Returns `spec` with this T5's tokenizer. It fails if `spec` asks for encodings of another length.
   absl::StatusOr<SampleSpec> WithOwnInputs(SampleSpec spec) const;
@@ -36,6 +44,7 @@ class FrozenT5 {
  private:
   FrozenT5() = default;
 
+  Files files_;
   int64_t dim_ = 0;
   std::unique_ptr<Tokenizer> tokenizer_;
   Network network_;

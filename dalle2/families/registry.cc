@@ -5,6 +5,7 @@
 #include "dalle2/families/clip/clip_family.h"
 #include "dalle2/families/dalle/dalle_family.h"
 #include "dalle2/families/decoder/decoder_family.h"
+#include "dalle2/families/dit/dit_family.h"
 #include "dalle2/families/imagen/imagen_family.h"
 #include "dalle2/families/prior/prior_family.h"
 #include "dalle2/families/vae/vae_family.h"
@@ -44,6 +45,7 @@ std::shared_ptr<const Family> MakeFamily(const Config& config) {
     case Config::kImagen:
       return std::make_shared<ImagenFamily>(config);
     case Config::kDit:
+      return std::make_shared<DitFamily>(config);
     case Config::MODEL_NOT_SET:
       break;
   }

@@ -7,6 +7,7 @@
 #include "dalle2/kernels/attention.h"
 #include "dalle2/kernels/gpu/updates.h"
 #include "dalle2/kernels/group_norm.h"
+#include "dalle2/kernels/modulation.h"
 #include "dalle2/kernels/positions.h"
 #include "dalle2/kernels/rowwise.h"
 #include "dalle2/kernels/softmax.h"
@@ -72,6 +73,7 @@ void TryLayerNorm(Trial& trial) {
     trial.AddResult(LayerNormalize(x, gain, bias, 1e-5, trial.Input(x.sizes())));
     const at::Tensor halves = trial.Input({3, 7, 2 * width});
     trial.AddResult(GatedLayerNormalize(halves, trial.Parameter({width}), 1e-5, trial.rng(), /*dropout=*/0.25));
+    trial.AddResult(ModulatedLayerNorm(trial.Input(x.sizes()), trial.Parameter({2, 2 * width}), 1e-6));
   }
 }
 

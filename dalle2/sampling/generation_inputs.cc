@@ -19,6 +19,7 @@ SampleSpec Needs(Cascade& cascade) {
     if (stage->traits().follows_prior) needs.image_embed_dim = std::max(needs.image_embed_dim, own.image_embed_dim);
     needs.text_embed_dim = std::max(needs.text_embed_dim, own.text_embed_dim);
     needs.text_encoding_dim = std::max(needs.text_encoding_dim, own.text_encoding_dim);
+    needs.empty_text_encoding = needs.empty_text_encoding || own.empty_text_encoding;
   }
   return needs;
 }
@@ -189,7 +190,11 @@ absl::Status AddEncoderInputs(const GenerationRequest& request, const Cascade& c
   if (!request.prompts.empty() && !ReadsText(needs) && !embeds_prompt)
     return BadInput("no stage that runs reads a prompt. ", CureForUnreadPrompt(request, needs));
   RETURN_IF_ERROR(CheckNegativePrompts(request, needs, inputs.negative_prior.has_value()));
-  if (request.prompts.empty() && request.negative_prompts.empty() && picture.empty()) return absl::OkStatus();
+  // Stored encodings need no encoder, unless guidance needs that of the empty caption.
+  const bool encodes_empty =
+      needs.empty_text_encoding && (request.text_encodings.empty() || cascade.decoders[0].traits().cond_scale != 1);
+  if (request.prompts.empty() && request.negative_prompts.empty() && picture.empty() && !encodes_empty)
+    return absl::OkStatus();
 
   ASSIGN_OR_RETURN(inputs.text_encoders, cascade.LoadTextEncoders(request.encoder, needs));
   const SampleSpec& encoded = inputs.text_encoders.spec;

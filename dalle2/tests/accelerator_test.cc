@@ -242,6 +242,9 @@ INSTANTIATE_TEST_SUITE_P(
         std::pair{"dalle",
                   Arguments{"dalle.attn_types=sparse,axial_row", "dalle.rotary_emb=false", "parallel.zero_stage=3"}},
         std::pair{"imagen", Arguments{}}, std::pair{"elucidated", Arguments{}}, std::pair{"latent", Arguments{}},
+        std::pair{"dit", Arguments{}},
+        std::pair{"dit",
+                  Arguments{"dit.diffusion={learned_variance: true min_snr_gamma: 5}", "parallel.recompute=true"}},
         std::pair{"latent", Arguments{"decoder.upsampler={from_size: 4}", "decoder.unet.lowres_noise_cond=true"}}));
 
 }  // namespace

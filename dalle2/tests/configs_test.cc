@@ -179,6 +179,8 @@ TEST(ShippedTest, EveryConfigMakesATask) {
   // dalle2-pytorch's count, less the null text embedding that it stores and never uses.
   EXPECT_EQ(sizes.at("configs/decoder_small.textproto"), 21'916'614 - 256 * 128);
   EXPECT_EQ(sizes.at("configs/decoder_64px.textproto"), 625'202'950);
+  // diffusers' count.
+  EXPECT_EQ(sizes.at("configs/dit_512px.textproto"), 610'837'648);
   // Less the 16 rotary frequencies, which it never trains.
   EXPECT_EQ(sizes.at("configs/prior_vit_l14.textproto"), 101'756'560 - 16);
 }

@@ -201,5 +201,41 @@ TEST_F(ImagenExportTest, OutMayNotBeAnInput) {
   EXPECT_THAT(Export("run", "run/checkpoints/step_1/a.safetensors"), Ends(2, "inside a checkpoint"));
 }
 
+// ci/diffusers loads such pipelines in diffusers itself.
+class PipelineTest : public ExportTest {
+ protected:
+  PipelineTest() : ExportTest("dit") {}
+
+  at::Tensor Sample(const std::string& run, const Arguments& more) const {
+    const Arguments flags = {"--checkpoint", root / run,       "--out",     root / "out.npy",
+                             "--steps=3",    "--cond_scale=2", "--size=6x4"};
+    EXPECT_THAT(Execute("sample", flags + more), Ends(0, ""));
+    return LoadNpy(root / "out.npy");
+  }
+};
+
+TEST_F(PipelineTest, AnExportImportsAsTheSameModel) {
+  ASSERT_THAT(Train("run", {"train.steps=3", "encoder.t5_lowercase=true", "optimizer.lr=0.1"}), Ends(0, ""));
+  EXPECT_THAT(Export("run", "model.safetensors"), Ends(2, "Add --format=diffusers"));
+  ASSERT_THAT(Export("run", "pipeline/", {"--format=diffusers"}), Ends(0, "num_inference_steps=3, guidance_scale=2"));
+  EXPECT_THAT(Export("run", "pipeline", {"--format=diffusers"}), Ends(2, "already exists"));
+  EXPECT_TRUE(SameBits(ReadWeightsFile(root / "pipeline/transformer/diffusion_pytorch_model.safetensors").value(),
+                       Renamed(SavedState(root / "run"), "ema/")));
+
+  // This is how `transformers` 5 saves the tokenizer.
+  ASSERT_OK(RemoveTree(root / "pipeline/tokenizer/spiece.model"));
+  Put(root / "pipeline/tokenizer/tokenizer.json", Contents("dalle2/tests/testdata/t5_tokenizer.json"));
+  ASSERT_THAT(Import(root / "pipeline", "back"), Ends(0, "Imported step 0"));
+  const at::Tensor image = Sample("run", {"--prompt=a small red circle"});
+  EXPECT_EQ(image.sizes(), at::IntArrayRef({1, 3, 4, 6}));
+  // Guidance steers away from the empty caption.
+  EXPECT_TRUE(Close(Sample("back", {"--prompt=A small RED circle", "--negative_prompt= "}), image, 1e-5));
+  EXPECT_FALSE(Close(Sample("back", {"--prompt=a small red circle", "--negative_prompt=blue"}), image, 1e-5));
+
+  const Path config = root / "pipeline/transformer/config.json";
+  Put(config, absl::StrReplaceAll(Contents(config), {{"gelu-approximate", "geglu"}}));
+  EXPECT_THAT(Import(root / "pipeline", "other"), Ends(2, "transformer/config.json: its activation_fn is \"geglu\""));
+}
+
 }  // namespace
 }  // namespace dalle2

@@ -64,6 +64,13 @@ Arguments AsFamily(const std::string& family) {
     return base + Arguments{"imagen.elucidated={}", "imagen.upsampler={from_size: 8 crop_size: 12}",
                             "imagen.unet.use_linear_cross_attn=true", "data.image_size=16"};
   }
+  if (family == "dit") {
+    const std::string dit =
+        "dit={transformer {num_layers: 2 num_attention_heads: 2 attention_head_dim: 6 caption_channels: 8 "
+        "max_text_len: 12 use_additional_conditions: true} diffusion {prediction: flow flow_shift: 2 logit_normal {}} "
+        "sampler {steps: 3 cond_scale: 2} cond_drop_prob: 0.3}";
+    return {dit, "data.image_embeddings_url=", "encoder.t5=" + TinyT5().string()};
+  }
   if (family == "latent")
     return {"decoder.latent={stride: 2 scale: 2}", "decoder.unet.channels=4", "encoder.vae=" + TinyVae().string()};
   if (family == "aligned") {

@@ -18,8 +18,8 @@ std::string TinyConfig(const ShardSet& data);
 
 // Overrides that turn that config into one of a family below.
 Arguments AsFamily(const std::string& family);
-inline constexpr std::array kFamilies = {"decoder", "upsampler", "latent", "prior",     "clip",
-                                         "vae",     "dalle",     "imagen", "elucidated"};
+inline constexpr std::array kFamilies = {"decoder", "upsampler", "latent", "prior",      "clip",
+                                         "vae",     "dalle",     "imagen", "elucidated", "dit"};
 
 // The trainer is the same for all families, and each process takes a while to start. So only a U-Net and a transformer
 // with shared layers run under every layout, and the other families under a few.

@@ -9,7 +9,7 @@
 
 namespace dalle2 {
 
-// From the bytes of a spiece.model.
-absl::StatusOr<std::unique_ptr<Tokenizer>> MakeT5Tokenizer(std::string_view model);
+// From the bytes of a spiece.model. With `lowercase` it first puts text in lower case, and has another fingerprint.
+absl::StatusOr<std::unique_ptr<Tokenizer>> MakeT5Tokenizer(std::string_view model, bool lowercase = false);
 
 }  // namespace dalle2

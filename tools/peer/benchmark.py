@@ -1,4 +1,4 @@
-"""Times us against dalle2-pytorch and dalle-pytorch, interleaved. Run it as tools/benchmark. See docs/speed.md."""
+"""Times us against the Python originals and diffusers, interleaved. Run it as tools/benchmark. See docs/speed.md."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet
-from benchmark_cases import CASES, GUIDANCE, IMAGE_TOKENS, SAMPLING_STEPS, Case
+from benchmark_cases import CASES, ENCODINGS, GUIDANCE, IMAGE_TOKENS, SAMPLING_STEPS, Case
 from PIL import Image
 from shards import write_shards
 
@@ -100,6 +100,12 @@ class Ours:
             self.train("--max_steps=1", run=work / "vae")
             config += f"dalle {{ {network} image_fmap_size: {case.size // 2} }} ema {{ enabled: false }} "
             config += f"encoder {{ vae: '{work}/vae' }}"
+        elif case.kind == "dit":
+            for shard in range(ROWS // 32):
+                encodings = random.normal(size=(32, ENCODINGS, case.network["caption_channels"]))
+                np.save(data / f"text_emb_{shard:05d}.npy", encodings.astype(np.float16))
+            config += f"dit {{ transformer {{ {network} }} diffusion {{ prediction: flow logit_normal {{}} }} "
+            config += "cond_drop_prob: 0 } ema { enabled: false }"
         elif "prior" not in case.kind:
             config += f"decoder {{ unet {{ {network} }} }}"
         (work / "config").write_text(config)

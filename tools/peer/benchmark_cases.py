@@ -15,7 +15,7 @@ GUIDANCE = 2.0
 
 @dataclass(frozen=True)
 class Case:
-    kind: Literal["decoder", "sampling", "start", "prior", "prior-embeddings", "dalle"]
+    kind: Literal["decoder", "sampling", "start", "prior", "prior-embeddings", "dalle", "dit"]
     batch: int
     network: dict[str, Any] = field(hash=False)
     size: int = 64  # Pixels.
@@ -34,16 +34,19 @@ OTHER = {"dim": 96, "image_embed_dim": 512, "dim_mults": (1, 2), "num_resnet_blo
 PRIOR = {"dim": 512, "depth": 6, "heads": 8, "dim_head": 64, "normformer": True}
 DALLE: dict[str, Any] = {"dim": 256, "depth": 4, "heads": 8, "dim_head": 64, "text_seq_len": 256}
 DALLE |= {"attn_types": ("axial_row", "axial_col"), "rotary_emb": False, "shift_tokens": False}
+DIT = {"num_layers": 6, "num_attention_heads": 6, "attention_head_dim": 64, "caption_channels": 512}
 CASES = {
     "decoder-small": Case("decoder", 8, SMALL),
     "prior-text": Case("prior", 16, PRIOR | {"max_text_len": ENCODINGS}),
     "prior-embeddings": Case("prior-embeddings", 64, PRIOR | {"max_text_len": 256}, steps=3),
     "dalle": Case("dalle", 2, DALLE, steps=4),
+    "dit": Case("dit", 4, DIT, size=32, steps=4),
     "sampling": Case("sampling", 4, SMALL, steps=1),
     "start": Case("start", 2, {"dim": 16, "image_embed_dim": 512, "dim_mults": (1, 2)}, size=16, steps=1),
     "decoder-other": Case("decoder", 5, OTHER, size=44, steps=4),
     "prior-other": Case("prior", 10, PRIOR | {"dim": 768, "depth": 4, "heads": 12, "max_text_len": ENCODINGS}, steps=4),
     "dalle-other": Case("dalle", 5, DALLE | {"dim": 384, "depth": 3, "text_seq_len": 80}, size=32, steps=4),
+    "dit-other": Case("dit", 1, DIT | {"num_layers": 2, "num_attention_heads": 16, "attention_head_dim": 72}, steps=4),
 }
 
 
@@ -95,12 +98,22 @@ def dalle_step(case: Case, device: str) -> Callable[[], object]:
     return step
 
 
+def dit_step(case: Case, device: str) -> Callable[[], object]:
+    import torch
+    from pixart_trainer import make_pixart_trainer
+
+    _, step = make_pixart_trainer(case.network, case.size, device, torch.float32)
+    images = torch.rand(case.batch, 3, case.size, case.size, device=device)
+    text = torch.randn(case.batch, ENCODINGS, case.network["caption_channels"], device=device)
+    return lambda: step(images=images, text=text)
+
+
 def run_original(case: Case, device: str, counts: bool) -> None:
     import torch
 
     torch.backends.cuda.matmul.allow_tf32 = True
-    step = {"prior": prior_step, "prior-embeddings": prior_step, "dalle": dalle_step}.get(case.kind, decoder_step)
-    take = step(case, device)
+    steps = {"prior": prior_step, "prior-embeddings": prior_step, "dalle": dalle_step, "dit": dit_step}
+    take = steps.get(case.kind, decoder_step)(case, device)
     if counts:
         from torch.utils.flop_counter import FlopCounterMode
 

@@ -138,11 +138,20 @@ def _dalle(settings: Settings) -> Trainer:
     return Trainer("DALLE-pytorch", model, step, {"text": text, "images": _images(settings)}, {})
 
 
+def _dit(settings: Settings) -> Trainer:
+    from pixart_trainer import make_pixart_trainer
+
+    model, step = make_pixart_trainer(_arguments(settings), settings["size"], settings["device"], torch.bfloat16)
+    return Trainer(
+        "diffusers", model, step, {"images": _images(settings), "text": _embeddings(settings, ENCODINGS)}, {}
+    )
+
+
 def make_trainer(settings: Settings) -> Trainer:
     for name, members in UNUSED_IMPORTS.items():
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(dict.fromkeys(members, Unavailable))
-    makers = {"decoder": _decoder, "prior": _prior, "imagen": _imagen, "dalle": _dalle}
+    makers = {"decoder": _decoder, "prior": _prior, "imagen": _imagen, "dalle": _dalle, "dit": _dit}
     trainer = makers[settings["kind"]](settings)
     if settings["device"] == "cpu":
         return trainer

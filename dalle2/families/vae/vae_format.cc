@@ -63,7 +63,8 @@ absl::StatusOr<Config> VqganConfigOf(const ImportRequest& request) {
 
 // OpenAI's VAE is two files, encoder.pkl and decoder.pkl. The user may name either, or their folder.
 bool IsOpenAiVae(const Path& from) {
-  return IsFolder(from) || from.filename() == "encoder.pkl" || from.filename() == "decoder.pkl";
+  const bool is_pipeline = Exists(from / "model_index.json");
+  return (IsFolder(from) && !is_pipeline) || from.filename() == "encoder.pkl" || from.filename() == "decoder.pkl";
 }
 
 bool IsVqgan(const TorchFile& file) { return TorchFile::IsTensor(StateDictOf(file)["quant_conv.weight"]); }
