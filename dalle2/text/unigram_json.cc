@@ -20,7 +20,9 @@ enum PieceType { kNormal = 1, kUnknown = 2, kControl = 3 };
 constexpr int kCharacterMap = 2;  // Of the normalizer.
 
 void AddMessage(int field, const UnknownFieldSet& message, UnknownFieldSet& parent) {
-  CHECK(message.SerializeToString(parent.AddLengthDelimited(field)));
+  std::string bytes;
+  CHECK(message.SerializeToString(&bytes));
+  parent.AddLengthDelimited(field, bytes);
 }
 
 PieceType TypeOf(const std::string& piece) {
@@ -52,13 +54,14 @@ absl::StatusOr<std::string> SentencePieceModelOf(std::string_view tokenizer_json
       // `transformers` adds these after the model's own pieces.
       if (text.starts_with("<extra_id_")) break;
       UnknownFieldSet piece;
-      *piece.AddLengthDelimited(kText) = text;
+      piece.AddLengthDelimited(kText, text);
       piece.AddFixed32(kScore, std::bit_cast<uint32_t>(entry.at(1).get<float>()));
       piece.AddVarint(kType, TypeOf(text));
       AddMessage(kPieces, piece, model);
     }
     UnknownFieldSet normalizer;
-    ASSIGN_OR_RETURN(*normalizer.AddLengthDelimited(kCharacterMap), CharacterMapOf(json.at("normalizer")));
+    ASSIGN_OR_RETURN(const std::string map, CharacterMapOf(json.at("normalizer")));
+    normalizer.AddLengthDelimited(kCharacterMap, map);
     AddMessage(kNormalizer, normalizer, model);
   } catch (const nlohmann::json::exception& error) {
     return BadInput("it is not the tokenizer of a T5 (", error.what(), ").");
