@@ -65,7 +65,8 @@ absl::StatusOr<int> RunEmbed(const std::vector<std::string>& overrides, char** a
   // A training config names the embeddings that are about to be made.
   ForgetStoredEmbeddings(*config.mutable_data());
   ASSIGN_OR_RETURN(const Job job, JoinJob(world, config));
-  const bool t5_by_default = t5 && FLAGS_layout.empty();
+  // A shuffle window holds its samples' ordered encodings, and the windows of buckets are too long for that.
+  const bool t5_by_default = t5 && FLAGS_layout.empty() && !config.data().has_buckets();
   const EmbedRequest request = {.encoder = encoder,
                                 .folder = FLAGS_out,
                                 .ordered = t5_by_default || FLAGS_layout == "ordered",

@@ -51,10 +51,14 @@ void FillLatents(const LargeRows& rows, bool flipped, const TensorMap& batch, in
   const at::Tensor& means = batch.at(keys::kLatent);
   const int64_t channels = means.size(1);
   const int64_t places = means.stride(1);
+  // Grids and metrics read squares and use only their latents' shape. A square may be larger than every bucket.
+  const int64_t known = std::min(places, rows.latent_places);
   const float* stored = rows.latents.data() + (flipped ? 2 * channels * rows.latent_places : 0);
   for (const char* key : {keys::kLatent, keys::kLatentStd}) {
-    for (int64_t channel = 0; channel < channels; ++channel, stored += rows.latent_places)
-      std::copy_n(stored, places, RowOf<float>(batch, key, row) + channel * places);
+    for (int64_t channel = 0; channel < channels; ++channel, stored += rows.latent_places) {
+      float* rest = std::copy_n(stored, known, RowOf<float>(batch, key, row) + channel * places);
+      std::fill_n(rest, places - known, 0.0F);
+    }
   }
 }
 

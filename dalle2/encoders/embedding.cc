@@ -10,6 +10,7 @@
 #include "dalle2/base/strings.h"
 #include "dalle2/data/batch.h"
 #include "dalle2/data/identity.h"
+#include "dalle2/data/loader/bucket_order.h"
 #include "dalle2/data/rows/embed_record.h"
 #include "dalle2/data/rows/large_rows.h"
 #include "dalle2/data/scan.h"
@@ -57,7 +58,6 @@ absl::StatusOr<std::optional<EmbedRecord::Latents>> DescribeLatents(const Encode
                                                                     const EmbedRequest& request) {
   if (encoders.vae == nullptr || encoders.vae->shape().tokens > 0) return std::nullopt;
   if (request.ordered) return BadInput("latents are stored only in rows, for shards too. Leave --layout out.");
-  if (data.has_buckets()) return BadInput("latents cannot be stored for data.buckets. Leave one of the two out.");
   EmbedRecord::Latents latents;
   latents.set_channels(static_cast<int>(encoders.vae->shape().latent_dim));
   latents.set_stride(static_cast<int>(encoders.vae->shape().stride));
@@ -110,17 +110,15 @@ class PartEmbedder {
   // Returns the number of samples.
   absl::StatusOr<int64_t> Run(const std::function<absl::Status()>& check_folder) {
     // The next batch is decoded while the encoder has this one.
-    std::future<absl::StatusOr<Scanned>> decoding;
+    std::future<absl::StatusOr<std::vector<Scanned>>> decoding;
     RETURN_IF_ERROR(
         ScanRecords(*part_.layout, part_.shard, request_.batch_size, [&](const std::vector<Record>& records) {
           if (request_.stop_requested()) return absl::CancelledError();
-          const absl::StatusOr<Scanned> ready = decoding.valid() ? decoding.get() : Scanned();
-          decoding = std::async(std::launch::async, [this, records] {
-            return Decode(records, part_.layout->read_plan(), context_, std::nullopt, job_.data_threads);
-          });
-          return Encode(ready);
+          const absl::StatusOr<std::vector<Scanned>> ready = decoding.valid() ? decoding.get() : std::vector<Scanned>();
+          decoding = std::async(std::launch::async, [this, records] { return DecodeByShape(records); });
+          return EncodeAll(ready);
         }));
-    if (decoding.valid()) RETURN_IF_ERROR(Encode(decoding.get()));
+    if (decoding.valid()) RETURN_IF_ERROR(EncodeAll(decoding.get()));
     // A part that is mostly faults is not written, or the next start would take it for done.
     RETURN_IF_ERROR(context_.skipped.CheckShare(context_.skipped.total(), context_.config.max_skipped_share()));
     RETURN_IF_ERROR(check_folder());
@@ -142,9 +140,35 @@ class PartEmbedder {
                    ". Run the command again.");
   }
 
-  absl::Status Encode(const absl::StatusOr<Scanned>& scanned) {
-    if (!scanned.ok() || scanned->facts.empty()) return scanned.status();
-    TensorMap encoded = ToModelInput(scanned->batch, job_.device);
+  // One batch, or for the latents of data.buckets one for each bucket that is nearest to some image.
+  absl::StatusOr<std::vector<Scanned>> DecodeByShape(const std::vector<Record>& records) const {
+    std::vector<Bucket> sizes = {SquareOf(context_.config)};
+    std::map<int, std::vector<Record>> groups;
+    if (folder_.latents && context_.config.has_buckets()) {
+      ASSIGN_OR_RETURN(sizes, BucketsOf(context_.config));
+      ASSIGN_OR_RETURN(const std::vector<double> ratios, AspectRatiosOf(records));
+      for (size_t i = 0; i < records.size(); ++i) groups[NearestBucket(sizes, ratios[i])].push_back(records[i]);
+    } else {
+      groups[0] = records;
+    }
+    std::vector<Scanned> batches;
+    for (const auto& [bucket, group] : groups) {
+      ASSIGN_OR_RETURN(batches.emplace_back(), Decode(group, part_.layout->read_plan(), context_, std::nullopt,
+                                                      job_.data_threads, sizes[bucket]));
+    }
+    return batches;
+  }
+
+  absl::Status EncodeAll(const absl::StatusOr<std::vector<Scanned>>& batches) {
+    RETURN_IF_ERROR(batches.status());
+    for (const Scanned& scanned : *batches) {
+      if (!scanned.facts.empty()) Encode(scanned);
+    }
+    return absl::OkStatus();
+  }
+
+  void Encode(const Scanned& scanned) {
+    TensorMap encoded = ToModelInput(scanned.batch, job_.device);
     if (folder_.latents) {
       const Vae& vae = data_.encoders.vae->ForEncoding(job_.device, job_.precision);
       encoded[keys::kLatent] = RowsOfLatents(vae, encoded.at(keys::kImage), columns_[0].row_shape);
@@ -153,12 +177,11 @@ class PartEmbedder {
     }
     if (encoded.contains(keys::kImageTokens)) encoded[keys::kImageTokens] += 1;
     for (Column& column : columns_) column.parts.push_back(encoded.at(column.value).to(column.type).cpu());
-    for (const SampleFacts& facts : scanned->facts) {
+    for (const SampleFacts& facts : scanned.facts) {
       AddNumbers(facts.metadata);
       keys_.push_back(ToUtf8(ToCodePoints(facts.key)));
       captions_.push_back(facts.caption);
     }
-    return absl::OkStatus();
   }
 
   // Of the next sample, so that a prior's data.filter can test what its decoder's does. NaN is a missing value.

@@ -112,6 +112,7 @@ absl::StatusOr<std::shared_ptr<const FrozenT5>> FrozenT5::Load(const EncoderConf
   RETURN_IF_ERROR(BindWeights(t5->network_.Parameters(), weights, folder.string()));
   t5->identity_ = {Identity("T5", encoder.t5(), FingerprintWeights(t5->network_.Parameters(), shape->max_distance)),
                    Identity("tokenizer", encoder.t5(), t5->tokenizer_->fingerprint())};
+  if (encoder.t5_lowercase()) t5->identity_[0].set_lowercase(true);
   return t5;
 }
 

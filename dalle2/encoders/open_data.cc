@@ -44,6 +44,10 @@ absl::Status SettleStoredText(const Family& family, EncoderConfig encoder, Opene
                     kEmptyCaptionFile, ". Run `dalle2 embed` again, which adds it, or set encoder.t5.");
   }
   const std::optional<FrozenModel> maker = MakerOf(opened.collection, "T5");
+  if (maker && maker->lowercase() != encoder.t5_lowercase()) {
+    return BadInput("the stored encodings were made with encoder.t5_lowercase=", maker->lowercase() ? "true" : "false",
+                    ". Set the same, or run `dalle2 embed` with this config and a new --out.");
+  }
   if (encoder.t5().empty() || (!lacks_empty && maker && IsRecordedModel(encoder.t5(), *maker))) return absl::OkStatus();
   LOG(INFO) << "encoder.t5 is read once, to compare it with what is stored.";
   encoder.clear_vae();

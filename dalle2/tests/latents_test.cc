@@ -1,5 +1,7 @@
 // diffusers' AutoencoderKL, stored latents and T5 encodings, and REPA. All of it runs in this process.
 
+#include <set>
+
 #include "absl/strings/str_replace.h"
 #include "dalle2/checkpoint/checkpoint.h"
 #include "dalle2/compat/weights_file.h"
@@ -153,7 +155,8 @@ class LatentsTest : public RunTest {
 };
 
 TEST_F(LatentsTest, StoredLatentsOfAFolderAreThoseOfTheVaeAlsoWhenFlipped) {
-  const Arguments folder = latent + FolderOfImages() + Arguments{"decoder.unet.image_embed_dim="};
+  const Arguments folder =
+      latent + FolderOfImages() + Arguments{"decoder.unet.image_embed_dim=", "decoder.sampler.cond_scale=1"};
   ASSERT_OK(Store(folder, "latents"));
   const std::vector<TensorMap> live = Batches(folder);
   const std::vector<TensorMap> unflipped = Batches(folder + Arguments{"data.flip=false"});
@@ -189,6 +192,31 @@ TEST_F(LatentsTest, ShardsTrainOnStoredLatentsWithoutTheVae) {
   EXPECT_THAT(cascade.LoadVae(cascade.decoders[0], given), IsBadInput("another, the VAE"));
 }
 
+TEST_F(LatentsTest, StoredLatentsOfBucketsAreThoseOfTheirImagesAndResumeOnOtherRanks) {
+  const Arguments folder = latent + FolderOfImages() +
+                           Arguments{"decoder.unet.image_embed_dim=",
+                                     "decoder.sampler.cond_scale=1",
+                                     "data.buckets={sizes: ['4x8', '8x8', '8x4']}",
+                                     "train.bitwise=true",
+                                     "train.micro_batch_size=1",
+                                     "train.steps=4"};
+  ASSERT_OK(Store(folder, "latents"));
+  ASSERT_OK_AND_ASSIGN(const auto frozen, FrozenVae::Load(vae, ""));
+  std::set<std::vector<int64_t>> shapes;
+  for (const TensorMap& batch : Batches(folder + stored + Arguments{"decoder.latent.scale=1"})) {
+    const at::Tensor& images = batch.at(keys::kImage);
+    shapes.insert(images.sizes().vec());
+    EXPECT_TRUE(Close(batch.at(keys::kLatent), frozen->On(at::kCPU).PosteriorOf(images).mean, kTolerance));
+  }
+  EXPECT_EQ(shapes.size(), 3);
+
+  ASSERT_OK(Run("whole", folder + stored));
+  ASSERT_OK(Run("moved", folder + stored + Arguments{"--max_steps=2"}));
+  ASSERT_OK(Run("moved", folder + stored + Arguments{"--nproc=3"}));
+  EXPECT_TRUE(SameBits(SavedState(root / "moved"), SavedState(root / "whole")));
+  EXPECT_THAT(Open(folder + stored + Arguments{"data.buckets="}), IsBadInput("the buckets 4x8, 8x8, 8x4"));
+}
+
 TEST_F(LatentsTest, LatentsThatDoNotFitTheRunAreRefused) {
   const Arguments plain = latent + Arguments{"data.flip=false", "grid.pictures=0"};
   ASSERT_OK(Store(plain, "latents"));
@@ -218,8 +246,10 @@ TEST_F(LatentsTest, LatentsThatDoNotFitTheRunAreRefused) {
 // `embed` wrote that folder from its images, with TinyAutoencoderKl().
 TEST_F(LatentsTest, AFolderOfFormat3StillOpens) {
   const Path folder = Recorded() / "format_3";
-  const Arguments own = latent + Arguments{"data.url=" + (folder / "images").string(), "data.image_embeddings_url=",
-                                           "decoder.unet.image_embed_dim=", "data.splits={train: 1 val: 0 test: 0}"};
+  const Arguments own =
+      latent + Arguments{"data.url=" + (folder / "images").string(),
+                         "data.image_embeddings_url=", "decoder.unet.image_embed_dim=", "decoder.sampler.cond_scale=1",
+                         "data.splits={train: 1 val: 0 test: 0}"};
   const TensorMap read = Batches(own + Arguments{"data.latents_url=" + (folder / "out").string()})[0];
   const TensorMap live = Batches(own)[0];
   for (const char* key : {keys::kLatent, keys::kLatentStd}) EXPECT_TRUE(Close(read.at(key), live.at(key), kTolerance));
@@ -240,6 +270,7 @@ TEST_F(LatentsTest, AFolderTrainsOnStoredEncodingsWithoutT5) {
   }
   EXPECT_OK(Run("run", encodings));
   EXPECT_THAT(Open(encodings + Arguments{"encoder.t5=" + TinyT5("other").string()}), IsBadInput("another, the T5"));
+  EXPECT_THAT(Open(encodings + Arguments{"encoder.t5_lowercase=true"}), IsBadInput("with encoder.t5_lowercase=false"));
   EXPECT_THAT(Open(encodings + Arguments{"data.captions.shuffle_tags=true"}), IsBadInput("one stored encoding"));
 }
 
@@ -321,7 +352,7 @@ TEST_F(RepaRunTest, RanksZeroAndPipelinesGiveTheSameBits) {
 }
 
 TEST_F(RepaRunTest, SamplingAndExportsNeedNeitherTheHeadNorDinov2) {
-  ASSERT_OK(Run("run", AsFamily("imagen") + Repa("imagen")));
+  ASSERT_OK(Run("run", AsFamily("imagen") + Repa("imagen") + Arguments{"grid.prompts=a"}));
   ASSERT_TRUE(SavedState(root / "run").contains("weights/repa.4.bias"));
   ASSERT_OK(RemoveTree(dinov2));
   ASSERT_OK(ExportWeights(root / "run", root / "out.safetensors", {.force = true}));
