@@ -26,7 +26,9 @@ absl::Status AddPatchFeatures(const RepaConfig& repa, const EncoderConfig& encod
   training_data.frozen.push_back(dinov2->identity());
   training_data.encode = [encode = training_data.encode, dinov2, size = repa.image_size()](
                              TensorMap batch, const Executor::Options& options) {
-    batch[keys::kPatchFeatures] = dinov2->PatchFeatures(batch.at(keys::kImage), size, options.precision);
+    // A batch of prompts has no images.
+    if (batch.contains(keys::kImage))
+      batch[keys::kPatchFeatures] = dinov2->PatchFeatures(batch.at(keys::kImage), size, options.precision);
     return encode(std::move(batch), options);
   };
   return absl::OkStatus();
