@@ -19,7 +19,7 @@ constexpr double kGuidanceScale = 4.5;
 constexpr int kAlphaTokens = 120;
 constexpr int kSigmaTokens = 300;
 // A start for fine-tuning.
-constexpr std::string_view kTraining = "train { batch_size_per_rank: 8 } optimizer { lr: 2e-5 }";
+constexpr std::string_view kTraining = "train { batch_size_per_rank: 8 steps: 10000 } optimizer { lr: 2e-5 }";
 
 absl::StatusOr<Json> ReadObject(const Path& folder, const std::string& name) {
   ASSIGN_OR_RETURN(const std::string text, ReadFile(folder / name));
