@@ -15,13 +15,16 @@
 #include "dalle2/cli/command.h"
 #include "dalle2/cluster/slurm_script.h"
 #include "dalle2/config/fields.h"
+#include "dalle2/encoders/open_data.h"
 #include "dalle2/evaluation/metric_networks.h"
 #include "dalle2/families/make_task.h"
+#include "dalle2/families/registry.h"
 #include "dalle2/io/transport/hub.h"
 #include "dalle2/recipes/load_config.h"
 #include "dalle2/recipes/recipe_of_run.h"
 #include "dalle2/recipes/recipe_run.h"
 #include "dalle2/training/branch.h"
+#include "dalle2/training/plan.h"
 #include "dalle2/training/run_folder.h"
 #include "dalle2/training/score_sheet.h"
 #include "gflags/gflags.h"
@@ -39,9 +42,6 @@ DEFINE_string(account, "", "The project to charge. Default: the site's.");
 DEFINE_string(partition, "", "Default: the site's.");
 DEFINE_bool(print, false, "Print the script instead of submitting it.");
 DEFINE_bool(dry_run, false, "The same as --print.");
-#include "dalle2/encoders/open_data.h"
-#include "dalle2/families/registry.h"
-#include "dalle2/training/plan.h"
 
 namespace dalle2 {
 namespace {
@@ -199,6 +199,11 @@ absl::Status CheckRestartCommands(const SlurmJob& job, Site& site) {
 // Finds now what would otherwise be found after hours in the queue, and the numbers of nodes that the run cannot use.
 absl::Status CheckRun(const Config& config, const Site& site, const Path& output_dir, std::set<int>& unfit_counts) {
   const int ranks = FLAGS_nodes * RanksPerNode(site);
+  if (site.start_with_min_nodes() && !config.train().has_global_batch_size()) {
+    return BadInput(
+        "with site.start_with_min_nodes, the queue would decide what train.batch_size_per_rank adds up to. Set "
+        "train.global_batch_size.");
+  }
   ASSIGN_OR_RETURN(Task task, MakeTask(config, at::kCPU));
   RETURN_IF_ERROR(
       CheckConfigOfRun(task.config, ranks, {.folder = output_dir, .amend = FLAGS_amend, .from = FLAGS_from}));

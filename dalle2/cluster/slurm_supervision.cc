@@ -27,7 +27,13 @@ remove_marker() { is_replaced || rm -f "$marker"; }
 
 # A job that was cancelled is no longer RUNNING, and stays cancelled.
 may_go_on() {
-  [[ -z $stopped && $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]] && ! is_replaced
+  [[ -z $stopped ]] || return
+  local state
+  for _ in {1..30}; do
+    state=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) && break
+    sleep 10 # The controller is busy.
+  done
+  [[ $state == RUNNING ]] && ! is_replaced
 }
 
 with_commas() {
@@ -66,10 +72,13 @@ leave_out_wrong_nodes() {
   done
 }
 
-# Runs `doctor` on all good nodes at once, and puts those that fail or do not answer into `lost`.
+# Runs `doctor` on all good nodes at once, and puts those that fail or do not answer into `lost`. If all of them fail,
+# the cause is something that they share, such as the file system. It then sets `all_fail`, and leaves out none.
 examine_nodes() {
   lost=()
-  local node report
+  all_fail=
+  local node report examined
+  examined=$(good_nodes | wc -l)
   # They write to one pipe, each in one piece. Unlike `wait`, reading it to its end is not cut short by a signal.
   report=$(
     for node in $(good_nodes); do
@@ -81,6 +90,11 @@ examine_nodes() {
       } &
     done
   )
+  if (($(grep -c . <<< "$report") == examined && (examined > 1 || status == 2))); then
+    echo "No node passed doctor. The first was $(head -n 1 <<< "$report")"
+    all_fail=yes
+    return
+  fi
   while read -r node report; do
     [[ -n $node ]] || continue
     echo "Leaving out $node, which did not pass doctor. ${report:-It did not answer in time.}"
@@ -166,16 +180,21 @@ while [[ -z $time_is_up$stopped ]]; do
     echo "Saved. Going back into the queue."
     requeue
   fi
-  ((status != 0 && status != 2 && status != 75 && max_restarts > 0)) && may_go_on || exit "$status"
+  ((status != 0 && status != 75 && max_restarts > 0)) && may_go_on || exit "$status"
+  export SLURM_OVERLAP=1 # Slurm counts a step as running until its frozen node is down.
+  # The ranks refuse a node that has lost a GPU or its driver as they refuse bad input. Only `doctor` tells which it was.
+  if ((status == 2)); then
+    examine_nodes
+    ((${#lost[@]} > 0)) || exit 2
+  fi
 
   restart=$(settle --message="The ranks ended with status $status.") || exit "$status"
-  export SLURM_OVERLAP=1 # Slurm counts a step as running until its frozen node is down.
   was_short=$((count < nodes))
-  examine_nodes
+  ((status == 2)) || examine_nodes
   leave_out_wrong_nodes
   may_go_on || exit "$status"
   # The faults may come from the lack of nodes, such as too little memory. So the last restart has them all.
-  if choose_nodes && [[ -z $time_is_up ]] && ! ((was_short && restart == max_restarts)); then
+  if choose_nodes && [[ -z $time_is_up$all_fail ]] && ! ((was_short && restart == max_restarts)); then
     action="Restarted on $count of $allocated nodes: $chosen."
   else
     action="Requeued${bad[*]:+ without ${bad[*]}}."
