@@ -98,8 +98,8 @@ absl::Status Print(const Metrics& metrics, const std::map<std::string, std::stri
   nlohmann::ordered_json all;
   Strings missing;
   for (const auto& [name, value] : metrics) {
-    std::visit([&](const auto& number) { all[name] = number; }, value);
-    if (!FLAGS_json) std::visit([&](const auto& number) { std::cout << name << ": " << number << "\n"; }, value);
+    std::visit([&](auto number) { all[name] = number; }, value);
+    if (!FLAGS_json) std::visit([&](auto number) { std::cout << name << ": " << number << "\n"; }, value);
     if (!std::isfinite(all[name].get<double>())) missing.push_back(name);
   }
   if (!networks.empty()) all["networks"] = networks;

@@ -49,7 +49,7 @@ absl::StatusOr<MetricsLog> MetricsLog::Open(const Path& path, int64_t step) {
 absl::Status MetricsLog::Write(int64_t step, const std::string& start, const Metrics& metrics) {
   Json object = Json::parse(start);
   object["step"] = step;
-  for (const auto& [name, value] : metrics) std::visit([&](const auto& held) { object[name] = held; }, value);
+  for (const auto& [name, value] : metrics) std::visit([&](auto number) { object[name] = number; }, value);
   last_line_ = object.dump() + "\n";
   last_step_ = -1;
   ASSIGN_OR_RETURN(const int64_t size, file_.Size());

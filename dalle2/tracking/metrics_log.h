@@ -13,7 +13,7 @@
 namespace dalle2 {
 
 // A number that is not finite is written as null.
-using Metrics = std::vector<std::pair<std::string, std::variant<int64_t, double, std::string>>>;
+using Metrics = std::vector<std::pair<std::string, std::variant<int64_t, double>>>;
 
 class MetricsLog {
  public:

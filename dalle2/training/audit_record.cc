@@ -30,6 +30,18 @@ std::map<int64_t, Config> JobsOf(const RunEvents& events) {
   return jobs;
 }
 
+// A start takes back the digests of the steps that it will take again.
+std::map<int64_t, std::string> DigestsOf(const RunEvents& events) {
+  std::map<int64_t, std::string> digests;
+  for (const nlohmann::json& event : events.all()) {
+    if (!HasStep(event)) continue;
+    const int64_t step = event["step"];
+    if (TextOf(event, "event") == "start") digests.erase(digests.upper_bound(step), digests.end());
+    if (TextOf(event, "event") == "digest") digests[step] = TextOf(event, "digest");
+  }
+  return digests;
+}
+
 }  // namespace
 
 absl::StatusOr<AuditRecord> AuditRecord::Read(const Path& run) {
@@ -44,12 +56,15 @@ absl::StatusOr<AuditRecord> AuditRecord::Read(const Path& run) {
     const int64_t step = object["step"];
     record.lines[step] = std::move(object);
   }
-  record.jobs = JobsOf(RunEvents(run));
+  const RunEvents events(run);
+  record.jobs = JobsOf(events);
+  record.digests = DigestsOf(events);
   return record;
 }
 
 int64_t AuditRecord::LastStep() const {
-  return std::max(lines.empty() ? 0 : lines.rbegin()->first, checkpoints.empty() ? 0 : *checkpoints.rbegin());
+  return std::max({lines.empty() ? 0 : lines.rbegin()->first, digests.empty() ? 0 : digests.rbegin()->first,
+                   checkpoints.empty() ? 0 : *checkpoints.rbegin()});
 }
 
 }  // namespace dalle2

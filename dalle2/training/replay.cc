@@ -121,7 +121,8 @@ class Replayer {
       ++step_;
       const Stepper::Outcome outcome = stepper->Step(step_, batch.tensors, monitor.state().lr_scale());
       cursor = batch.cursor;
-      RETURN_IF_ERROR(Note(CompareLine(outcome, *stepper)));
+      RETURN_IF_ERROR(Note(CompareLine(outcome)));
+      RETURN_IF_ERROR(Note(CompareRecordedDigest(*stepper)));
       RETURN_IF_ERROR(Note(CompareCheckpoint(*stepper)));
       if (stretch_.record.lines.contains(step_) || weights_step_ == step_) agreed_step_ = step_;
       ObserveRecordedMetric(monitor);
@@ -220,12 +221,12 @@ class Replayer {
 
   absl::Status CompareFirstDigests(const Stepper& stepper) const {
     if (saved_->has_digest()) RETURN_IF_ERROR(CompareDigest("the manifest", DigestText(saved_->digest()), stepper));
-    const auto line = stretch_.record.lines.find(step_);
-    if (line == stretch_.record.lines.end() || !line->second.contains("digest")) return absl::OkStatus();
-    return CompareDigest("metrics.jsonl", TextOf(line->second, "digest"), stepper);
+    const auto recorded = stretch_.record.digests.find(step_);
+    if (recorded == stretch_.record.digests.end()) return absl::OkStatus();
+    return CompareDigest("events.jsonl", recorded->second, stepper);
   }
 
-  absl::Status CompareLine(const Stepper::Outcome& outcome, const Stepper& stepper) {
+  absl::Status CompareLine(const Stepper::Outcome& outcome) {
     const auto found = stretch_.record.lines.find(step_);
     if (found == stretch_.record.lines.end()) return absl::OkStatus();
     const nlohmann::json& line = found->second;
@@ -233,8 +234,12 @@ class Replayer {
     RETURN_IF_ERROR(CompareNumber(line, "grad_norm", outcome.grad_norm.item<double>()));
     RETURN_IF_ERROR(CompareNumber(line, "lr", outcome.lr));
     if (line.contains("loss")) ++losses_;
-    if (!line.contains("digest")) return absl::OkStatus();
-    RETURN_IF_ERROR(CompareDigest("metrics.jsonl", TextOf(line, "digest"), stepper));
+    return absl::OkStatus();
+  }
+
+  absl::Status CompareRecordedDigest(const Stepper& stepper) {
+    if (!stretch_.record.digests.contains(step_)) return absl::OkStatus();
+    RETURN_IF_ERROR(CompareDigest("events.jsonl", stretch_.record.digests.at(step_), stepper));
     ++digests_;
     weights_step_ = step_;
     return absl::OkStatus();

@@ -93,7 +93,7 @@ void RunRecord::AddStep(int64_t step, Metrics metrics) {
 }
 
 void RunRecord::AddDigest(int64_t step, const std::string& digest) {
-  if (log_) WarnIfLost(log_->Amend(step, {{"digest", digest}}));
+  if (log_) AddEvent(folder_, "digest", step, {{"digest", digest}});
 }
 
 void RunRecord::AddEvaluation(int64_t step, const Metrics& metrics) {

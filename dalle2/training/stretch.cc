@@ -67,6 +67,8 @@ absl::Status ChooseEnd(int64_t steps, Stretch& stretch) {
   stretch.end = stretch.begin + (steps > 0 ? steps : recorded);
   int64_t next = record.LastStep();
   if (const auto line = record.lines.upper_bound(stretch.begin); line != record.lines.end()) next = line->first;
+  if (const auto digest = record.digests.upper_bound(stretch.begin); digest != record.digests.end())
+    next = std::min(next, digest->first);
   if (const auto saved = record.checkpoints.upper_bound(stretch.begin); saved != record.checkpoints.end())
     next = std::min(next, *saved);
   if (next <= stretch.end) return absl::OkStatus();
