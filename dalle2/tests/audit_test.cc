@@ -32,7 +32,7 @@ uint64_t PlainDigest(const TensorMap& state) {
   uint64_t digest = 0;
   for (const auto& [name, tensor] : state) {
     if (!name.starts_with("weights/")) continue;
-    const auto* values = tensor.const_data_ptr<float>();
+    const auto* values = tensor.data_ptr<float>();
     const uint64_t seed = Hash(0, name);
     for (int64_t i = 0, count = tensor.numel(); i < count; ++i) {
       const auto bits = static_cast<uint64_t>(int64_t{std::bit_cast<int32_t>(values[i])});
@@ -193,7 +193,7 @@ TEST_F(AuditTest, APipelinesStagesAreCheckedAtTheCadenceBeforeAnySave) {
 
 TEST_F(AuditTest, AFlipThatMakesTheRunDivergeIsBlamedOnTheDevice) {
   const absl::Status status =
-      TrainRun("run", {"--nproc=2", "train.max_skipped_steps=1"}, "flip_weights,local_rank=1,bit=30");
+      TrainRun("run", {"--nproc=2", "train.max_skipped_steps=1"}, "flip_gradients,local_rank=1,bit=30");
   EXPECT_THAT(status.message(), HasSubstr("the device of rank 1 is wrong"));
   EXPECT_THAT(status.message(), HasSubstr("Step 1 is not saved"));
 }
@@ -215,14 +215,15 @@ TEST_F(AuditTest, RanksWithOtherKernelsRaiseNoAlarm) {
   });
 }
 
-TEST_F(AuditTest, EachSavedStepHasAWholeLineWithTheDigestOfItsCheckpoint) {
+TEST_F(AuditTest, EachSavedStepHasTheDigestOfItsCheckpointAndTheMetricsHaveNone) {
   ASSERT_OK(TrainRun("run", {"--nproc=4", "parallel.zero_stage=3", "parallel.shard_ranks=2", "log.every_steps=3"}));
   const AuditRecord record = AuditRecord::Read(root / "run").value();
-  EXPECT_EQ(Metric(root / "run", "loss").size(), 3);
-  EXPECT_FALSE(record.lines.at(3).contains("digest"));
+  EXPECT_EQ(Metric(root / "run", "loss").size(), 2);
+  EXPECT_FALSE(record.lines.at(4).contains("digest"));
+  EXPECT_EQ(record.digests.size(), 2);
   for (const int step : {2, 4}) {
     const uint64_t digest = PlainDigest(SavedState(Checkpoint("run", step)));
-    EXPECT_EQ(record.lines.at(step).at("digest"), DigestText(digest));
+    EXPECT_EQ(record.digests.at(step), DigestText(digest));
     EXPECT_EQ(ReadManifest(Checkpoint("run", step))->digest(), digest);
   }
 }
@@ -262,13 +263,13 @@ TEST_F(AuditTest, VerifyPassesOnFourRanksAndNamesTheStepThatWasTamperedWith) {
 
   for (const char* copy : {"loss", "digest", "moments", "first", "damaged"}) CopyRun(root / "run", root / copy, 4);
   const AuditRecord record = AuditRecord::Read(root / "run").value();
-  const auto edit = [&](const char* copy, const std::string& from, const std::string& to) {
-    Put(root / copy / "metrics.jsonl", absl::StrReplaceAll(Contents(root / "run/metrics.jsonl"), {{from, to}}));
+  const auto edit = [&](const Path& file, const std::string& from, const std::string& to) {
+    Put(root / file, absl::StrReplaceAll(Contents(root / "run" / file.filename()), {{from, to}}));
   };
   const nlohmann::json loss = record.lines.at(3).at("loss");
-  edit("loss", loss.dump(), nlohmann::json(std::nextafter(loss.get<float>(), 0.0F)).dump());
+  edit("loss/metrics.jsonl", loss.dump(), nlohmann::json(std::nextafter(loss.get<float>(), 0.0F)).dump());
   EXPECT_THAT(Verify("loss", 2), PartsAt(3, "has the loss"));
-  edit("digest", record.lines.at(4).at("digest"), DigestText(1));
+  edit("digest/events.jsonl", record.digests.at(4), DigestText(1));
   EXPECT_THAT(Verify("digest", 2), PartsAt(4, "has the digest 0000000000000001"));
   Tamper(Checkpoint("moments", 4), "adam_v/");
   EXPECT_THAT(Verify("moments", 2), PartsAt(4, "the checkpoint's adam_v/"));

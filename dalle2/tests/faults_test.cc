@@ -189,12 +189,13 @@ TEST_F(FaultTest, AnOverflowOnOneRankSkipsTheStepOnAllAndTheScaleIsSaved) {
     OnTwoRanks({"train.precision=fp16", "decoder.unet.self_cond=false", "validation.samples=0", layout},
                [&](Task task, const Job& job) {
                  Network spoilt;
-                 int step = 0;
+                 int pass = 0;
                  for (Block block : task.network.blocks()) {
                    if (block.name == "init_conv") {
                      block.forward = [&, forward = block.forward](const Tensors& in, const Rng& rng) {
                        Tensors out = forward(in, rng);
-                       if (++step == 3 && job.group->rank() == 1)
+                       // Step 3 follows two steps and three checks of the devices.
+                       if (++pass == 6 && job.group->rank() == 1)
                          out[0].register_hook([](const at::Tensor& gradient) { return (gradient + 1000) * 1000; });
                        return out;
                      };

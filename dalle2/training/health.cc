@@ -3,6 +3,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "c10/core/CachingDeviceAllocator.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
 #include "dalle2/faults/fault_record.h"
@@ -21,12 +22,10 @@ ModelState::Guarded ChooseGuarded(const Config& config, const Mesh& mesh) {
   if (wanted == HealthConfig::none) return {};
   if (wanted != HealthConfig::auto_) return {.copies = true, .masters = true, .optimizer = wanted == HealthConfig::all};
   if (mesh.pipeline.size() * mesh.data.size() == 1) return {};
-  // The host is slow to read offloaded state. Gathered or uploaded weights are overwritten, so no replica shows a flip.
+  // The host is slow to read offloaded state. Each update overwrites the copies, so no replica shows their flips.
   const bool is_offloaded = config.parallel().offload() != ParallelConfig::none;
   const int replicas = mesh.replicas.size();
-  return {.copies = replicas < 3 || mesh.shards.size() > 1 || is_offloaded,
-          .masters = replicas < 3 && !is_offloaded,
-          .optimizer = replicas < 2 && !is_offloaded};
+  return {.copies = true, .masters = replicas < 3 && !is_offloaded, .optimizer = replicas < 2 && !is_offloaded};
 }
 
 // Rank 0's host tensors, on all ranks.
@@ -64,6 +63,20 @@ std::vector<int> InBoth(const std::vector<int>& first, const std::vector<int>& s
   return both;
 }
 
+// Whether `ranks` are most of some group of several ranks.
+bool AreMostOfAGroup(const std::vector<int>& ranks, const std::vector<uint64_t>& groups) {
+  std::map<uint64_t, int> counts;
+  for (const int rank : ranks) ++counts[groups[rank]];
+  return std::ranges::any_of(counts, [&](const auto& entry) {
+    return entry.second > 1 && 2 * entry.second > std::ranges::count(groups, entry.first);
+  });
+}
+
+// If cuDNN gets no memory for a workspace, LibTorch goes on with another algorithm, which rounds differently.
+bool HasLackedMemory(at::Device device) {
+  return device.is_cuda() && c10::getDeviceAllocator(device.type())->getDeviceStats(device.index()).num_ooms > 0;
+}
+
 std::string DescribeRanks(const std::vector<int>& ranks) {
   constexpr size_t kMostNames = 8;
   std::vector<std::string> names;
@@ -74,8 +87,8 @@ std::string DescribeRanks(const std::vector<int>& ranks) {
 
 }  // namespace
 
-HealthChecks::HealthChecks(const Config& config, const Job& job, Stepper& stepper, GoBack go_back)
-    : config_(config), job_(job), group_(*job.group), stepper_(stepper), go_back_(std::move(go_back)) {
+HealthChecks::HealthChecks(const Config& config, const Job& job, Stepper& stepper, Saves saves)
+    : config_(config), job_(job), group_(*job.group), stepper_(stepper), saves_(std::move(saves)) {
   if (!config.health().enabled()) return;
   const ModelState::Guarded guarded = ChooseGuarded(config, stepper.mesh());
   stepper.state().Guard(guarded);
@@ -176,11 +189,13 @@ std::optional<HealthChecks::Finding> HealthChecks::CompareGradients(int64_t step
     return std::nullopt;
   }
 
+  if (AnyRank(group_, HasLackedMemory(job_.device))) {
+    StopComparingGradients("a GPU has been short of memory, so cuDNN may use other algorithms there.");
+    return std::nullopt;
+  }
   const std::vector<int> unsteady = RanksWith(Gather(stepper_.ChecksumOfGradients(micro_batch_) != answer));
-  if (2 * std::ssize(unsteady) > group_.size()) {
-    LOG_IF(WARNING, group_.rank() == 0) << "most ranks do not repeat their own gradients, so some kernel is not "
-                                           "deterministic. The ranks no longer compare their gradients.";
-    gradient_groups_.clear();
+  if (AreMostOfAGroup(unsteady, gradient_groups_)) {
+    StopComparingGradients("most ranks do not repeat their own gradients, so some kernel is not deterministic.");
     return std::nullopt;
   }
   if (!odd.outvoted.empty())
@@ -191,10 +206,15 @@ std::optional<HealthChecks::Finding> HealthChecks::CompareGradients(int64_t step
   return Finding{odd.tied, false, "their gradients of a fixed micro-batch differ"};
 }
 
+void HealthChecks::StopComparingGradients(std::string_view reason) {
+  LOG_IF(WARNING, group_.rank() == 0) << reason << " The ranks no longer compare their gradients.";
+  gradient_groups_.clear();
+}
+
 // All ranks agreed on the gradients for the newest checkpoint's weights. A healthy rank still gives that answer.
 std::optional<HealthChecks::Finding> HealthChecks::AskEarlierAnswer(const std::vector<int>& tied) {
   if (answers_.empty()) return std::nullopt;
-  const absl::StatusOr<int64_t> step = go_back_();
+  const absl::StatusOr<int64_t> step = saves_.go_back();
   if (AnyRank(group_, !step.ok() || !answers_.contains(*step))) return std::nullopt;
   const bool has_changed = stepper_.ChecksumOfGradients(micro_batch_) != answers_.at(*step);
   const std::vector<int> ranks = InBoth(tied, RanksWith(Gather(has_changed)));
@@ -210,6 +230,8 @@ absl::Status HealthChecks::Report(const Finding& finding, int64_t step) const {
   if (!finding.is_certain)
     message = absl::StrCat("a device is wrong, and the suspects are ", names, ": ", finding.evidence, ".");
   absl::StrAppend(&message, " Step ", step, " is not saved, and every checkpoint has passed the checks.");
+  // A supervisor ends the job soon after the record appears.
+  saves_.commit();
   // Leaving out all suspects could leave no device.
   if (group_.rank() == 0)
     RecordFault(FaultKind::kWrongDevice, message, finding.is_certain ? finding.ranks : std::vector<int>());

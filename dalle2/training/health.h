@@ -13,6 +13,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -24,12 +25,16 @@ namespace dalle2 {
 // All ranks call each method, in the same order.
 class HealthChecks {
  public:
-  // Gives the stepper the state of the newest checkpoint, or the initial one, and returns its step. It is called only
-  // when the job is certain to fail.
-  using GoBack = std::function<absl::StatusOr<int64_t>()>;
+  // What a check needs of the trainer's checkpoints. It calls these only when the job is certain to fail.
+  struct Saves {
+    // Finishes the save that is under way, which has passed an earlier check.
+    std::function<void()> commit;
+    // Gives the stepper the state of the newest checkpoint, or the initial one, and returns its step.
+    std::function<absl::StatusOr<int64_t>()> go_back;
+  };
 
   // The stepper must have its weights. The config must outlive this.
-  HealthChecks(const Config& config, const Job& job, Stepper& stepper, GoBack go_back);
+  HealthChecks(const Config& config, const Job& job, Stepper& stepper, Saves saves);
 
   // Whether health.every_steps asks for a check after `step`. It never does before the job's first check.
   bool IsDue(int64_t step) const;
@@ -53,6 +58,7 @@ class HealthChecks {
   std::optional<Finding> CheckMemory(int64_t step);
   std::optional<Finding> CompareReplicas() const;
   std::optional<Finding> CompareGradients(int64_t step);
+  void StopComparingGradients(std::string_view reason);
   std::optional<Finding> AskEarlierAnswer(const std::vector<int>& tied);
   absl::Status Report(const Finding& finding, int64_t step) const;
   double ShareOfTime() const { return seconds_ / since_start_.Seconds(); }
@@ -61,7 +67,7 @@ class HealthChecks {
   const Job& job_;
   Communicator& group_;
   Stepper& stepper_;
-  GoBack go_back_;
+  Saves saves_;
   bool is_on_ = false;
 
   // By rank. Ranks with equal numbers must agree. Each is empty if nothing is compared.

@@ -17,7 +17,7 @@ using testing::IsEmpty;
 
 Config ConfigOf(const std::vector<std::string>& overrides) {
   Config config;
-  CHECK_OK(ApplyOverrides(overrides, config));
+  CHECK_EQ(ApplyOverrides(overrides, config), absl::OkStatus());
   return config;
 }
 

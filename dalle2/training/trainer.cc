@@ -117,7 +117,8 @@ class Trainer {
     LOG_IF(INFO, !HasStepsLeft()) << "No step is left to take. " << WhyNoStepIsLeft();
     if (HasStepsLeft()) RETURN_IF_ERROR(evaluator_.PreparePrompts());
     progress_.emplace(step_, plan_.last_step(), task_.config.train().global_batch_size(), group_.rank() == 0);
-    health_.emplace(task_.config, job_, stepper_, [this] { return GoBack(); });
+    health_.emplace(task_.config, job_, stepper_,
+                    HealthChecks::Saves{.commit = [this] { CommitSaves(); }, .go_back = [this] { return GoBack(); }});
     watch_.emplace(task_.config, job_, options_.folder, stepper_.data_group().size(), stepper_.share());
     while (step_ < stop_at_) {
       // After a signal or early stopping, exit once the current step is saved. A step whose loss is not finite is not
@@ -173,21 +174,17 @@ class Trainer {
       if (!fault.ok()) return SaveAndFail(fault);
     }
 
-    if (step_ < first_step_) {
-      health_->FixMicroBatch((*next_batch_)->tensors);
-      RETURN_IF_ERROR(CheckDevicesBetweenSteps());
-    }
+    if (step_ < first_step_) RETURN_IF_ERROR(CheckDevicesBeforeFirstStep(next_batch_->value()));
     TakeStep(next_batch_->value());
     next_batch_.reset();
     span.reset();
     if (timeline_) timeline_->SetRecording(false);
 
     save_due_ = decision.save;
+    if (plan_.Digests(step_)) RecordDigest();
     if (!decision.read_loss) return absl::OkStatus();
     RETURN_IF_ERROR(ReadLossAndLog(decision.log));
     const Stopwatch pause;
-    // A tracker takes a line to be whole once it has its evaluation, so the digest comes first.
-    if (decision.save || plan_.Digests(step_) || EvaluationIsDue(decision.validate)) RecordDigest();
     // An evaluation may make a save due, by finding the best model so far or by ending the run.
     if (const absl::Status fault = EvaluateIfDue(decision.validate); !fault.ok()) return SaveAndFail(fault);
     // A save that falls on a step whose loss is not finite stays due.
@@ -259,38 +256,40 @@ class Trainer {
   bool HasScores() const { return !ConfiguredScores(task_.config.evaluate()).empty(); }
   bool ScoresAreDue() const { return HasScores() && plan_.Scores(step_); }
 
-  bool EvaluationIsDue(bool validates) const { return validates || GridIsDue() || ScoresAreDue(); }
-
-  // If a device is wrong, it still commits the pending save, which has passed an earlier check.
-  absl::Status CheckDevices() {
-    absl::Status status = health_->Check(step_);
-    if (status.ok()) return status;
-    const absl::Status saved = checkpoints_.Close(/*wait_for_upload=*/false);
-    LOG_IF(WARNING, !saved.ok() && group_.rank() == 0) << saved.message();
-    return status;
-  }
-
   absl::Status CheckDevicesBetweenSteps() {
     const Stopwatch pause;
-    absl::Status status = CheckDevices();
+    absl::Status status = health_->Check(step_);
     progress_->AddPause(pause.Seconds());
     return status;
   }
 
-  // As HealthChecks::GoBack says.
+  absl::Status CheckDevicesBeforeFirstStep(const Batch& batch) {
+    // The profile is of the steps alone.
+    if (timeline_) timeline_->SetRecording(false);
+    health_->FixMicroBatch(batch.tensors);
+    absl::Status status = CheckDevicesBetweenSteps();
+    if (timeline_) timeline_->SetRecording(true);
+    return status;
+  }
+
+  // These two do what HealthChecks::Saves says.
+  void CommitSaves() {
+    const absl::Status saved = checkpoints_.Close(/*wait_for_upload=*/false);
+    LOG_IF(WARNING, !saved.ok() && group_.rank() == 0) << saved.message();
+  }
+
   absl::StatusOr<int64_t> GoBack() {
-    RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
+    CommitSaves();
     const int64_t failed_step = step_;
     ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadState());
     step_ = failed_step;
     return saved ? saved->step() : 0;
   }
 
-  // Logs the step with the digest of its weights, unless that has been done. The loss must have been read.
+  // Records the digest of this step's weights, unless that has been done.
   uint64_t RecordDigest() {
     if (digest_) return *digest_;
     digest_ = stepper_.Digest();
-    if (!unlogged_.empty()) record_.AddStep(step_, std::exchange(unlogged_, {}));
     record_.AddDigest(step_, DigestText(*digest_));
     return *digest_;
   }
@@ -391,16 +390,18 @@ class Trainer {
     const auto skipped = values[2].item<int64_t>();
     const Progress::Speed speed = progress_->Measure(step_);
     progress_->Print(loss, outcome_.lr, speed, /*always=*/step_ == first_step_ || step_ == stop_at_);
-    unlogged_ = {{"samples", plan_.Samples(step_)},
-                 {"loss", loss},
-                 {"lr", outcome_.lr},
-                 {"grad_norm", values[1].item<double>()},
-                 {"samples_per_s", speed.samples_per_s},
-                 {"data_wait_s", speed.data_wait_s},
-                 {"gradient_wait_s", gradient_wait_s_}};
-    if (job_.device.is_cuda()) unlogged_.emplace_back("peak_device_mib", PeakReservedBytes(job_.device) >> 20);
-    if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(unlogged_));
-    if (logs) record_.AddStep(step_, std::exchange(unlogged_, {}));
+    if (logs) {
+      Metrics metrics = {{"samples", plan_.Samples(step_)},
+                         {"loss", loss},
+                         {"lr", outcome_.lr},
+                         {"grad_norm", values[1].item<double>()},
+                         {"samples_per_s", speed.samples_per_s},
+                         {"data_wait_s", speed.data_wait_s},
+                         {"gradient_wait_s", gradient_wait_s_}};
+      if (job_.device.is_cuda()) metrics.emplace_back("peak_device_mib", PeakReservedBytes(job_.device) >> 20);
+      if (task_.describe_step) std::ranges::copy(task_.describe_step(step_), std::back_inserter(metrics));
+      record_.AddStep(step_, metrics);
+    }
     gradient_wait_s_ = 0;
     if (skipped >= task_.config.train().max_skipped_steps()) {
       return Diverged(absl::StrCat("the loss or the gradients were not finite in the last ", skipped, " steps"));
@@ -415,7 +416,7 @@ class Trainer {
   }
 
   absl::Status Diverged(const std::string& what) {
-    RETURN_IF_ERROR(CheckDevices());
+    RETURN_IF_ERROR(health_->Check(step_));
     RETURN_IF_ERROR(checkpoints_.Close(/*wait_for_upload=*/false));
     const int64_t intact = checkpoints_.saved_step();
     return AllReduceStatus(group_,
@@ -471,7 +472,7 @@ class Trainer {
   }
 
   absl::Status EvaluateIfDue(bool validates) {
-    if (!EvaluationIsDue(validates)) return absl::OkStatus();
+    if (!validates && !GridIsDue() && !ScoresAreDue()) return absl::OkStatus();
     const Stopwatch time;
     Metrics metrics;
     const absl::Status status = RunEvaluations(validates, metrics);
@@ -491,7 +492,7 @@ class Trainer {
 
   absl::Status Save(bool is_last) {
     RETURN_IF_ERROR(AllReduceStatus(group_, CheckFolder()));
-    RETURN_IF_ERROR(CheckDevices());
+    RETURN_IF_ERROR(health_->Check(step_));
     Manifest manifest;
     manifest.set_digest(RecordDigest());
     record_.Sync(step_, data_.SkippedSummary());
@@ -563,8 +564,7 @@ class Trainer {
   int64_t step_ = 0;
   Stepper::Outcome outcome_;            // Of this step.
   std::optional<bool> loss_is_finite_;  // Once the host has read it.
-  Metrics unlogged_;                    // This step's line, from then until it is logged.
-  std::optional<uint64_t> digest_;      // Once it is logged.
+  std::optional<uint64_t> digest_;      // Once it is recorded.
   int64_t saved_step_ = 0;              // The latest step that is saved, or being saved.
   std::optional<double> val_loss_;      // Of this step.
   std::optional<double> live_val_loss_;
