@@ -147,6 +147,7 @@ class C10dGroup : public Communicator {
   std::shared_ptr<Activity> activity() const override { return activity_; }
 
   void Close() override {
+    if (!gloo_) return;
     for (const auto& [ranks, group] : subgroups_) group->Close();
     // NCCL's watchdog uses the store, so rank 0 must serve it until every rank's has stopped.
     if (nccl_) {
