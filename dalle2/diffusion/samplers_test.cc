@@ -111,6 +111,14 @@ TEST(RecipeTest, TheLogitsOfLogitNormalTimestepsAreNormal) {
   EXPECT_NEAR(logits.std().item<double>(), 0.8, 0.02);
 }
 
+// The ends of Stable Diffusion's sigmas, as k-diffusion lists them.
+TEST(ScheduleTest, QuadraticBetweenGivenEndsIsStableDiffusions) {
+  const auto config = Parsed<DiffusionConfig>("beta_schedule: quadratic beta_start: 0.00085 beta_end: 0.012");
+  const at::Tensor ends = at::tensor({0, 999}, at::kLong);
+  const NoiseLevel level = DiffusionProcess::Create(config, at::kCPU)->Level(ends, at::zeros({2, 1}));
+  EXPECT_TRUE(at::allclose((level.sigma / level.alpha).flatten(), at::tensor({0.0292F, 14.6146F}), 0, 1e-4));
+}
+
 TEST(RecipeTest, RefusesKeysThatWouldHaveNoEffect) {
   for (const char* text : {"prediction: flow beta_schedule: linear", "prediction: flow learned_variance: true",
                            "flow_shift: 3", "beta_end: 0.01"})

@@ -42,7 +42,7 @@ TEST(BucketSizesTest, MistakesAreNamed) {
                                       {"buckets={sizes: '8x4' side_multiple: 4}", "one or the other"},
                                       {"buckets={side_multiple: 24}", "must divide"},
                                       {"random_crop={min_ratio: 0.5}", "its bucket's aspect ratio"}})
-    EXPECT_THAT(BucketsOf(Parsed({"image_size=64", "buckets={}", text})), IsBadInput(message));
+    EXPECT_THAT(BucketsOf(Parsed({"image_size=64", "buckets={}", text})).status(), IsBadInput(message));
 }
 
 // The width and the height of what is dark.

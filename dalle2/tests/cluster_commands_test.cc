@@ -31,7 +31,7 @@ TEST_F(ClusterCommandsTest, EachShippedSiteGivesAScript) {
 }
 
 TEST_F(ClusterCommandsTest, MistakesAreFoundBeforeTheQueue) {
-  EXPECT_THAT(Launch({"--site=aws_p4d"}), Ends(2, "which 8 ranks cannot share"));
+  EXPECT_THAT(Launch({"--site=aws_p4d"}), Ends(2, "no sample for some of 8 ranks"));
   EXPECT_THAT(Launch({"--site=juwels"}), Ends(2, "--site: cannot read juwels"));
   EXPECT_THAT(Launch({"site.gpu_per_node=2"}), Ends(2, "Did you mean gpus_per_node?"));
   EXPECT_THAT(Launch({"--image=image.tar"}), Ends(2, "apptainer build"));

@@ -39,7 +39,7 @@ TEST_F(TrainTest, EachMistakeExitsWithTwoAndIsNamedOnce) {
       {{"data.image_size=7"}, "data.image_size is 7"},
       {{"data.splits.val=0.5"}, "add up to 1.35"},
       {{"decoder.unet.image_embed_dim=512", "--nproc=2"}, "img_emb_00000.npy has shape (7, 216)"},
-      {{"--nproc=4"}, "which 4 ranks cannot share"},
+      {{"--nproc=3", "train.global_batch_size=2"}, "no sample for some of 3 ranks"},
       {{"train.device=cuda", "--nproc=2"}, "train.device is cuda, but"},
       {{"parallel.require_efa=true", "train.device=cpu"}, "only NCCL can use EFA"},
   };

@@ -158,6 +158,8 @@ TEST(UnetTest, TheRecordingsSwitchEveryOption) {
   LoadRecording(RecordingPath("upsampler"), *config.mutable_unet());
   note(config.unet());
   used.emplace("solver");  // The original has no other.
+  // The original lacks these, which are in diffusion/samplers_test.cc and tests/flow_formulas_test.cc.
+  used.insert({"min_snr_gamma", "logit_normal", "flow_shift", "beta_start", "beta_end"});
   // Those of its old versions are in tests/versions_test.cc.
   used.insert({"strided_downsample", "transposed_upsample", "lowres_to_last_layer", "linear_attn_values",
                "stable_norms", "ddim_previous_alphas", "ddim_unclipped_noise"});
