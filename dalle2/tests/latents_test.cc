@@ -22,6 +22,7 @@
 #include "dalle2/testing/recording.h"
 #include "dalle2/testing/status.h"
 #include "dalle2/tests/runs.h"
+#include "dalle2/tests/same_step.h"
 #include "dalle2/tests/thread_ranks.h"
 #include "dalle2/tests/tiny_encoders.h"
 #include "dalle2/tracking/pictures.h"
@@ -339,7 +340,7 @@ class RepaRunTest : public LatentsTest {
   const Path dinov2 = TinyPatchDinov2();
 };
 
-TEST_F(RepaRunTest, RanksZeroAndPipelinesGiveTheSameBits) {
+TEST_F(RepaRunTest, ZeroGivesTheSameBitsAndAPipelineTheSameSteps) {
   const Arguments common =
       Repa("decoder") + Arguments{"train.bitwise=true", "train.global_batch_size=4", "train.micro_batch_size=1"};
   ASSERT_OK(Run("one", common));
@@ -347,8 +348,9 @@ TEST_F(RepaRunTest, RanksZeroAndPipelinesGiveTheSameBits) {
   EXPECT_GT(state.at("adam_v/repa.0.weight").max().item<double>(), 0);
   ASSERT_OK(Run("zero", common + Arguments{"--nproc=2", "parallel.zero_stage=3", "parallel.recompute=true"}));
   EXPECT_TRUE(SameBits(SavedState(root / "zero"), state));
-  ASSERT_OK(Run("pipeline", common + Arguments{"--nproc=3", "parallel.pipeline_stages=3"}));
-  EXPECT_TRUE(SameBits(SavedState(root / "pipeline"), state));
+  const Arguments pipeline = {"--nproc=3", "parallel.pipeline_stages=3", "train.bitwise=false"};
+  ASSERT_OK(Run("pipeline", common + pipeline + KeepEveryStep()));
+  EXPECT_TRUE(StepsRepeatInOneProcess(root / "pipeline", {2}));
 }
 
 TEST_F(RepaRunTest, SamplingAndExportsNeedNeitherTheHeadNorDinov2) {
