@@ -9,6 +9,7 @@ bad=()       # The nodes that failed `doctor`, or have a wrong device.
 placement=() # Options of srun, if the ranks do not take all of the job's nodes.
 start=       # The name of one life of the ranks. Their fault is faults/$start.json.
 step=        # The process of srun.
+deputy=      # That of the step which watches this host.
 # This file names the start and the batch host. It outlives the script only if that host is lost.
 marker=$output_dir/.slurm-$SLURM_JOB_ID.start
 
@@ -115,6 +116,30 @@ choose_nodes() {
   placement=(--nodelist="$chosen" --nodes="$count" --ntasks=$((count * ranks_per_node)))
 }
 
+# With --no-kill, a job that loses its batch host keeps its other nodes, and nothing runs on them. So one of them runs
+# this, with the name of that host.
+requeue_once_lost() {
+  local list
+  while sleep 15; do
+    list=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%N) && list=$(scontrol show hostnames "$list") || continue
+    [[ -z $list ]] || grep -qxF -e "$1" <<< "$list" || break
+  done
+  scontrol requeue "$SLURM_JOB_ID" || scancel "$SLURM_JOB_ID"
+}
+
+# The first other good node has ranks, unless this one has them all. So its loss leads to a new start, and a new deputy.
+replace_deputy() {
+  [[ -z $deputy ]] || kill -KILL "$deputy"
+  deputy=
+  local node
+  node=$(good_nodes | grep -vxF -m 1 -e "$SLURMD_NODENAME") || return
+  SLURM_OVERLAP=1 srun --job-name=deputy --nodelist="$node" --nodes=1 --ntasks=1 --ntasks-per-node=1 --gres=none \
+    --input=none --output=none --error=none bash -c "$(declare -f requeue_once_lost); requeue_once_lost \"\$1\"" \
+    deputy "$SLURMD_NODENAME" &
+  deputy=$!
+  disown "$deputy"
+}
+
 # Sets `status` to that of srun, which is the highest of its tasks.
 run_ranks() {
   start=$(date -u +%Y%m%dT%H%M%SZ)-$SLURM_JOB_ID-$RANDOM
@@ -127,6 +152,7 @@ run_ranks() {
   while kill -0 "$step"; do
     sleep 0.2
     polls=$((polls + 1))
+    ((polls != 10 || max_restarts == 0)) || replace_deputy
     if ((polls_since_fault > 0)) || { ((polls % 10 == 0)) && has_in_record "$start.json"; }; then
       polls_since_fault=$((polls_since_fault + 1))
     fi
@@ -159,11 +185,11 @@ requeue() {
   exit
 }
 
-# Slurm itself requeues a job that loses its batch host.
+# The job has been requeued because it lost its batch host.
 if [[ -s $marker ]]; then
   read -r start host < "$marker"
   settle --message="The job's script was killed, or its node was lost." --lost_nodes="${host:-the batch host}" \
-    --action="Slurm requeued the job." > /dev/null || exit 1
+    --action="Requeued." > /dev/null || exit 1
 fi
 
 leave_out_wrong_nodes
