@@ -46,13 +46,11 @@ finish() {
 # Each step's number and loss, to the last digit.
 losses() { sed -E 's/^\{"step":([0-9]+),.*"loss":([^,]+),.*/\1 \2/' "$1/metrics.jsonl"; }
 
-# same_run DIR DIR: the same losses and the same last checkpoint, bit for bit.
+# same_run DIR DIR: the same losses and the same last checkpoint, bit for bit, however many ranks wrote it.
 same_run() {
   [[ -s "$1/metrics.jsonl" ]]
   diff <(losses "$1") <(losses "$2")
-  local last
-  last="step_$(losses "$1" | tail -n 1 | cut -d' ' -f1)"
-  diff <(cat "$1/checkpoints/$last"/*.safetensors | sha256sum) <(cat "$2/checkpoints/$last"/*.safetensors | sha256sum)
+  tools/python ci/same_state.py "$1" "$2"
 }
 
 # Installs Debian packages that are missing, without starting their services.
