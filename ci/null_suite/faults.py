@@ -70,6 +70,24 @@ def names_the_rank(runner: Runner, variable: str, rank: int, expected: str, *lay
     return ""
 
 
+def ends_at_the_step_limit(runner: Runner) -> str:
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "--nproc=2"]
+    overrides = ["train.device=cuda", "train.steps=100000", "validation.samples=0", "watchdog.min_timeout_s=10"]
+    variables = {"NULL_GPU_STALL_RANK": "1", "NULL_GPU_FAULT_AFTER": "1000"}
+    output = runner.run("train", *flags, *overrides, status=1, variables=variables).output
+    for text in (f"rank 1 on {socket.gethostname()} is alive, but its GPU is stuck", "raise watchdog."):
+        require(text in output, f"The output lacks {text!r}, and ends: {output[-600:]}")
+    return ""
+
+
+def checks_its_devices(runner: Runner, *layout: str) -> str:
+    flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "train.precision=bf16"]
+    overrides = ["train.steps=3", "health={every_steps: 1 memory: all digest_every_steps: 1}", *layout]
+    output = runner.on_gpus(3, "train", *flags, *overrides).output
+    require("The devices passed 4 checks" in output, f"The output ends: {output[-600:]}")
+    return ""
+
+
 def fails_without_a_stack_trace(runner: Runner) -> str:
     flags = [runner.inputs.config_flag(DECODER), f"--output_dir={runner.new_path()}", "--nproc=4"]
     output = runner.run("train", *flags, "train.init_from=/none", "train.device=cuda", status=2).output
@@ -129,6 +147,9 @@ def checks(runner: Runner) -> Checks:
     stuck = functools.partial(names_the_rank, runner, "NULL_GPU_STALL_RANK", 2, "{} is alive, but its GPU is stuck")
     yield "a stuck GPU is named", stuck
     yield "a stuck GPU is named in a pipeline", functools.partial(stuck, "parallel.pipeline_stages=4")
+    yield "a stuck GPU ends the job at the step limit", functools.partial(ends_at_the_step_limit, runner)
+    for layout in ("parallel.zero_stage=0", "parallel.zero_stage=3", "parallel.pipeline_stages=3"):
+        yield f"the ranks check their devices with {layout}", functools.partial(checks_its_devices, runner, layout)
     failed = functools.partial(names_the_rank, runner, "NULL_GPU_FAIL_RANK", 1, "NCCL has failed for {}")
     yield "an error of NCCL is named", functools.partial(failed, "parallel.zero_stage=3")
     yield "bad input shows no stack trace", functools.partial(fails_without_a_stack_trace, runner)
