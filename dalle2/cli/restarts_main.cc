@@ -1,3 +1,4 @@
+#include <array>
 #include <iostream>
 #include <set>
 
@@ -84,6 +85,9 @@ absl::StatusOr<int> RunRestarts(const std::vector<std::string>& rest) {
   } else if (FLAGS_wrong_nodes) {
     PrintWrongNodes();
   } else {
+    const auto has = [](const char* name) { return Exists(Path(FLAGS_output_dir) / name); };
+    if (std::ranges::none_of(std::array{"events.jsonl", "recipe.textproto", "job.sbatch", "faults"}, has))
+      return BadInput("--output_dir: ", FLAGS_output_dir, " holds no run. Give the folder that `train` was given.");
     PrintFaults();
   }
   return kExitDone;

@@ -34,6 +34,9 @@ absl::StatusOr<int> RunVerify(const std::vector<std::string>& overrides) {
   const auto make_task = [&](const Config& config) { return MakeTask(config, job.device); };
   ASSIGN_OR_RETURN(const ReplayResult result, Replay(stretch, job, BuildIdentity(), make_task));
   std::cout << result.text << "\n";
+  if (!result.agrees && !overrides.empty())
+    std::cout
+        << "An override may be the cause. Keys such as train.micro_batch_size and train.threads change the bits.\n";
   return result.agrees ? kExitDone : kExitFailure;
 }
 

@@ -2,6 +2,7 @@
 
 #include <fstream>
 
+#include "dalle2/base/logging.h"
 #include "dalle2/base/status.h"
 #include "dalle2/checkpoint/history.h"
 #include "dalle2/io/formats/json.h"
@@ -52,6 +53,9 @@ absl::StatusOr<AuditRecord> AuditRecord::Read(const Path& run) {
   std::ifstream file(run / "metrics.jsonl");
   for (std::string line; std::getline(file, line) && !file.eof();) {
     nlohmann::json object = ParseShallowJson(line).value_or(nullptr);
+    LOG_IF(WARNING, !HasStep(object)) << "metrics.jsonl has a damaged line after step "
+                                      << (record.lines.empty() ? 0 : record.lines.rbegin()->first)
+                                      << ", which is not compared.";
     if (!HasStep(object)) continue;
     const int64_t step = object["step"];
     record.lines[step] = std::move(object);

@@ -227,7 +227,7 @@ std::optional<HealthChecks::Finding> HealthChecks::AskEarlierAnswer(const std::v
 absl::Status HealthChecks::Report(const Finding& finding, int64_t step) const {
   const std::string names = DescribeRanks(finding.ranks);
   std::string message = absl::StrCat("the device of ", names, " is wrong: ", finding.evidence, ".");
-  if (!finding.is_certain)
+  if (!finding.is_certain && finding.ranks.size() > 1)
     message = absl::StrCat("a device is wrong, and the suspects are ", names, ": ", finding.evidence, ".");
   absl::StrAppend(&message, " Step ", step, " is not saved, and every checkpoint has passed the checks.");
   // A supervisor ends the job soon after the record appears.

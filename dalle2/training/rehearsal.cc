@@ -81,9 +81,13 @@ absl::StatusOr<std::optional<Rehearsal>> Rehearsal::OfThisRank(const Job& job) {
   RETURN_IF_ERROR(AllReduceStatus(group, At(kRehearsalVariable, parsed.status())));
   const RankPlace place = PlaceOfRank(group.rank());
   const bool is_named = !text.empty() && parsed->Names(place);
-  const bool names_any = AnyRank(group, is_named);
-  LOG_IF(WARNING, !names_any && group.rank() == 0)
-      << kRehearsalVariable << " names no device of this job, so no fault is rehearsed.";
+  const int64_t named = std::ranges::count(group.AllGather(is_named ? "named" : ""), "named");
+  LOG_IF(WARNING, named == 0 && group.rank() == 0)
+      << kRehearsalVariable << " names no device that this job uses, so no fault is rehearsed.";
+  LOG_IF(WARNING, named == group.size() && group.rank() == 0)
+      << kRehearsalVariable
+      << " names every rank, so none differs from the others. The checks may pass, and the run may save what the fault "
+         "has spoilt.";
   if (!is_named) return std::nullopt;
   LOG(WARNING) << kRehearsalVariable << " is set, so " << place.Describe() << " " << parsed->Describe() << ".";
   return *parsed;
