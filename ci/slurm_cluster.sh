@@ -30,7 +30,7 @@ start_host() {
 # signal_host SIGNAL NAME: to all of the host's processes.
 signal_host() {
   local first
-  first="$(pgrep --parent "$(< "$work/$2.host")")"
+  first="$(pgrep --parent "$(< "$work/$2.host")")" || return
   # The kernel kills all others with the first.
   if [[ "$1" == KILL ]]; then
     kill -KILL "$first"
