@@ -30,13 +30,14 @@ class Timing:
 
 
 def time_run(config: str, steps: int, micro_batches: int, ranks: int, options: list[str]) -> Timing:
+    batch = micro_batches * MICRO_BATCH * ranks
     with tempfile.TemporaryDirectory() as folder:
         command = [
             "bazel-bin/dalle2/train",
             f"--config={config}",
             f"--output_dir={folder}",
             f"--nproc={ranks}",
-            f"train={{steps: {WARM_UP_STEPS + steps} threads: 1 global_batch_size: {micro_batches * MICRO_BATCH * ranks}}}",
+            f"train={{steps: {WARM_UP_STEPS + steps} threads: 1 global_batch_size: {batch}}}",
             f"train.micro_batch_size={MICRO_BATCH}",
             "data.url=builtin:shapes",
             "decoder.unet.image_embed_dim=12",

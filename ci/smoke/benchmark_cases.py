@@ -161,8 +161,16 @@ def our_arguments(session: Session, case: Case) -> list[str]:
         "prior": [f"encoder.clip={case.clip}"],
         "imagen": ["encoder.t5=", "parallel.zero_stage=0"],
         # The peer's loop keeps no EMA, and drops no caption.
-        "dit": ["dit.latent=", "encoder=", "data.buckets=", f"data.image_size={case.size}", "parallel.zero_stage=0"]
-        + ["ema.enabled=false", "dit.cond_drop_prob=0", "dit.sampler.cond_scale=1"],
+        "dit": [
+            "dit.latent=",
+            "encoder=",
+            "data.buckets=",
+            f"data.image_size={case.size}",
+            "parallel.zero_stage=0",
+            "ema.enabled=false",
+            "dit.cond_drop_prob=0",
+            "dit.sampler.cond_scale=1",
+        ],
         # DALLE-pytorch's training script keeps no EMA.
         "dalle": [
             "encoder.vae=$wide_vae",

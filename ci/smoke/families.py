@@ -230,8 +230,15 @@ FULL_SIZE = (
     # On pixels, of which an image of 64 has as many as one of 512 has latents.
     FullSize(
         "dit_512px",
-        ("train.global_batch_size=16", "encoder.t5=$wide_t5", "dit.transformer.caption_channels=1024")
-        + ("dit.latent=", "encoder.vae=", "data.image_size=64", "data.buckets="),
+        (
+            "train.global_batch_size=16",
+            "encoder.t5=$wide_t5",
+            "dit.transformer.caption_channels=1024",
+            "dit.latent=",
+            "encoder.vae=",
+            "data.image_size=64",
+            "data.buckets=",
+        ),
         ("dit.transformer.num_layers=1", "dit.transformer.num_attention_heads=1", "data.image_size=16"),
     ),
 )

@@ -86,7 +86,7 @@ absl::StatusOr<int> RunSupervised(const Path& folder, int rank, const std::funct
       RecordFault(FaultKind::kCrash, result.status().message(), {});
     return result;
   } catch (const std::exception& error) {
-    const absl::Status status = FromException(error);
+    absl::Status status = FromException(error);
     RecordFault(FaultKind::kCrash, status.message(), {rank});
     return status;
   }

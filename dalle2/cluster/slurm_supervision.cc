@@ -1,9 +1,9 @@
 #include "dalle2/cluster/slurm_supervision.h"
 
 namespace dalle2 {
+namespace {
 
-std::string_view SlurmSupervision() {
-  return R"sh(
+constexpr std::string_view kScript = R"sh(
 allocated=${SLURM_JOB_NUM_NODES:-$((nodes + spare_nodes))}
 bad=()       # The nodes that failed `doctor`, or have a wrong device.
 placement=() # Options of srun, if the ranks do not take all of the job's nodes.
@@ -235,6 +235,9 @@ done
 may_go_on && requeue
 exit 75
 )sh";
-}
+
+}  // namespace
+
+std::string_view SlurmSupervision() { return kScript; }
 
 }  // namespace dalle2

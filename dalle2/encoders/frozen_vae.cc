@@ -27,7 +27,7 @@ std::vector<std::string> ChooseFiles(const std::set<std::string>& names) {
 
 absl::StatusOr<Path> FetchFromPipeline(const Hub& hub, const std::string& model) {
   ASSIGN_OR_RETURN(const Path config, FetchFile(hub, {model, "main", "vae/config.json"}));
-  const Path folder = config.parent_path();
+  Path folder = config.parent_path();
   if (std::ranges::any_of(kDiffusersVaeWeights, [&](const char* name) { return Exists(folder / name); })) return folder;
   absl::Status first_fault;
   for (const char* name : kDiffusersVaeWeights) {
@@ -42,7 +42,7 @@ absl::StatusOr<Path> FetchFromPipeline(const Hub& hub, const std::string& model)
 
 absl::StatusOr<std::optional<Path>> FrozenVae::Fetch(const std::string& name, const EncoderConfig& encoder) {
   if (!IsOnHub(name)) return DiffusersVaeIn(name);
-  ASSIGN_OR_RETURN(const Path folder, FindPretrained("encoder.vae", name, encoder, "", ChooseFiles));
+  ASSIGN_OR_RETURN(Path folder, FindPretrained("encoder.vae", name, encoder, "", ChooseFiles));
   if (!Exists(folder / kPipelineIndex)) return folder;
   const absl::StatusOr<Path> inner = FetchFromPipeline(HubOf(encoder), std::string(absl::StripPrefix(name, "hf-hub:")));
   RETURN_IF_ERROR(At("encoder.vae", inner.status()));

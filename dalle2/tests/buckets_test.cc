@@ -31,6 +31,7 @@ DataConfig Parsed(const Arguments& overrides) {
 TEST(BucketSizesTest, TheDefaultsHaveAtMostTheSquaresArea) {
   std::vector<std::string> names;
   const std::vector<Bucket> buckets = BucketsOf(Parsed({"image_size=512", "buckets={}"})).value();
+  names.reserve(buckets.size());
   for (const Bucket& bucket : buckets) names.push_back(bucket.name());
   EXPECT_THAT(names, ElementsAre("320x768", "384x640", "448x576", "512x512", "576x448", "640x384", "768x320"));
 }

@@ -74,7 +74,7 @@ class Replayer {
         agreed_step_(stretch.begin) {}
 
   absl::StatusOr<ReplayResult> Run(const std::string& build) {
-    const absl::Status status = TakeAllSteps();
+    absl::Status status = TakeAllSteps();
     if (status.ok()) return ReplayResult{true, agreed_step_, DescribeAgreement()};
     if (!differs_) return status;
     return ReplayResult{false, step_, DescribeDifference(status, build)};

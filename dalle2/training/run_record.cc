@@ -19,7 +19,7 @@
 namespace dalle2 {
 namespace {
 
-const double kProcessBegan = SecondsSince1970();
+const double process_began = SecondsSince1970();
 // When this process last closed a record: that of an earlier phase, or of a recipe's earlier stage.
 std::atomic<double> last_closed = 0;
 
@@ -27,7 +27,7 @@ std::atomic<double> last_closed = 0;
 nlohmann::json DescribeBeginning(const std::optional<StepAt>& last_logged) {
   nlohmann::json allocation = DescribeAllocation(CurrentEnvironment(), absl::StrCat(HostName(), " ", getppid()));
   if (last_closed > 0) allocation.erase("began");
-  nlohmann::json beginning = {{"began", std::max(kProcessBegan, last_closed.load())}, {"allocation", allocation}};
+  nlohmann::json beginning = {{"began", std::max(process_began, last_closed.load())}, {"allocation", allocation}};
   if (last_logged) beginning["last_logged"] = {{"step", last_logged->step}, {"time", last_logged->time}};
   return beginning;
 }

@@ -1,4 +1,4 @@
-"""diffusers has no trainer, so this is the plain loop of its examples: flow matching, clipping and AdamW, with no EMA."""
+"""diffusers has no trainer, so this is its examples' plain loop: flow matching, clipping and AdamW, with no EMA."""
 
 from collections.abc import Callable
 from typing import Any

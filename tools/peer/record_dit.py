@@ -23,7 +23,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    # As PixArt-α at 1024 pixels, on a wide image.
+    # As PixArt-alpha at 1024 pixels, on a wide image.
     "alpha": Case(
         {"in_channels": 4, "patch_size": 2, "sample_size": 128, "use_additional_conditions": True},
         (4, 4, 6),

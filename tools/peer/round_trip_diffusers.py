@@ -24,7 +24,7 @@ from round_trip_common import compare, run, sample
 from transformers import AutoTokenizer, T5Config, T5EncoderModel
 
 T5 = "google-t5/t5-small"
-PROMPTS = ["A large RED circle", "a café in İzmir,  ｆｕｌｌ of small blue crosses"]
+PROMPTS = ["A large RED circle", "a café in İzmir,  \uff46\uff55\uff4c\uff4c of small blue crosses"]
 NEGATIVE = "a blurry square"
 WIDTH, HEIGHT = 24, 16
 TRAINING = [
@@ -48,8 +48,11 @@ EXPORTS: dict[str, tuple[list[str], dict[str, Any] | None]] = {
     ),
     "flow_pixels": ([FLOW, "dit.transformer.use_additional_conditions=true", "dit.sampler.solver=ddim"], None),
     "v_pixels": (
-        ["dit.diffusion={prediction: v beta_schedule: cosine}", "dit.sampler.timestep_spacing=leading"]
-        + ["dit.sampler.dynamic_thresholding=true"],
+        [
+            "dit.diffusion={prediction: v beta_schedule: cosine}",
+            "dit.sampler.timestep_spacing=leading",
+            "dit.sampler.dynamic_thresholding=true",
+        ],
         None,
     ),
 }
@@ -72,7 +75,7 @@ def small_vae(**arguments: Any) -> Any:
 
 def export_and_load(checkpoint: Path, folder: Path) -> tuple[Any, str]:
     """Loads it by the lines of docs/dit.md. Also returns the call that the export logs."""
-    command = [ROOT / "bazel-bin/dalle2/convert", "export", "--format=diffusers", f"--checkpoint={checkpoint}"]
+    command = [f"{ROOT}/bazel-bin/dalle2/convert", "export", "--format=diffusers", f"--checkpoint={checkpoint}"]
     done = subprocess.run([*command, f"--out={folder}/exported/dit"], stderr=subprocess.PIPE, text=True, check=False)
     assert done.returncode == 0, done.stderr
     (lines,) = re.findall(r"```python\n(.*?)\n(?:prompt|image) = ", (ROOT / "docs/dit.md").read_text(), re.DOTALL)
