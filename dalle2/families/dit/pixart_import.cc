@@ -1,12 +1,11 @@
-#include "absl/strings/match.h"
 #include "dalle2/base/status.h"
-#include "dalle2/compat/weights_file.h"
 #include "dalle2/config/fields.h"
 #include "dalle2/encoders/frozen_t5.h"
 #include "dalle2/families/dit/dit_family.h"
 #include "dalle2/families/dit/pipeline_vae.h"
 #include "dalle2/families/dit/pixart_format.h"
 #include "dalle2/families/dit/pixart_json.h"
+#include "dalle2/families/vae/diffusers_vae.h"
 #include "dalle2/io/formats/json.h"
 #include "dalle2/model/dit/transformer.h"
 #include "dalle2/nn/frozen.h"
@@ -28,23 +27,6 @@ absl::StatusOr<Json> ReadObject(const Path& folder, const std::string& name) {
   RETURN_IF_ERROR(At(name, json.status()));
   if (!json->is_object()) return BadInput(name, " is no config of diffusers.");
   return json;
-}
-
-// From one file or from shards, in safetensors if there are any, and in fp16 only if there is nothing else.
-absl::StatusOr<TensorMap> ReadTransformerWeights(const Path& folder) {
-  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
-  for (const auto& [half, extension] : {std::pair{false, ".safetensors"}, {false, ".bin"}, {true, ".safetensors"}}) {
-    TensorMap weights;
-    for (const std::string& name : names) {
-      const bool is_wanted = name.starts_with("diffusion_pytorch_model") && name.ends_with(extension) &&
-                             absl::StrContains(name, ".fp16") == half;
-      if (!is_wanted) continue;
-      ASSIGN_OR_RETURN(TensorMap part, ReadWeightsFile(folder / name));
-      weights.merge(part);
-    }
-    if (!weights.empty()) return weights;
-  }
-  return BadInput("transformer/ has no diffusion_pytorch_model.safetensors or .bin. Download or copy it again.");
 }
 
 // Sets dit.latent and encoder.vae, unless the pipeline works on pixels.
@@ -130,7 +112,7 @@ absl::StatusOr<ImportedRuns> PixArtFormat::Import(const ImportRequest& request) 
   ASSIGN_OR_RETURN(const ModelLayout layout, request.lay_out(stage.given));
   stage.config = layout.config;
   ASSIGN_OR_RETURN(stage.frozen, IdentifyEncoders(stage.config));
-  ASSIGN_OR_RETURN(TensorMap weights, ReadTransformerWeights(pipeline / "transformer"));
+  ASSIGN_OR_RETURN(TensorMap weights, ReadDiffusersWeights(pipeline / "transformer"));
   ASSIGN_OR_RETURN(stage.imported.state, StateOf(stage.config, std::move(weights)));
   return ImportedRuns{.stages = {std::move(stage)}};
 }

@@ -94,15 +94,27 @@ absl::StatusOr<AutoencoderKlConfig> ReadAutoencoderKlConfig(const Path& folder) 
   return config;
 }
 
-absl::StatusOr<TensorMap> ReadAutoencoderKlWeights(const Path& folder) {
-  for (const char* file : kDiffusersVaeWeights) {
-    if (!Exists(folder / file)) continue;
-    ASSIGN_OR_RETURN(const TensorMap stored, ReadWeightsFile(folder / file));
+absl::StatusOr<TensorMap> ReadDiffusersWeights(const Path& folder) {
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(folder));
+  for (const auto& [half, extension] : {std::pair{false, ".safetensors"}, {false, ".bin"}, {true, ".safetensors"}}) {
+    // A shard's number follows a dash. Other variants, such as non_ema, follow a dot.
+    const std::string stem = half ? "diffusion_pytorch_model.fp16" : "diffusion_pytorch_model";
     TensorMap weights;
-    for (const auto& [name, tensor] : stored) weights[PresentName(name)] = tensor;
-    return weights;
+    for (const std::string& name : names) {
+      if (name != stem + extension && !(name.starts_with(stem + "-") && name.ends_with(extension))) continue;
+      ASSIGN_OR_RETURN(TensorMap part, ReadWeightsFile(folder / name));
+      weights.merge(part);
+    }
+    if (!weights.empty()) return weights;
   }
-  return BadInput(folder.string(), " has no ", kDiffusersVaeWeights[0], " or ", kDiffusersVaeWeights[1], ".");
+  return BadInput(folder.string(), " has no diffusion_pytorch_model.safetensors or .bin. Download or copy it again.");
+}
+
+absl::StatusOr<TensorMap> ReadAutoencoderKlWeights(const Path& folder) {
+  ASSIGN_OR_RETURN(const TensorMap stored, ReadDiffusersWeights(folder));
+  TensorMap weights;
+  for (const auto& [name, tensor] : stored) weights[PresentName(name)] = tensor;
+  return weights;
 }
 
 }  // namespace dalle2

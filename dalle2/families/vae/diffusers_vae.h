@@ -1,4 +1,4 @@
-// The folder in which diffusers keeps an AutoencoderKL: config.json and one file of weights.
+// The folder in which diffusers keeps an AutoencoderKL: config.json and its weights.
 #pragma once
 
 #include <array>
@@ -18,6 +18,10 @@ inline constexpr std::array kDiffusersVaeWeights = {
 std::optional<Path> DiffusersVaeIn(const Path& folder);
 
 absl::StatusOr<AutoencoderKlConfig> ReadAutoencoderKlConfig(const Path& folder);
+
+// Of any model of diffusers. From one file or from shards, in safetensors if there are any, and in fp16 only if there
+// is nothing else.
+absl::StatusOr<TensorMap> ReadDiffusersWeights(const Path& folder);
 
 // Under the names of today's diffusers, whichever the file has.
 absl::StatusOr<TensorMap> ReadAutoencoderKlWeights(const Path& folder);
