@@ -93,6 +93,24 @@ TEST_P(EveryLayoutTest, EachResumeMayChangeTheLayout) {
 // These move over every number of ranks: a U-Net, a transformer, and a loss that couples the samples.
 bool MovesOverAllRanks(std::string_view family) { return GetsEveryLayout(family) || family == "clip"; }
 
+class AllRanksTest : public LayoutTest {};
+
+TEST_P(AllRanksTest, WithoutBitwiseEachStepAgreesToRounding) {
+  const Arguments common = KeepEveryStep() + Arguments{"train.global_batch_size=11", "train.micro_batch_size=2",
+                                                       "train.steps=6", "validation.samples=0", "grid.pictures=0"};
+  int step = 0;
+  for (const int ranks : {1, 2, 3, 5, 6, 7}) {
+    ++step;
+    const Arguments layout = {absl::StrCat("--max_steps=", step), absl::StrCat("--nproc=", ranks),
+                              absl::StrCat("parallel.zero_stage=", step % 4)};
+    ASSERT_OK(TrainOnThreads(root / "tiny.textproto", root / "moved", common + layout));
+  }
+  EXPECT_TRUE(StepsRepeatInOneProcess(root / "moved", {2, 3, 4, 5, 6}));
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, AllRanksTest, testing::Values("decoder", "clip", "dalle"),
+                         [](const auto& info) { return info.param; });
+
 TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
   // There are 11 micro-batches, and the last is short.
   const Arguments common = {
