@@ -3,8 +3,6 @@
 #include <cmath>
 #include <iostream>
 
-#include "absl/strings/match.h"
-#include "absl/strings/str_format.h"
 #include "dalle2/base/status.h"
 #include "dalle2/base/strings.h"
 #include "dalle2/checkpoint/digest.h"
@@ -16,41 +14,21 @@
 #include "dalle2/training/data_changes.h"
 #include "dalle2/training/decision.h"
 #include "dalle2/training/device_kind.h"
+#include "dalle2/training/evaluations.h"
 #include "dalle2/training/evaluator.h"
 #include "dalle2/training/fine_tuning.h"
 #include "dalle2/training/health.h"
-#include "dalle2/training/init_from.h"
+#include "dalle2/training/initial_state.h"
 #include "dalle2/training/plan.h"
 #include "dalle2/training/profile.h"
 #include "dalle2/training/run_record.h"
 #include "dalle2/training/skip_budget.h"
-#include "dalle2/training/snapshots.h"
 #include "dalle2/training/startup.h"
 #include "dalle2/training/step_watch.h"
 #include "dalle2/training/stepper.h"
 
 namespace dalle2 {
 namespace {
-
-auto BitwiseSettings(const Config& config) {
-  const TrainConfig& train = config.train();
-  return std::tuple(train.bitwise(), train.micro_batch_size(), train.threads(), train.precision(),
-                    train.kernels() == TrainConfig::plain, config.parallel().bucket_mib());
-}
-
-std::optional<double> ValueOf(const Metrics& metrics, std::string_view name) {
-  const auto found = std::ranges::find(metrics, name, &Metrics::value_type::first);
-  return found == metrics.end() ? std::nullopt : std::optional(std::get<double>(found->second));
-}
-
-std::string Headlines(const Metrics& metrics) {
-  std::string line;
-  for (const auto& [name, value] : metrics) {
-    if (!absl::StrContains(name, "_noise_") && !name.ends_with("_std"))
-      absl::StrAppendFormat(&line, "  %s %.4f", name, std::get<double>(value));
-  }
-  return line;
-}
 
 bool HasPassed(const Stopwatch& clock, double seconds) { return seconds > 0 && clock.Seconds() >= seconds; }
 
@@ -75,15 +53,17 @@ class Trainer {
         checkpoints_(group_, options.folder, claim),
         stepper_(stepper),
         skips_(stepper.data_group(), task.config.data().max_skipped_share()),
-        evaluator_(task, job, training_data, stepper_, [this] { return stopping_ || options_.stop_requested(); }) {}
+        evaluator_(task, job, training_data, stepper_, [this] { return stopping_ || options_.stop_requested(); }),
+        evaluations_(task.config, group_, options.folder, plan_, evaluator_, monitor_, record_, checkpoints_) {}
 
   // Returns nothing if the job goes on with another phase.
   absl::StatusOr<std::optional<Ending>> Run() {
-    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadState());
+    ASSIGN_OR_RETURN(const InitialState initial, LoadState());
+    if (initial.saved) saved_step_ = step_ = initial.saved->step();
     // The newest checkpoint was damaged, and an older one may be of an earlier phase.
     if (step_ != phase_.step) return std::nullopt;
     SetFaultStep(step_);
-    const absl::StatusOr<Ending> ending = TakeSteps(saved);
+    const absl::StatusOr<Ending> ending = TakeSteps(initial);
     if (!CheckFolder().ok()) {
       SetFaultFolder("");
       record_.Abandon();
@@ -97,14 +77,14 @@ class Trainer {
     if (goes_on) text = "Saved before an amendment.";
     if (stopping_) text = "Stopped by a signal.";
     record_.Close(step_, {ending.ok() ? text : absl::StrCat("Failed: ", ending.status().message()), done,
-                          stopping_ || !ending.ok(), evaluation_interrupted_});
+                          stopping_ || !ending.ok(), !evaluation_.status.ok()});
     if (goes_on) return std::nullopt;
     return ending;
   }
 
  private:
-  absl::StatusOr<Ending> TakeSteps(const std::optional<Manifest>& saved) {
-    if (saved) RETURN_IF_ERROR(Resume(*saved));
+  absl::StatusOr<Ending> TakeSteps(const InitialState& initial) {
+    if (initial.saved) RETURN_IF_ERROR(Resume(*initial.saved));
     first_step_ = step_ + 1;
     stop_at_ = std::min(plan_.last_step(), EndOfPhase());
     if (options_.max_steps > 0) stop_at_ = std::min(stop_at_, options_.max_steps);
@@ -112,7 +92,7 @@ class Trainer {
     // A job that is refused must record nothing.
     const bool would_train = phase_.NewAmendment() != nullptr ? step_ < stop_at_ : HasStepsLeft();
     if (would_train && !options_.why_frozen.empty()) return AllReduceStatus(group_, BadInput(options_.why_frozen));
-    RETURN_IF_ERROR(Start(saved));
+    RETURN_IF_ERROR(Start(initial));
     if (options_.profile && group_.rank() == 0) timeline_.emplace(job_.device);
     LOG_IF(INFO, !HasStepsLeft()) << "No step is left to take. " << WhyNoStepIsLeft();
     if (HasStepsLeft()) RETURN_IF_ERROR(evaluator_.PreparePrompts());
@@ -202,7 +182,7 @@ class Trainer {
             .stopping = stopping_,
             .save_due = save_due_,
             .has_grid = evaluator_.has_grid(),
-            .has_scores = HasScores()};
+            .has_scores = evaluations_.has_scores()};
   }
 
   // The vote is the OR of all ranks' flags, such as a stop signal or a data error, so that all ranks make the same
@@ -220,7 +200,8 @@ class Trainer {
     own.folder_lost = !CheckFolder().ok();
     own.still_writing = checkpoints_.IsWriting();
     own.time_to_save = HasPassed(checkpoints_.since_save(), task_.config.checkpoint().every_seconds());
-    own.time_to_validate = validation.samples() > 0 && HasPassed(since_validation_, validation.every_seconds());
+    own.time_to_validate =
+        validation.samples() > 0 && HasPassed(evaluations_.since_validation(), validation.every_seconds());
     const uint32_t bits = Timed("communication", [&] { return group_.Vote(own.ToBits()); });
     progress_->AddDataWait(waiting.Seconds());
     return Vote::FromBits(bits);
@@ -232,8 +213,7 @@ class Trainer {
     watch_->Step(step_, [&] { outcome_ = stepper_.Step(step_, batch.tensors, monitor_.state().lr_scale()); });
     cursor_ = batch.cursor;
     skips_.Add(batch.skips);
-    evaluation_interrupted_ = false;
-    val_loss_.reset();
+    evaluation_ = {};
     loss_is_finite_.reset();
     digest_.reset();
     gradient_wait_s_ += outcome_.gradient_wait_s;
@@ -249,12 +229,6 @@ class Trainer {
     std::cout << DescribeProfile(task_, job_, *timeline_) << std::flush;
     return options_.trace.empty() ? absl::OkStatus() : At("--trace", WriteTrace(options_.trace, *timeline_));
   }
-
-  bool GridIsDue() const { return evaluator_.has_grid() && plan_.SamplesGrid(step_); }
-
-  // Scores are the metrics of generated images, such as FID.
-  bool HasScores() const { return !ConfiguredScores(task_.config.evaluate()).empty(); }
-  bool ScoresAreDue() const { return HasScores() && plan_.Scores(step_); }
 
   absl::Status CheckDevicesBetweenSteps() {
     const Stopwatch pause;
@@ -280,10 +254,10 @@ class Trainer {
 
   absl::StatusOr<int64_t> GoBack() {
     CommitSaves();
-    const int64_t failed_step = step_;
-    ASSIGN_OR_RETURN(const std::optional<Manifest> saved, LoadState());
-    step_ = failed_step;
-    return saved ? saved->step() : 0;
+    ASSIGN_OR_RETURN(const InitialState initial, LoadState());
+    if (!initial.saved) return 0;
+    saved_step_ = initial.saved->step();
+    return saved_step_;
   }
 
   // Records the digest of this step's weights, unless that has been done.
@@ -312,29 +286,7 @@ class Trainer {
     return options_.stop_requested() && seconds_waited > (CurrentState().CanStopBeforeStep() ? 0 : 5);
   }
 
-  // Fills the model and the optimizer, from the newest checkpoint that is whole if there is one, and returns its
-  // manifest.
-  absl::StatusOr<std::optional<Manifest>> LoadState() {
-    std::optional<Manifest> saved;
-    RETURN_IF_ERROR(stepper_.Load([&](const Pieces& state) -> absl::Status {
-      ASSIGN_OR_RETURN(saved, LoadSnapshot(group_, checkpoints_.history(), state));
-      return absl::OkStatus();
-    }));
-    if (saved) {
-      saved_step_ = step_ = saved->step();
-      if (stepper_.has_ema() && !saved->config().ema().enabled()) stepper_.RestartEma();
-    } else if (const std::string& base = task_.config.train().init_from(); !base.empty()) {
-      const Path named = ResolveStage(base, options_.folder);
-      initial_checkpoint_ = Broadcast(group_, FindCheckpoint(named).value_or(named));
-      const auto fill = [&](const Pieces& weights) {
-        return LoadWeights(group_, task_.config, task_.network, initial_checkpoint_, weights);
-      };
-      RETURN_IF_ERROR(stepper_.Initialize(fill));
-    } else {
-      stepper_.Initialize();
-    }
-    return saved;
-  }
+  absl::StatusOr<InitialState> LoadState() { return LoadInitialState(group_, task_, options_.folder, stepper_); }
 
   absl::Status Resume(const Manifest& saved) {
     cursor_ = CursorOfPhase(phase_, saved.cursor());
@@ -344,14 +296,12 @@ class Trainer {
     RETURN_IF_ERROR(AllReduceStatus(
         group_, MergeFrozen(FrozenOf(saved), "the checkpoint was trained with", "the run now has", frozen_)));
     LOG(INFO) << "Resuming from " << checkpoints_.history().Folder(step_).string() << ".";
-    LOG_IF(WARNING, group_.rank() == 0 && saved.config().train().bitwise() &&
-                        BitwiseSettings(saved.config()) != BitwiseSettings(task_.config))
-        << "train.bitwise, micro_batch_size, threads, precision, kernels or parallel.bucket_mib has changed, so the "
-           "results will differ from an uninterrupted run's by rounding errors.";
+    if (group_.rank() == 0) WarnIfBitsWillDiffer(saved.config(), task_.config);
     return absl::OkStatus();
   }
 
-  absl::Status Start(const std::optional<Manifest>& saved) {
+  absl::Status Start(const InitialState& initial) {
+    const std::optional<Manifest>& saved = initial.saved;
     stepper_.set_sample_offset(plan_.Samples(0));
     absl::StatusOr<std::unique_ptr<Source>> source =
         data_.Open({.global_batch = task_.config.train().global_batch_size(),
@@ -367,7 +317,7 @@ class Trainer {
     RETURN_IF_ERROR(
         record_.Open(last_config_, step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     record_.AddKernelWarnings(step_);
-    if (!initial_checkpoint_.empty()) record_.AddInitialCheckpoint(initial_checkpoint_);
+    if (!initial.base.empty()) record_.AddInitialCheckpoint(initial.base);
     RETURN_IF_ERROR(OnRankZero(group_, [this] { return WriteAmendments(options_.folder, phase_.amendments); }));
     record_.AddAmendments(step_, phase_.amendments);
     // A signal or a fault may have cut short the evaluation of the step that was saved.
@@ -425,85 +375,25 @@ class Trainer {
                                    "Try a lower optimizer.lr or more optimizer.warmup_steps, or check the data."));
   }
 
-  // Runs the evaluations that are due. If early stopping ends the run, it also runs the final ones.
-  absl::Status RunEvaluations(bool validates, Metrics& metrics) {
-    if (validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
-    if (ScoresAreDue()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
-    RETURN_IF_ERROR(WatchForPlateau(metrics));
-    const bool last = step_ == plan_.last_step() || monitor_.out_of_patience();
-    if (last && HasScores() && !ScoresAreDue()) RETURN_IF_ERROR(evaluator_.AddScores(metrics));
-    if (last && !validates) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kVal, metrics));
-    if (last) RETURN_IF_ERROR(evaluator_.AddLosses(Split::kTest, metrics));
-    const bool writes_grid = GridIsDue() || (last && evaluator_.has_grid());
-    if (writes_grid) RETURN_IF_ERROR(evaluator_.WriteGrid(GridFile(options_.folder, step_)));
-    record_.AddCaptions(step_, evaluator_.grid_captions());
-    LOG(INFO) << "step " << step_ << Headlines(metrics)
-              << (writes_grid ? "  " + GridFile(options_.folder, step_).string() : "");
-    return absl::OkStatus();
-  }
-
-  // Gives the watched metric to the monitor, which may lower the learning rate, end the run or make a save due.
-  absl::Status WatchForPlateau(const Metrics& metrics) {
-    const MonitorState& state = monitor_.state();
-    // Only rank 0 has the scores.
-    const auto exact_text = [&] {
-      const std::optional<double> value = ValueOf(metrics, state.metric());
-      return value ? absl::StrFormat("%a", *value) : "";
-    };
-    ASSIGN_OR_RETURN(const std::string text, FromRankZero(group_, exact_text));
-    if (text.empty()) return absl::OkStatus();
-    if (monitor_.Observe(step_, std::strtod(text.c_str(), nullptr))) {
-      record_.AddRemark(
-          step_, absl::StrFormat("%s has not improved since step %d, so the learning rate is now %g of its schedule's.",
-                                 state.metric(), state.gain_step(), state.lr_scale()));
-    }
-    if (monitor_.out_of_patience()) {
-      record_.AddRemark(
-          step_,
-          absl::StrFormat(
-              "%s has not improved since step %d, so the run ends early. A higher stopping.patience lets it go on.",
-              state.metric(), state.gain_step()));
-      save_due_ = true;
-    }
-    if (!task_.config.checkpoint().keep_best() || step_ == saved_step_) return absl::OkStatus();
-    ASSIGN_OR_RETURN(const bool best, checkpoints_.IsBest(state));
-    save_due_ = save_due_ || best;
-    return absl::OkStatus();
-  }
-
+  // A signal that cuts the evaluation short is no error.
   absl::Status EvaluateIfDue(bool validates) {
-    if (!validates && !GridIsDue() && !ScoresAreDue()) return absl::OkStatus();
-    const Stopwatch time;
-    Metrics metrics;
-    const absl::Status status = RunEvaluations(validates, metrics);
-    evaluation_interrupted_ = !status.ok();
-    if (absl::IsCancelled(status)) {
-      stopping_ = true;
-      return absl::OkStatus();
-    }
-    RETURN_IF_ERROR(status);
-    if (validates) since_validation_ = Stopwatch();
-    live_val_loss_ = ValueOf(metrics, "val_loss");
-    val_loss_ = ValueOf(metrics, stepper_.has_ema() ? "val_loss_ema" : "val_loss");
-    metrics.emplace_back(kEvaluationTime, time.Seconds());
-    record_.AddEvaluation(step_, metrics);
+    evaluation_ = evaluations_.RunIfDue(step_, validates, /*is_saved=*/step_ == saved_step_);
+    if (evaluation_.wants_save) save_due_ = true;
+    if (!absl::IsCancelled(evaluation_.status)) return evaluation_.status;
+    stopping_ = true;
     return absl::OkStatus();
   }
 
-  absl::Status Save(bool is_last) {
-    RETURN_IF_ERROR(AllReduceStatus(group_, CheckFolder()));
-    RETURN_IF_ERROR(health_->Check(step_));
+  // All ranks call it, since it adds up their skipped samples.
+  Manifest MakeManifest(uint64_t digest) {
     Manifest manifest;
-    manifest.set_digest(RecordDigest());
-    record_.Sync(step_, data_.SkippedSummary());
+    manifest.set_digest(digest);
     manifest.set_device(DeviceModels(job_));
     manifest.mutable_frozen()->Assign(frozen_.begin(), frozen_.end());
     manifest.set_build(options_.build);
     manifest.set_step(step_);
-    if (val_loss_ && std::isfinite(*val_loss_)) manifest.set_val_loss(*val_loss_);
-    if (val_loss_ && live_val_loss_ && stepper_.has_ema()) manifest.set_live_val_loss(*live_val_loss_);
     manifest.set_run_id(record_.run_id());
-    if (evaluation_interrupted_) manifest.set_unevaluated(true);
+    evaluation_.AddTo(manifest);
     *manifest.mutable_monitor() = monitor_.state();
     *manifest.mutable_config() = task_.config;
     *manifest.mutable_cursor() = cursor_;
@@ -511,6 +401,15 @@ class Trainer {
     manifest.mutable_cursor()->set_read(skips.read);
     manifest.mutable_cursor()->set_skipped(skips.skipped);
     phase_.AddTo(manifest);
+    return manifest;
+  }
+
+  absl::Status Save(bool is_last) {
+    RETURN_IF_ERROR(AllReduceStatus(group_, CheckFolder()));
+    RETURN_IF_ERROR(health_->Check(step_));
+    const uint64_t digest = RecordDigest();
+    record_.Sync(step_, data_.SkippedSummary());
+    Manifest manifest = MakeManifest(digest);
     saved_step_ = step_;
     save_due_ = false;
     // A background save first copies the state. The last save blocks instead, since no step follows it. So does the
@@ -552,6 +451,7 @@ class Trainer {
   Stepper& stepper_;
   SkipBudget skips_;
   Evaluator evaluator_;
+  Evaluations evaluations_;
   std::unique_ptr<Source> source_;
   std::optional<absl::StatusOr<Batch>> next_batch_;  // If it has been read, and its step not yet taken.
   std::optional<Timeline> timeline_;
@@ -566,16 +466,11 @@ class Trainer {
   std::optional<bool> loss_is_finite_;  // Once the host has read it.
   std::optional<uint64_t> digest_;      // Once it is recorded.
   int64_t saved_step_ = 0;              // The latest step that is saved, or being saved.
-  std::optional<double> val_loss_;      // Of this step.
-  std::optional<double> live_val_loss_;
+  Evaluations::Result evaluation_;      // Of this step.
   double gradient_wait_s_ = 0;
   DataCursor cursor_;
-  Path initial_checkpoint_;  // If this job has loaded train.init_from.
   bool save_due_ = false;
   bool stopping_ = false;
-  bool evaluation_interrupted_ = false;
-
-  Stopwatch since_validation_;
 };
 
 absl::StatusOr<std::optional<Ending>> TrainPhase(Task& task, const Config& last_config, const Job& job,
