@@ -13,26 +13,6 @@ namespace {
 constexpr int kDpmSolverSteps = 20;
 constexpr int kDdimSteps = 50;
 
-// Brings an estimate of an image into [-1, 1]: by a percentile of its magnitudes if one is given, else by clipping.
-at::Tensor Threshold(const at::Tensor& x0, std::optional<double> percentile) {
-  if (!percentile) return x0.clamp(-1, 1);
-  // Saharia et al. (2022), section 2.3. at::quantile would make the host wait for the device.
-  const at::Tensor sorted = std::get<0>(x0.flatten(1).abs().sort(1));
-  const double rank = *percentile * static_cast<double>(sorted.size(1) - 1);
-  const at::Tensor quantile =
-      at::lerp(sorted.select(1, static_cast<int64_t>(std::floor(rank))),
-               sorted.select(1, static_cast<int64_t>(std::ceil(rank))), rank - std::floor(rank));
-  const at::Tensor limit = PerSample(quantile.clamp_min(1), x0);
-  return at::clamp(x0, -limit, limit) / limit;
-}
-
-template <typename AnySamplerConfig>
-std::function<at::Tensor(const at::Tensor&)> ImageBound(const AnySamplerConfig& config) {
-  std::optional<double> percentile;
-  if (config.dynamic_thresholding()) percentile = config.dynamic_thresholding_percentile();
-  return [percentile](const at::Tensor& x0) { return Threshold(x0, percentile); };
-}
-
 // In a list of timesteps, -1 is the data itself.
 
 // DALLE2-pytorch's grids, in its own float32 rounding: evenly from `first` to `timesteps`, less the last.
@@ -55,19 +35,6 @@ std::vector<int64_t> EvenTimes(int64_t timesteps, int64_t steps) {
 Scales ScalesAt(const DiffusionProcess& process, int64_t t) { return t < 0 ? Scales() : process.scales(t); }
 
 bool IsFlow(const DiffusionProcess& process) { return process.config().prediction() == DiffusionConfig::flow; }
-
-Sampler OnTimesteps(const DiffusionProcess& process, const std::vector<int64_t>& times, Solver solver) {
-  Sampler sampler = {.solver = std::move(solver),
-                     .repeat_stride = process.config().timesteps(),
-                     .repaints_as_dalle2_pytorch = !IsFlow(process)};
-  for (const int64_t t : times)
-    sampler.grid.push_back({.time = static_cast<double>(t), .scales = ScalesAt(process, t), .noise_index = t});
-  sampler.grid.back().noiseless = true;
-  sampler.level = [&process](double time, const at::Tensor& like) {
-    return process.Level(at::full({like.size(0)}, static_cast<int64_t>(time), like.options().dtype(at::kLong)), like);
-  };
-  return sampler;
-}
 
 Sampler DdpmSampler(const DiffusionProcess& process) {
   const int64_t timesteps = process.config().timesteps();
@@ -119,47 +86,36 @@ Sampler ForImagen(const ImagenSamplerConfig& config, Sampler sampler) {
   return sampler;
 }
 
-at::Tensor ForEachSample(double value, const at::Tensor& like) {
-  return at::full({like.size(0)}, value, like.options());
+}  // namespace
+
+at::Tensor Threshold(const at::Tensor& x0, std::optional<double> percentile) {
+  if (!percentile) return x0.clamp(-1, 1);
+  // Saharia et al. (2022), section 2.3. at::quantile would make the host wait for the device.
+  const at::Tensor sorted = std::get<0>(x0.flatten(1).abs().sort(1));
+  const double rank = *percentile * static_cast<double>(sorted.size(1) - 1);
+  const at::Tensor quantile =
+      at::lerp(sorted.select(1, static_cast<int64_t>(std::floor(rank))),
+               sorted.select(1, static_cast<int64_t>(std::ceil(rank))), rank - std::floor(rank));
+  const at::Tensor limit = PerSample(quantile.clamp_min(1), x0);
+  return at::clamp(x0, -limit, limit) / limit;
 }
 
-// Lin et al. (2024), table 2, with NumPy's rounding of halves to even numbers.
-std::vector<int64_t> SpacedTimes(DitSamplerConfig::Spacing spacing, int64_t timesteps, int64_t steps) {
-  const auto count = static_cast<double>(timesteps);
-  std::vector<int64_t> times;
-  for (int64_t i = steps; i > 0; --i) {
-    if (spacing == DitSamplerConfig::leading) {
-      times.push_back(timesteps / (steps + 1) * i);
-    } else if (spacing == DitSamplerConfig::trailing) {
-      const double stride = (count - count / steps) - count;  // As arange works it out.
-      times.push_back(std::llrint(count + stride * (steps - i)) - 1);
-    } else {
-      times.push_back(std::llrint((count - 1) / steps * i));
-    }
-  }
-  times.push_back(-1);
-  return times;
-}
-
-// Its times are sigmas.
-Sampler FlowSampler(int64_t timesteps, int64_t steps, double shift) {
-  Sampler sampler = {.repeat_stride = steps};
-  const auto count = static_cast<double>(timesteps);
-  for (int64_t i = steps; i >= 0; --i) {
-    // In linspace's order of operations, since the network is told a number that is rounded down.
-    const double alpha = i == steps ? 1 / count : (1 / count - 1) / steps * i + 1;
-    const double sigma = FlowSigma(1 - alpha, shift);
-    sampler.grid.push_back({.time = sigma, .scales = {1 - sigma, sigma}, .noise_index = i});
-  }
-  sampler.level = [count](double sigma, const at::Tensor& like) {
-    const auto each = [&](double value) { return PerSample(ForEachSample(value, like), like); };
-    return NoiseLevel{Parameterization::kFlow, each(1 - sigma), each(sigma),
-                      ForEachSample(std::floor(sigma * count), like)};
+Sampler OnTimesteps(const DiffusionProcess& process, const std::vector<int64_t>& times, Solver solver) {
+  Sampler sampler = {.solver = std::move(solver),
+                     .repeat_stride = process.config().timesteps(),
+                     .repaints_as_dalle2_pytorch = !IsFlow(process)};
+  for (const int64_t t : times)
+    sampler.grid.push_back({.time = static_cast<double>(t), .scales = ScalesAt(process, t), .noise_index = t});
+  sampler.grid.back().noiseless = true;
+  sampler.level = [&process](double time, const at::Tensor& like) {
+    return process.Level(at::full({like.size(0)}, static_cast<int64_t>(time), like.options().dtype(at::kLong)), like);
   };
   return sampler;
 }
 
-}  // namespace
+at::Tensor ForEachSample(double value, const at::Tensor& like) {
+  return at::full({like.size(0)}, value, like.options());
+}
 
 Sampler DecoderSampler(const SamplerConfig& config, const DiffusionProcess& process) {
   const int64_t timesteps = process.config().timesteps();
@@ -229,20 +185,6 @@ Sampler ImagenSampler(const ImagenSamplerConfig& config, const ElucidatedConfig&
     return LevelAtSigma(schedule, ForEachSample(sigma, like));
   };
   return ForImagen(config, std::move(sampler));
-}
-
-Sampler DitSampler(const DitSamplerConfig& config, const DiffusionProcess& process, bool on_pixels) {
-  const DiffusionConfig& diffusion = process.config();
-  const double shift = config.has_flow_shift() ? config.flow_shift() : diffusion.flow_shift();
-  Sampler sampler =
-      diffusion.prediction() == DiffusionConfig::flow
-          ? FlowSampler(diffusion.timesteps(), config.steps(), shift)
-          : OnTimesteps(process, SpacedTimes(config.timestep_spacing(), diffusion.timesteps(), config.steps()), {});
-  sampler.solver = DpmSolver;
-  if (config.solver() == DitSamplerConfig::ddim) sampler.solver = std::bind_front(Ddim, 0);
-  sampler.repaints_as_dalle2_pytorch = false;
-  if (on_pixels) sampler.bound = ImageBound(config);
-  return sampler;
 }
 
 }  // namespace dalle2

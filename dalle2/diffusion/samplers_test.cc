@@ -4,6 +4,7 @@
 
 #include "dalle2/config/fields.h"
 #include "dalle2/diffusion/solvers.h"
+#include "dalle2/model/dit/sampler.h"
 #include "dalle2/testing/status.h"
 
 namespace dalle2 {
