@@ -39,7 +39,7 @@ absl::StatusOr<Encoders> Encoders::Load(const Family& family, const EncoderConfi
     all.identity = all.clip->identity();
   } else if (!encoder.t5().empty()) {
     ASSIGN_OR_RETURN(all.t5, FrozenT5::Load(encoder));
-    ASSIGN_OR_RETURN(all.spec, all.t5->WithOwnInputs(wanted));
+    ASSIGN_OR_RETURN(all.spec, all.t5->WithOwnInputs(wanted, family.Inputs().t5_dim_key));
     all.identity = all.t5->identity();
     if (wanted.empty_text_encoding) all.empty_text_encoding = all.t5->EncodeEmptyCaption();
   } else if (family.Inputs().tokenizer && all.spec.tokenizer != nullptr) {

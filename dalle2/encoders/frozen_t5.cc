@@ -122,11 +122,11 @@ TensorMap FrozenT5::weights() const {
   return weights;
 }
 
-absl::StatusOr<SampleSpec> FrozenT5::WithOwnInputs(SampleSpec spec) const {
+absl::StatusOr<SampleSpec> FrozenT5::WithOwnInputs(SampleSpec spec, std::string_view dim_key) const {
   spec.tokenizer = tokenizer_.get();
   if (spec.text_encoding_dim == 0 || spec.text_encoding_dim == dim_) return spec;
   return BadInput("encoder.t5's encodings have length ", dim_, ", and the model takes ", spec.text_encoding_dim,
-                  ". Set imagen.unet.text_embed_dim=", dim_, ", or dit.transformer.caption_channels=", dim_, ".");
+                  ". Set ", dim_key, "=", dim_, ".");
 }
 
 at::Tensor FrozenT5::EncodeEmptyCaption() const {

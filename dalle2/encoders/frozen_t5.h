@@ -31,8 +31,8 @@ class FrozenT5 {
   // Under the names of `transformers`.
   TensorMap weights() const;
 
-  // Returns `spec` with this T5's tokenizer. It fails if `spec` asks for encodings of another length.
-  absl::StatusOr<SampleSpec> WithOwnInputs(SampleSpec spec) const;
+  // Returns `spec` with this T5's tokenizer. If `spec` asks for encodings of another length, the error names `dim_key`.
+  absl::StatusOr<SampleSpec> WithOwnInputs(SampleSpec spec, std::string_view dim_key) const;
 
   // Replaces `tokens` by `text_encodings`, which are only as many as the longest of `token_counts`. T5 overflows in
   // fp16, and then runs in fp32.

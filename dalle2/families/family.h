@@ -28,7 +28,8 @@ struct ModelInputs {
   bool t5 = false;
   bool vae = false;
   bool tokenizer = false;
-  int t5_tokens = 256;  // The length at which `embed` stores T5's encodings for it.
+  int t5_tokens = 256;               // The length at which `embed` stores T5's encodings for it.
+  std::string_view t5_dim_key = {};  // The key of the config that must be T5's width.
   // A model of latents sets `vae`, and the sample's latent_channels and latent_stride. Its latents are multiplied by
   // this, on top of the VAE's own scaling.
   double latent_scale = 1;

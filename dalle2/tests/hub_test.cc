@@ -22,7 +22,7 @@ TEST(HubTest, TheRealT5sMatchTransformers) {
         LoadRecording("dalle2/tests/testdata/hub" + name.substr(name.find('/')) + ".safetensors", encoder);
     encoder.set_t5(name);
     ASSERT_OK_AND_ASSIGN(const auto t5, FrozenT5::Load(encoder));
-    ASSERT_OK_AND_ASSIGN(const SampleSpec spec, t5->WithOwnInputs({}));
+    ASSERT_OK_AND_ASSIGN(const SampleSpec spec, t5->WithOwnInputs({}, ""));
     const at::Tensor tokens = at::empty(recording.tensors["tokens"].sizes(), at::kLong);
     for (int i = 0; const std::string caption : nlohmann::json::parse(recording.metadata["captions"]))
       spec.tokenizer->Encode(caption, {tokens[i++].data_ptr<int64_t>(), static_cast<size_t>(tokens.size(1))});

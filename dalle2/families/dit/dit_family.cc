@@ -37,6 +37,7 @@ ModelInputs DitFamily::Inputs() const {
           .t5 = true,
           .vae = dit.has_latent(),
           .t5_tokens = transformer.max_text_len(),
+          .t5_dim_key = "dit.transformer.caption_channels",
           .latent_scale = dit.latent().scale(),
           .repa = dit.has_repa() ? std::optional(dit.repa()) : std::nullopt};
 }

@@ -71,7 +71,8 @@ absl::StatusOr<Config> ConfigOf(const Path& pipeline, const Json& index, std::ve
 absl::StatusOr<std::vector<FrozenModel>> IdentifyEncoders(const Config& config) {
   const DitFamily family(config);
   ASSIGN_OR_RETURN(const std::shared_ptr<const FrozenT5> t5, FrozenT5::Load(config.encoder()));
-  RETURN_IF_ERROR(t5->WithOwnInputs(family.Inputs().sample).status());
+  const ModelInputs inputs = family.Inputs();
+  RETURN_IF_ERROR(t5->WithOwnInputs(inputs.sample, inputs.t5_dim_key).status());
   std::vector<FrozenModel> frozen = t5->identity();
   if (!config.dit().has_latent()) return frozen;
   ASSIGN_OR_RETURN(const std::shared_ptr<const FrozenVae> vae,

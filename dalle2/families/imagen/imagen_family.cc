@@ -17,6 +17,7 @@ ModelInputs ImagenFamily::Inputs() const {
                      .context_length = unet.max_text_len()},
           .t5 = unet.cond_on_text(),
           .t5_tokens = unet.max_text_len(),
+          .t5_dim_key = "imagen.unet.text_embed_dim",
           .repa = config().imagen().has_repa() ? std::optional(config().imagen().repa()) : std::nullopt};
 }
 
