@@ -118,26 +118,44 @@ void ForHeads(const Tensors& inputs, const std::function<void(const HeadWork&)>&
   });
 }
 
-at::Tensor WithContiguousRows(const at::Tensor& x) { return x.stride(3) == 1 ? x : x.contiguous(); }
+// Views of q, k and v.
+Tensors PartsOf(at::TensorList projections) {
+  Tensors parts;
+  for (const at::Tensor& projection : projections) {
+    // The backward pass of `unbind` makes a copy, even of a single part.
+    const Tensors own = projection.size(2) == 1 ? Tensors{projection.squeeze(2)} : projection.unbind(2);
+    parts.insert(parts.end(), own.begin(), own.end());
+  }
+  return parts;
+}
 
 // NOLINTBEGIN(readability-identifier-naming): LibTorch's names.
 struct Dense : torch::autograd::Function<Dense> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+  static at::Tensor forward(AutogradContext* context, at::TensorList projections,
                             const std::optional<at::Tensor>& key_bias) {
     RECORD_FUNCTION("dalle2::DenseAttention", std::vector<c10::IValue>());
-    const Tensors inputs = {q, k, v, key_bias.value_or(at::Tensor())};
-    context->save_for_backward(inputs);
-    at::Tensor out = at::empty(q.sizes());
+    Tensors saved = projections.vec();
+    saved.push_back(key_bias.value_or(at::Tensor()));
+    context->save_for_backward(saved);
+    Tensors inputs = PartsOf(projections);
+    inputs.push_back(saved.back());
+    at::Tensor out = at::empty(inputs[0].sizes());
     ForHeads(inputs, [&](const HeadWork& work) { work.Forward(out); });
     return out;
   }
 
   static Tensors backward(AutogradContext* context, const Tensors& gradients) {
     RECORD_FUNCTION("dalle2::DenseAttentionBackward", std::vector<c10::IValue>());
-    const Tensors inputs = context->get_saved_variables();
+    const Tensors saved = context->get_saved_variables();
+    const at::TensorList projections(saved.data(), saved.size() - 1);
+    Tensors inputs = PartsOf(projections);
+    inputs.push_back(saved.back());
+    Tensors results;
+    for (const at::Tensor& projection : projections) results.push_back(at::empty(projection.sizes()));
+    const Tensors d_parts = PartsOf(results);
     const at::Tensor d_out = gradients[0].contiguous();
-    Tensors results = {at::empty(inputs[0].sizes()), at::empty(inputs[1].sizes()), at::empty(inputs[2].sizes()), {}};
-    ForHeads(inputs, [&](const HeadWork& work) { work.Backward(d_out, results); });
+    ForHeads(inputs, [&](const HeadWork& work) { work.Backward(d_out, d_parts); });
+    results.emplace_back();  // For the bias.
     return results;
   }
 };
@@ -145,14 +163,18 @@ struct Dense : torch::autograd::Function<Dense> {
 
 }  // namespace
 
-at::Tensor DenseAttention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& key_bias) {
+at::Tensor DenseAttention(const Tensors& projections, const at::Tensor& key_bias) {
   std::optional<at::Tensor> bias;
   if (key_bias.defined()) bias = key_bias.detach().contiguous();
-  if (RoutinesFor(q) != nullptr)
-    return Dense::apply(WithContiguousRows(q), WithContiguousRows(k), WithContiguousRows(v), bias);
-  if (bias) bias = bias->view({k.size(0), 1, 1, k.size(1)});
-  return at::scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias)
-      .transpose(1, 2);
+  if (RoutinesFor(projections[0]) != nullptr) {
+    Tensors dense;
+    for (const at::Tensor& projection : projections) dense.push_back(projection.contiguous());
+    return Dense::apply(at::TensorList(dense), bias);
+  }
+  Tensors qkv = PartsOf(projections);
+  for (at::Tensor& part : qkv) part = part.transpose(1, 2);
+  if (bias) bias = bias->view({bias->size(0), 1, 1, -1});
+  return at::scaled_dot_product_attention(qkv[0], qkv[1], qkv[2], bias).transpose(1, 2);
 }
 
 }  // namespace dalle2

@@ -6,8 +6,10 @@
 
 namespace dalle2 {
 
-// Scaled dot-product attention on [batch, tokens, heads, head_dim], where the projections left it. `key_bias` is added
-// to each key's logits. It is [batch, keys] and gets no gradient, or it is undefined.
-at::Tensor DenseAttention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v, const at::Tensor& key_bias);
+// Scaled dot-product attention on what the projections give, which is [batch, tokens, parts, heads, head_dim] each.
+// Their parts in order are the queries, the keys and the values. The result is [batch, tokens, heads, head_dim].
+//
+// `key_bias` is added to each key's logits. It is [batch, keys] and gets no gradient, or it is undefined.
+at::Tensor DenseAttention(const Tensors& projections, const at::Tensor& key_bias);
 
 }  // namespace dalle2

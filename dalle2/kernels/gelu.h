@@ -4,7 +4,8 @@
 
 namespace dalle2 {
 
-// As at::gelu(x, "tanh"). On a CPU it takes one exponential, which costs far less than ATen's tanh.
-at::Tensor TanhGelu(const at::Tensor& x);
+// As at::gelu(at::linear(x, weight, bias), "tanh"). On a CPU, one pass adds the bias and applies the GELU. It takes one
+// exponential, which costs far less than ATen's tanh.
+at::Tensor LinearGelu(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
 
 }  // namespace dalle2

@@ -12,6 +12,7 @@
 #include "dalle2/kernels/modulation.h"
 #include "dalle2/kernels/rowwise.h"
 #include "dalle2/kernels/sparse_attention.h"
+#include "dalle2/kernels/word_sum.h"
 #include "dalle2/nn/attention.h"
 #include "dalle2/testing/recording.h"
 
@@ -113,8 +114,9 @@ TEST_P(KernelTest, ModulationAndTanhGelu) {
     ExpectSame([](const Tensors& in) { return AddGated(in[0], in[1], in[2]); },
                [](const Tensors& in) { return in[0] + in[1] * in[2].unsqueeze(1); },
                {x, Pattern("y", x.sizes()), Pattern("gate", {3, width})});
-    ExpectSame([](const Tensors& in) { return TanhGelu(in[0]); },
-               [](const Tensors& in) { return at::gelu(in[0], "tanh"); }, {x * 12});
+    ExpectSame([](const Tensors& in) { return LinearGelu(in[0], in[1], in[2]); },
+               [](const Tensors& in) { return at::gelu(at::linear(in[0], in[1], in[2]), "tanh"); },
+               {Pattern("x", {3, 50, 4}) * 6, Pattern("weight", {width, 4}), Pattern("bias", {width})});
   }
 }
 
@@ -123,13 +125,21 @@ TEST_P(KernelTest, DenseAttentionOverSeveralTilesAndWithMaskedKeys) {
        {std::tuple{150, 150, 12, false}, {270, 7, 36, true}, {3, 2, 4, true}}) {
     const at::Tensor bias = (Pattern("mask", {2, keys}) * at::arange(keys) > 0) * (masks ? -10000.0 : 0.0);
     const auto ours = [&](const Tensors& in) {
-      return DenseAttention(in[0], in[1].select(2, 0), in[1].select(2, 1), masks ? bias : at::Tensor());
+      return masks ? DenseAttention({in[0].unsqueeze(2), in[1]}, bias)
+                   : DenseAttention({at::cat({in[0].unsqueeze(2), in[1]}, 2)}, {});
     };
     const auto plain = [&](const Tensors& in) {
       const at::Tensor logits = at::einsum("bqhd,bkhd->bhqk", {in[0], in[1].select(2, 0)}) / std::sqrt(dim);
       return at::einsum("bhqk,bkhd->bqhd", {(logits + bias.view({2, 1, 1, -1})).softmax(3), in[1].select(2, 1)});
     };
     ExpectSame(ours, plain, {Pattern("q", {2, queries, 3, dim}) * 3, Pattern("kv", {2, keys, 2, 3, dim})});
+  }
+}
+
+TEST_P(KernelTest, WordSumReadsEachWordOnce) {
+  for (const int64_t count : {1, 63, 64, 1001, 200003}) {
+    const at::Tensor words = Pattern("words", {2 * count}).view(at::kLong);
+    EXPECT_TRUE(at::equal(WordSum(words), words.sum())) << count;
   }
 }
 

@@ -75,8 +75,9 @@ TEST(DigestTest, ChangesWithAnyBitAPlaceOrAName) {
 }
 
 TEST(MemoryGuardTest, NamesTheFirstStepAndMakesTheHostWaitOnlyWhenAsked) {
-  const Tensors buffers = {at::ones({1024}, MockAccelerator()), at::ones({7}, MockAccelerator())};
-  for (const at::Tensor& struck : buffers) {
+  for (const auto& [device, index] : {std::pair{MockAccelerator(), 0}, {MockAccelerator(), 1}, {at::kCPU, 0}}) {
+    const Tensors buffers = {at::ones({1024}, device), at::ones({7}, device)};
+    const at::Tensor& struck = buffers[index];
     const int64_t stalls = MockAcceleratorStalls();
     MemoryGuard guard(buffers);
     for (int step = 1; step <= 4; ++step) {

@@ -1,6 +1,8 @@
 #include "dalle2/training/checksums.h"
 
 #include "dalle2/base/hash.h"
+#include "dalle2/kernels/word_sum.h"
+#include "dalle2/tracking/progress.h"
 
 namespace dalle2 {
 
@@ -9,7 +11,7 @@ at::Tensor Checksum(const at::Tensor& tensor) {
   // ATen sums in int64 by default, and would first copy anything narrower.
   const bool is_whole_words = values.is_contiguous() && values.numel() > 0 && values.nbytes() % 8 == 0 &&
                               values.storage_offset() * values.element_size() % 8 == 0;
-  if (is_whole_words) return values.view({-1}).view(at::kLong).sum();
+  if (is_whole_words) return WordSum(values.view({-1}).view(at::kLong));
   const at::Tensor bits = values.view(values.element_size() == 2 ? at::kShort : at::kInt);
   return bits.sum(at::kInt).to(at::kLong);
 }
@@ -33,13 +35,20 @@ at::Tensor MemoryGuard::Checksums() const {
 }
 
 void MemoryGuard::Seal() {
-  if (!buffers_.empty()) sealed_ = Checksums();
+  if (buffers_.empty()) return;
+  const Stopwatch time;
+  sealed_ = Checksums();
+  host_seconds_ += time.Seconds();
 }
 
 void MemoryGuard::Compare(int64_t step) {
   if (buffers_.empty()) return;
-  const at::Tensor has_changed = (Checksums() != sealed_).any();
-  first_change_.masked_fill_(has_changed.logical_and(first_change_ < 0), step);
+  const Stopwatch time;
+  const at::Tensor now = Checksums();
+  // A CPU can look at once, which spares the usual step four operations.
+  if (!now.is_cpu() || !at::equal(now, sealed_))
+    first_change_.masked_fill_((now != sealed_).any().logical_and(first_change_ < 0), step);
+  host_seconds_ += time.Seconds();
 }
 
 std::optional<int64_t> MemoryGuard::FirstChange() const {

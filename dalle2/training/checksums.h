@@ -29,6 +29,8 @@ class MemoryGuard {
   void Compare(int64_t step);
   // The step of the first comparison that failed.
   std::optional<int64_t> FirstChange() const;
+  // The time that the host has spent in Seal and Compare. For buffers on a CPU, that is their whole cost.
+  double host_seconds() const { return host_seconds_; }
 
  private:
   at::Tensor Checksums() const;
@@ -36,6 +38,7 @@ class MemoryGuard {
   Tensors buffers_;
   at::Tensor sealed_;        // int64 [buffers]
   at::Tensor first_change_;  // An int64 scalar, which is -1 until then.
+  double host_seconds_ = 0;
 };
 
 }  // namespace dalle2

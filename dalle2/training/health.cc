@@ -162,7 +162,7 @@ std::optional<HealthChecks::Finding> HealthChecks::CheckMemory(int64_t step) {
   const Stopwatch reading;
   const std::optional<int64_t> change = stepper_.state().FindChangeInMemory(step + 1);
   // Each step has read the same memory twice. On a GPU, only a check can time that without an extra wait.
-  seconds_ += 2 * reading.Seconds() * static_cast<double>(step - checked_step_.value_or(step));
+  guard_estimate_s_ += 2 * reading.Seconds() * static_cast<double>(step - checked_step_.value_or(step));
   const std::vector<uint64_t> steps = Gather(job_.on_null_gpu ? 0 : change.value_or(0));
   const std::vector<int> ranks = RanksWith(steps);
   if (ranks.empty()) return std::nullopt;
@@ -236,6 +236,11 @@ absl::Status HealthChecks::Report(const Finding& finding, int64_t step) const {
   if (group_.rank() == 0)
     RecordFault(FaultKind::kWrongDevice, message, finding.is_certain ? finding.ranks : std::vector<int>());
   return AllReduceStatus(group_, Failure(message));
+}
+
+double HealthChecks::ShareOfTime() const {
+  const double guard_s = job_.device.is_cpu() ? stepper_.state().GuardsHostSeconds() : guard_estimate_s_;
+  return (seconds_ + guard_s) / since_start_.Seconds();
 }
 
 void HealthChecks::LogCost() const {

@@ -61,7 +61,7 @@ class HealthChecks {
   void StopComparingGradients(std::string_view reason);
   std::optional<Finding> AskEarlierAnswer(const std::vector<int>& tied);
   absl::Status Report(const Finding& finding, int64_t step) const;
-  double ShareOfTime() const { return seconds_ / since_start_.Seconds(); }
+  double ShareOfTime() const;
 
   const Config& config_;
   const Job& job_;
@@ -80,6 +80,7 @@ class HealthChecks {
 
   Stopwatch since_start_;
   double seconds_ = 0;
+  double guard_estimate_s_ = 0;  // Of what the memory guards have cost the steps on a GPU.
   int64_t checks_ = 0;
   bool has_warned_of_cost_ = false;
 };

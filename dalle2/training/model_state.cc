@@ -88,6 +88,8 @@ std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& 
 AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& loss, const at::Tensor& loss_scale) {
   shards_guard_.Compare(step);
   copies_guard_.Compare(step);
+  const bool moves_ema = EmaMovesAt(config_.ema(), step);
+  if (moves_ema) averages_guard_.Compare(step);
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
   if (!fused_.empty()) {
     UpdateFused(step, lr, decision);
@@ -99,6 +101,7 @@ AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& lo
   if (fused_.empty() || !store_.publishes_in_place()) store_.PublishUpdate();
   shards_guard_.Seal();
   copies_guard_.Seal();
+  if (moves_ema) averages_guard_.Seal();
   next_step_ = step + 1;
   return decision;
 }
@@ -160,22 +163,23 @@ void ModelState::WithEmaWeights(const std::function<void()>& work) {
   copies_guard_.Seal();
 }
 
-Tensors ModelState::Shards(bool masters, bool optimizer) const {
+Tensors ModelState::Shards(bool masters, bool moments) const {
   Tensors shards = masters ? store_.WeightShards() : Tensors();
-  if (!optimizer) return shards;
-  for (const Tensors* more : {&first_moments_, &second_moments_, &averages_})
+  if (!moments) return shards;
+  for (const Tensors* more : {&first_moments_, &second_moments_})
     shards.insert(shards.end(), more->begin(), more->end());
   return shards;
 }
 
 void ModelState::Guard(const Guarded& guarded) {
   shards_guard_ = MemoryGuard(Shards(guarded.masters, guarded.optimizer));
+  averages_guard_ = MemoryGuard(guarded.optimizer ? averages_ : Tensors());
   copies_guard_ = MemoryGuard(guarded.copies ? store_.PublishedCopies() : Tensors());
 }
 
 std::optional<int64_t> ModelState::FindChangeInMemory(int64_t next_step) {
   std::optional<int64_t> first;
-  for (MemoryGuard* guard : {&shards_guard_, &copies_guard_}) {
+  for (MemoryGuard* guard : {&shards_guard_, &averages_guard_, &copies_guard_}) {
     guard->Compare(next_step);
     const std::optional<int64_t> change = guard->FirstChange();
     if (change && (!first || *change < *first)) first = change;
@@ -183,9 +187,15 @@ std::optional<int64_t> ModelState::FindChangeInMemory(int64_t next_step) {
   return first;
 }
 
+double ModelState::GuardsHostSeconds() const {
+  return shards_guard_.host_seconds() + averages_guard_.host_seconds() + copies_guard_.host_seconds();
+}
+
 Tensors ModelState::Checksums() const {
+  Tensors shards = Shards(/*masters=*/true, /*moments=*/true);
+  shards.insert(shards.end(), averages_.begin(), averages_.end());
   Tensors checksums;
-  for (const at::Tensor& shard : Shards(/*masters=*/true, /*optimizer=*/true)) {
+  for (const at::Tensor& shard : shards) {
     checksums.push_back(Checksum(shard));
     memory_.Evict(shard);
   }

@@ -50,11 +50,12 @@ class ModelState {
   void Guard(const Guarded& guarded);
   // Checks them now too, and waits. Returns the first step before whose update they had changed.
   std::optional<int64_t> FindChangeInMemory(int64_t next_step);
+  double GuardsHostSeconds() const;
   // A checksum of each buffer that pieces() covers.
   Tensors Checksums() const;
 
  private:
-  Tensors Shards(bool masters, bool optimizer) const;
+  Tensors Shards(bool masters, bool moments) const;
   std::vector<gpu::FusedAdamW::Span> FusedSpans(int group) const;
   void UpdateFused(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision);
@@ -72,6 +73,7 @@ class ModelState {
   std::vector<std::vector<ParameterStore::Range>> ranges_;  // Of each trained bucket.
   std::vector<gpu::FusedAdamW> fused_;  // One for each optimizer group, if the GPU's kernel updates the state.
   MemoryGuard shards_guard_;
+  MemoryGuard averages_guard_;  // Most steps leave the EMA alone, and need not read it.
   MemoryGuard copies_guard_;
   int64_t next_step_ = 1;  // As far as the guards have been told.
 };

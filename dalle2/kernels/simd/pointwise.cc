@@ -252,13 +252,17 @@ void ScaleBack(Rows rows, const float* x, const float* dy, float* dx, const floa
   });
 }
 
-void TanhGelu(int64_t count, const float* x, float* y) {
-  ForEach({1, count}, [=](int64_t i, int64_t, int64_t n) { Store(y + i, TanhGeluCurve(Load(x + i, n)).value, n); });
+void TanhGelu(Rows rows, const float* x, float* y, const float* bias) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    Store(y + i, TanhGeluCurve(Load(x + i, n) + Load(bias + c, n)).value, n);
+  });
 }
 
-void TanhGeluBack(int64_t count, const float* x, const float* dy, float* dx) {
-  ForEach({1, count}, [=](int64_t i, int64_t, int64_t n) {
-    Store(dx + i, Load(dy + i, n) * TanhGeluCurve(Load(x + i, n)).slope, n);
+void TanhGeluBack(Rows rows, const float* x, const float* dy, float* dx, const float* bias, float* d_bias) {
+  ForEach(rows, [=](int64_t i, int64_t c, int64_t n) {
+    const Vector gradient = Load(dy + i, n) * TanhGeluCurve(Load(x + i, n) + Load(bias + c, n)).slope;
+    Store(dx + i, gradient, n);
+    Store(d_bias + c, Load(d_bias + c, n) + gradient, n);
   });
 }
 

@@ -103,9 +103,9 @@ struct Pointwise {
                            const float* inverses, float* sums);
   // Of y = x * gain. It adds to the gradient of the gain.
   void (*scale_back)(Rows rows, const float* x, const float* dy, float* dx, const float* gain, float* d_gain);
-  // GELU's approximation by tanh.
-  void (*tanh_gelu)(int64_t count, const float* x, float* y);
-  void (*tanh_gelu_back)(int64_t count, const float* x, const float* dy, float* dx);
+  // GELU's approximation by tanh, of x + bias. Its backward pass adds to the gradient of the bias.
+  void (*tanh_gelu)(Rows rows, const float* x, float* y, const float* bias);
+  void (*tanh_gelu_back)(Rows rows, const float* x, const float* dy, float* dx, const float* bias, float* d_bias);
 };
 
 struct Routines {

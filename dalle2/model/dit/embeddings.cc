@@ -2,9 +2,6 @@
 
 #include <cmath>
 
-#include "dalle2/kernels/gelu.h"
-#include "dalle2/model/dit/layers.h"
-
 namespace dalle2 {
 namespace {
 
@@ -83,14 +80,14 @@ Tensors TimeEmbedding::Forward(const at::Tensor& time, int64_t height, int64_t w
 }
 
 CaptionProjection::CaptionProjection(const DitTransformerConfig& config)
-    : first_(Add<Linear>("linear_1", config.caption_channels(), WidthOf(config), Init::Normal(kDeviation))),
+    : first_(Add<GeluLayer>("linear_1", config.caption_channels(), WidthOf(config), Init::Normal(kDeviation))),
       second_(Add<Linear>("linear_2", WidthOf(config), WidthOf(config), Init::Normal(kDeviation))) {}
 
 Tensors CaptionProjection::Forward(at::Tensor encodings) const {
   // A GPU's fused attention would otherwise pad the bias in each layer.
   const int64_t padding = encodings.is_cpu() ? 0 : -encodings.size(1) & 7;
   if (padding > 0) encodings = at::constant_pad_nd(encodings, {0, 0, 0, padding});
-  const at::Tensor context = second_->Forward(TanhGelu(first_->Forward(encodings)));
+  const at::Tensor context = second_->Forward(first_->Forward(encodings));
   return {context, (~encodings.any(2)).to(context.scalar_type()) * kMasked};
 }
 

@@ -6,6 +6,7 @@
 
 #include "dalle2/base/constant.h"
 #include "dalle2/config/config.pb.h"
+#include "dalle2/model/dit/layers.h"
 #include "dalle2/nn/layers.h"
 
 namespace dalle2 {
@@ -59,7 +60,7 @@ class CaptionProjection : public Module {
   Tensors Forward(at::Tensor encodings) const;
 
  private:
-  const Linear* first_;
+  const GeluLayer* first_;
   const Linear* second_;
 };
 

@@ -16,6 +16,17 @@ inline int64_t WidthOf(const DitTransformerConfig& config) {
 // Glorot and Bengio's start for a weight, which the DiT paper uses.
 Init Xavier(int64_t in, int64_t out);
 
+// A linear layer, and then GELU's approximation by tanh. The bias starts at 0.
+class GeluLayer : public Module {
+ public:
+  GeluLayer(int64_t in, int64_t out, Init weight);
+  at::Tensor Forward(const at::Tensor& x) const;
+
+ private:
+  const at::Tensor* weight_;
+  const at::Tensor* bias_;
+};
+
 // Attention from `x` to itself, or to a context of the same width.
 class DitAttention : public Module {
  public:
@@ -27,8 +38,8 @@ class DitAttention : public Module {
  private:
   enum Projection { kQuery, kKey, kValue };
 
-  // Those from `first` to `last` as one matrix product. Each is [batch, tokens, heads, head_dim].
-  Tensors Project(const at::Tensor& x, Projection first, Projection last) const;
+  // Those from `first` to `last` as one matrix product. The result is [batch, tokens, parts, heads, head_dim].
+  at::Tensor Project(const at::Tensor& x, Projection first, Projection last) const;
 
   int64_t heads_;
   std::vector<const at::Tensor*> weights_;
@@ -50,7 +61,7 @@ class DitLayer : public Module {
   const at::Tensor* table_;
   const DitAttention* self_attention_;
   const DitAttention* cross_attention_;
-  const Linear* mlp_in_;
+  const GeluLayer* mlp_in_;
   const Linear* mlp_out_;
 };
 
