@@ -138,9 +138,10 @@ DIT = Family(
                      max_text_len: 16 use_additional_conditions: true }}
       latent {{ stride: 2 }}
       diffusion {{ prediction: flow logit_normal {{}} }}
+      repa {{ hidden_dim: 32 feature_dim: 32 image_size: 56 }}
       {_SAMPLER}
     }}
-    encoder {{ t5: "$t5" vae: "$vae" }}""",
+    encoder {{ t5: "$t5" vae: "$vae" dinov2: "$dinov2" }}""",
     (_PROMPT,),
 )
 FAMILIES = (DECODER, PRIOR, CLIP, UPSAMPLER, LATENT_DECODER, VAE, DALLE, IMAGEN, ELUCIDATED_IMAGEN, DIT)

@@ -116,7 +116,7 @@ def write_tokenizer(folder: Path) -> Path:
 
 
 def write_dinov2(folder: Path) -> Path:
-    """For evaluate.fd_dinov2.model: one layer."""
+    """For evaluate.fd_dinov2.model and REPA: one layer."""
     width, layer = 32, "encoder.layer.0"
     config = {"model_type": "dinov2", "hidden_size": width, "num_hidden_layers": 1, "num_attention_heads": 1}
     tensors = {

@@ -60,7 +60,8 @@ TEST_P(LayoutTest, EachStepEqualsPlainAutograd) {
   ASSERT_OK(ApplyOverrides(overrides, config));
   const PlainTrainer plain(config);
   for (int ranks = 1; ranks <= 5; ++ranks) {
-    for (const Arguments& layout : GetsEveryLayout(GetParam()) ? Layouts(ranks) : FewLayouts(ranks, GetParam())) {
+    const bool gets_all = GetsEveryLayout(GetParam()) || GetParam() == std::string_view("dit");
+    for (const Arguments& layout : gets_all ? Layouts(ranks) : FewLayouts(ranks, GetParam())) {
       SCOPED_TRACE(absl::StrCat(ranks, " ranks, ", absl::StrJoin(layout, " ")));
       ASSERT_OK(RemoveTree(root / "run"));
       const Arguments flags = {absl::StrCat("--nproc=", ranks), absl::StrCat("--max_steps=", kSteps)};
