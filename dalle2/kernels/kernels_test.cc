@@ -138,8 +138,8 @@ TEST_P(KernelTest, DenseAttentionOverSeveralTilesAndWithMaskedKeys) {
 
 TEST_P(KernelTest, WordSumReadsEachWordOnce) {
   for (const int64_t count : {1, 63, 64, 1001, 200003}) {
-    const at::Tensor words = Pattern("words", {2 * count}).view(at::kLong);
-    EXPECT_TRUE(at::equal(WordSum(words), words.sum())) << count;
+    const at::Tensor words = Pattern("words", {2 * count});
+    EXPECT_EQ(WordSum(words), words.view(at::kLong).sum().item<int64_t>()) << count;
   }
 }
 

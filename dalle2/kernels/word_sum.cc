@@ -30,13 +30,12 @@ uint64_t SumInStreams(const uint64_t* words, int64_t count) {
 
 }  // namespace
 
-at::Tensor WordSum(const at::Tensor& words) {
-  if (!words.is_cpu()) return words.sum();
-  const auto* data = static_cast<const uint64_t*>(words.const_data_ptr());
+int64_t WordSum(const at::Tensor& tensor) {
+  const auto* words = static_cast<const uint64_t*>(tensor.const_data_ptr());
+  const auto count = static_cast<int64_t>(tensor.nbytes() / sizeof(uint64_t));
   std::atomic<uint64_t> sum = 0;
-  InShares(words.numel(), kLeastShare,
-           [&](int64_t first, int64_t end) { sum += SumInStreams(data + first, end - first); });
-  return at::scalar_tensor(static_cast<int64_t>(sum.load()), at::kLong);
+  InShares(count, kLeastShare, [&](int64_t first, int64_t end) { sum += SumInStreams(words + first, end - first); });
+  return static_cast<int64_t>(sum.load());
 }
 
 }  // namespace dalle2

@@ -4,8 +4,8 @@
 
 namespace dalle2 {
 
-// As words.sum(), for a contiguous int64 tensor. The sum wraps around. A CPU reads the words in several streams at
-// once, which takes about half of ATen's time when they are not in its cache.
-at::Tensor WordSum(const at::Tensor& words);
+// The sum of a contiguous CPU tensor's memory as int64 words, which wraps around. It reads several streams at once, and
+// so takes about half of ATen's time when the memory is not in the cache.
+int64_t WordSum(const at::Tensor& tensor);
 
 }  // namespace dalle2

@@ -5,13 +5,19 @@
 #include "dalle2/tracking/progress.h"
 
 namespace dalle2 {
+namespace {
+
+bool IsWholeWords(const at::Tensor& tensor) {
+  return tensor.is_contiguous() && tensor.numel() > 0 && tensor.nbytes() % 8 == 0 &&
+         tensor.storage_offset() * tensor.element_size() % 8 == 0;
+}
+
+}  // namespace
 
 at::Tensor Checksum(const at::Tensor& tensor) {
   const at::Tensor values = tensor.detach();
   // ATen sums in int64 by default, and would first copy anything narrower.
-  const bool is_whole_words = values.is_contiguous() && values.numel() > 0 && values.nbytes() % 8 == 0 &&
-                              values.storage_offset() * values.element_size() % 8 == 0;
-  if (is_whole_words) return WordSum(values.view({-1}).view(at::kLong));
+  if (IsWholeWords(values)) return values.view({-1}).view(at::kLong).sum();
   const at::Tensor bits = values.view(values.element_size() == 2 ? at::kShort : at::kInt);
   return bits.sum(at::kInt).to(at::kLong);
 }
@@ -29,6 +35,12 @@ MemoryGuard::MemoryGuard(Tensors buffers) : buffers_(std::move(buffers)) {
 }
 
 at::Tensor MemoryGuard::Checksums() const {
+  if (buffers_[0].is_cpu()) {
+    std::vector<int64_t> sums;
+    for (const at::Tensor& buffer : buffers_)
+      sums.push_back(IsWholeWords(buffer) ? WordSum(buffer) : Checksum(buffer).item<int64_t>());
+    return at::tensor(sums);
+  }
   Tensors checksums;
   for (const at::Tensor& buffer : buffers_) checksums.push_back(Checksum(buffer));
   return at::stack(checksums);
