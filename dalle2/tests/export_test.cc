@@ -225,6 +225,9 @@ TEST_F(PipelineTest, AnExportImportsAsTheSameModel) {
   // This is how `transformers` 5 saves the tokenizer.
   ASSERT_OK(RemoveTree(root / "pipeline/tokenizer/spiece.model"));
   Put(root / "pipeline/tokenizer/tokenizer.json", Contents("dalle2/tests/testdata/t5_tokenizer.json"));
+  // And this is its name for the variant "fp16".
+  std::filesystem::rename(root / "pipeline/text_encoder/model.safetensors",
+                          root / "pipeline/text_encoder/model.fp16.safetensors");
   ASSERT_THAT(Import(root / "pipeline", "back"), Ends(0, "Imported step 0"));
   const at::Tensor image = Sample("run", {"--prompt=a small red circle"});
   EXPECT_EQ(image.sizes(), at::IntArrayRef({1, 3, 4, 6}));

@@ -7,8 +7,9 @@
 namespace dalle2 {
 
 std::vector<std::string> ChooseWeightFiles(const std::set<std::string>& names) {
-  for (const auto& [stem, extension] :
-       {std::pair<std::string, std::string>{"model", ".safetensors"}, {"pytorch_model", ".bin"}}) {
+  for (const auto& [stem, extension] : {std::pair<std::string, std::string>{"model", ".safetensors"},
+                                        {"pytorch_model", ".bin"},
+                                        {"model.fp16", ".safetensors"}}) {
     if (names.contains(stem + extension)) return {stem + extension};
     std::vector<std::string> shards;
     std::ranges::copy_if(names, std::back_inserter(shards), [&](const std::string& name) {
