@@ -23,7 +23,9 @@ bool GeneratesWhileTraining(const Config& config) {
 
 uint64_t StampOfModel(const std::string& name) {
   uint64_t stamp = 0;
-  for (const Path& folder : {Path(name), Path(name) / "vae"}) {
+  // A pipeline of diffusers has a folder for each part.
+  for (const char* part : {"", "vae", "text_encoder", "tokenizer"}) {
+    const Path folder = Path(name) / part;
     std::vector<std::string> files = ListFolder(folder).value_or(std::vector<std::string>());
     std::ranges::sort(files);
     for (const std::string& file : files) {

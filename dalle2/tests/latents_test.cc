@@ -12,6 +12,7 @@
 #include "dalle2/encoders/embedding.h"
 #include "dalle2/encoders/frozen_dinov2.h"
 #include "dalle2/encoders/frozen_vae.h"
+#include "dalle2/encoders/stored_outputs.h"
 #include "dalle2/families/make_task.h"
 #include "dalle2/families/repa.h"
 #include "dalle2/families/vae/diffusers_vae.h"
@@ -170,6 +171,15 @@ TEST_F(LatentsTest, StoredLatentsOfAFolderAreThoseOfTheVaeAlsoWhenFlipped) {
 
   ASSERT_OK(WritePicture(root / "images/3.png", at::zeros({3, 9, 9})));
   EXPECT_THAT(Run("edited", folder + stored), IsBadInput("made of other data"));
+}
+
+TEST_F(LatentsTest, TheStampOfAPipelineCoversItsParts) {
+  std::set<uint64_t> stamps;
+  for (const char* part : {"", "vae", "text_encoder", "tokenizer"}) {
+    Put(root / "pipeline" / part / "file", "contents");
+    stamps.insert(StampOfModel(root / "pipeline"));
+  }
+  EXPECT_EQ(stamps.size(), 4);
 }
 
 TEST_F(LatentsTest, ShardsTrainOnStoredLatentsWithoutTheVae) {
