@@ -48,6 +48,11 @@ absl::Status SettleStoredText(const Family& family, EncoderConfig encoder, Opene
     return BadInput("the stored encodings were made with encoder.t5_lowercase=", maker->lowercase() ? "true" : "false",
                     ". Set the same, or run `dalle2 embed` with this config and a new --out.");
   }
+  const int64_t stored_tokens = opened.collection.layouts[0]->read_plan().text_tokens;
+  LOG_IF(WARNING, maker && stored_tokens != family.Inputs().t5_tokens)
+      << "the stored encodings were cut to " << stored_tokens << " tokens, and the model's max_text_len is "
+      << family.Inputs().t5_tokens << ", so training reads a long caption otherwise than sampling does. Set the same, "
+      << "or run `dalle2 embed` with this config and a new --out.";
   if (encoder.t5().empty() || (!lacks_empty && maker && IsRecordedModel(encoder.t5(), *maker))) return absl::OkStatus();
   LOG(INFO) << "encoder.t5 is read once, to compare it with what is stored.";
   encoder.clear_vae();
@@ -62,6 +67,9 @@ absl::Status SettleStoredLatents(const Family& family, const EncoderConfig& enco
                                  OpenedData& opened) {
   const std::optional<FrozenModel> maker = MakerOf(opened.collection, "VAE");
   if (!maker) return BadInput("data.latents_url does not say which VAE made it. Run `dalle2 embed` with a new --out.");
+  const DataConfig::Buckets& buckets = family.config().data().buckets();
+  LOG_IF(WARNING, buckets.has_max_extra_crop() && buckets.max_extra_crop() > 0)
+      << "data.buckets.max_extra_crop has no effect, since a stored latent fits only its image's nearest bucket.";
   const bool decodes = GeneratesWhileTraining(family.config());
   if (!decodes && (encoder.vae().empty() || IsRecordedModel(encoder.vae(), *maker))) return absl::OkStatus();
   const std::string& name = encoder.vae().empty() ? maker->source() : encoder.vae();

@@ -93,6 +93,8 @@ TEST(AutoencoderKlTest, EachSampleDrawsItsOwnLatentFromThePosterior) {
 
 class LatentsTest : public RunTest {
  protected:
+  explicit LatentsTest(const std::string& family = "decoder") : RunTest(family) {}
+
   Config ConfigWith(const Arguments& overrides) const {
     Config config;
     CHECK_EQ(ParseText(Contents(root / "tiny.textproto"), "", config), absl::OkStatus());
@@ -252,6 +254,28 @@ TEST_F(LatentsTest, LatentsThatDoNotFitTheRunAreRefused) {
   EXPECT_THAT(with({}), IsBadInput("another, the VAE"));
   ASSERT_OK(RemoveTree(root / "latents/latents/latents_000001.npy"));
   EXPECT_THAT(with({"encoder.vae="}), IsBadInput("lacks 1 of its 3 files"));
+}
+
+class LatentDitTest : public LatentsTest {
+ protected:
+  LatentDitTest() : LatentsTest("dit") {}
+};
+
+TEST_F(LatentDitTest, WhatQuietlyChangesTheTrainingGetsAWarning) {
+  using testing::HasSubstr;
+  using testing::Not;
+  const Arguments dit =
+      FolderOfImages() + Arguments{"dit.latent={stride: 2}", "encoder.vae=" + vae.string(),
+                                   "data.random_crop=",      "data.buckets={sizes: ['4x8', '8x8', '8x4']}",
+                                   "train.steps=1",          "grid.pictures=0"};
+  ASSERT_OK(Store(FolderOfImages() + Arguments{"dit.transformer.max_text_len=4"}, "t5"));
+  const Arguments encodings = {"data.text_embeddings_url=" + (root / "t5").string()};
+  EXPECT_THAT(Train("base", dit + encodings), Ends(0, "were cut to 4 tokens, and the model's max_text_len is 12"));
+
+  const Arguments tuning = dit + Arguments{"train.init_from=" + (root / "base").string()};
+  EXPECT_THAT(Train("same", tuning).output, Not(HasSubstr("was trained with another")));
+  EXPECT_THAT(Train("other", tuning + Arguments{"encoder.vae=" + TinyAutoencoderKl("sd", "other").string()}),
+              Ends(0, "train.init_from was trained with another, the VAE"));
 }
 
 // `embed` wrote that folder from its images, with TinyAutoencoderKl().

@@ -1,6 +1,7 @@
 #include "dalle2/training/initial_state.h"
 
 #include "dalle2/base/status.h"
+#include "dalle2/checkpoint/frozen.h"
 #include "dalle2/training/init_from.h"
 #include "dalle2/training/snapshots.h"
 
@@ -35,6 +36,12 @@ absl::StatusOr<InitialState> LoadInitialState(Communicator& group, const Task& t
   RETURN_IF_ERROR(stepper.Initialize(
       [&](const Pieces& weights) { return LoadWeights(group, task.config, task.network, initial.base, weights); }));
   return initial;
+}
+
+void WarnIfEncodersDiffer(const Path& base, std::vector<FrozenModel> frozen) {
+  const std::vector<FrozenModel> of_base = FrozenOf(ReadManifest(base).value_or(Manifest()));
+  const absl::Status same = MergeFrozen(of_base, "train.init_from was trained with", "this run has", frozen);
+  LOG_IF(WARNING, !same.ok()) << same.message() << " Otherwise the model has to learn their new meaning.";
 }
 
 void WarnIfBitsWillDiffer(const Config& saved, const Config& now) {

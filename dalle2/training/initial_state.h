@@ -20,6 +20,9 @@ struct InitialState {
 absl::StatusOr<InitialState> LoadInitialState(Communicator& group, const Task& task, const Path& run_folder,
                                               Stepper& stepper);
 
+// Warns if the checkpoint of train.init_from was trained with other frozen models than `frozen`.
+void WarnIfEncodersDiffer(const Path& base, std::vector<FrozenModel> frozen);
+
 // Warns if a bitwise run resumes with a setting that changes its rounding.
 void WarnIfBitsWillDiffer(const Config& saved, const Config& now);
 

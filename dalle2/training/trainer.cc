@@ -317,7 +317,10 @@ class Trainer {
     RETURN_IF_ERROR(
         record_.Open(last_config_, step_, plan_.last_step(), options_.build, saved ? saved->run_id() : "", monitor_));
     record_.AddKernelWarnings(step_);
-    if (!initial.base.empty()) record_.AddInitialCheckpoint(initial.base);
+    if (!initial.base.empty()) {
+      record_.AddInitialCheckpoint(initial.base);
+      if (group_.rank() == 0) WarnIfEncodersDiffer(initial.base, frozen_);
+    }
     RETURN_IF_ERROR(OnRankZero(group_, [this] { return WriteAmendments(options_.folder, phase_.amendments); }));
     record_.AddAmendments(step_, phase_.amendments);
     // A signal or a fault may have cut short the evaluation of the step that was saved.

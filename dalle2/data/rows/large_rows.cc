@@ -139,7 +139,8 @@ absl::Status CheckLatentsFit(const KeyedRows& rows, const SampleSpec& spec, cons
   if (stored.channels() != spec.latent_channels || stored.stride() != spec.latent_stride) {
     return BadInput(subject, " have ", stored.channels(), " channels for each ", stored.stride(),
                     " pixels, and the model takes ", spec.latent_channels, " for each ", spec.latent_stride,
-                    ". They are another VAE's, or the model's channels and latent.stride are wrong.");
+                    ". Store them with the model's VAE, or set the model's channels or in_channels to ",
+                    stored.channels(), " and its latent.stride to ", stored.stride(), ".");
   }
   ASSIGN_OR_RETURN(const std::string made_with, DescribeImages(stored.images()));
   ASSIGN_OR_RETURN(const std::string wanted, DescribeImages(config));
@@ -188,8 +189,10 @@ absl::StatusOr<std::shared_ptr<const KeyedRows>> OpenEncodings(const std::string
   }
   ASSIGN_OR_RETURN(auto rows, KeyedRows::OpenOwn(std::move(stored), "text_emb", context));
   if (rows->row_shape().size() == 2 && rows->row_shape()[1] == spec.text_encoding_dim) return rows;
-  return BadInput("its rows have shape ", FormatShape(rows->row_shape()), ", and the model takes encodings of length ",
-                  spec.text_encoding_dim, ". They are another T5's, or the model's length is wrong.");
+  return BadInput("its rows have shape ", FormatShape(rows->row_shape()), ", and the model takes ",
+                  spec.text_encoding_dim,
+                  " values for each token. Store them with the model's T5, or set the model's caption_channels or "
+                  "text_embed_dim to their last size.");
 }
 
 }  // namespace
