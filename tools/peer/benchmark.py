@@ -90,7 +90,7 @@ class Ours:
         else:
             noise = random.integers(0, 256, (ROWS, 32, 32, 3), np.uint8)
             pictures = (Image.fromarray(one).resize((256, 256)) for one in noise)
-            write_shards(data, pictures, random.normal(size=(ROWS, 512)), shard_rows=32, caption="a picture")
+            write_shards(data, pictures, random.normal(size=(ROWS, 512)), shard_rows=32, captions=["a picture"] * ROWS)
         if case.kind == "prior":
             write_clip(work / "clip", case.network["dim"])
             config += f"encoder {{ clip: '{work}/clip' }}"

@@ -16,6 +16,7 @@ from PIL import Image
 from shards import write_shards
 
 ROOT = Path(__file__).resolve().parent.parent.parent
+SOURCE = Path("/usr/share/datasets/fashion-mnist")
 SIZE = 16
 SAMPLES_OF_A_CLASS = 20
 LOWEST_SHARE = 0.7  # Chance is 0.1.
@@ -27,6 +28,12 @@ def read_idx(path: Path, header_bytes: int) -> np.ndarray:
     return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
 
 
+def read_training_set(source: Path) -> tuple[list[Image.Image], np.ndarray]:
+    labels = read_idx(source / "train-labels-idx1-ubyte.gz", 8)
+    pixels = read_idx(source / "train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+    return [Image.fromarray(picture) for picture in pixels], labels
+
+
 def nearest(pictures: np.ndarray, means: np.ndarray) -> np.ndarray:
     classes: np.ndarray = ((pictures[:, None] - means) ** 2).sum(axis=(2, 3)).argmin(axis=1)
     return classes
@@ -34,14 +41,12 @@ def nearest(pictures: np.ndarray, means: np.ndarray) -> np.ndarray:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--source", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--source", type=Path, default=SOURCE)
     parser.add_argument("--out", type=Path, default=Path("runs/fashion_mnist"))
     options = parser.parse_args()
     out: Path = options.out
 
-    labels = read_idx(options.source / "train-labels-idx1-ubyte.gz", 8)
-    pixels = read_idx(options.source / "train-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
-    pictures = [Image.fromarray(picture) for picture in pixels]
+    pictures, labels = read_training_set(options.source)
     classes = np.random.default_rng(0).normal(size=(10, 32))
     classes /= np.linalg.norm(classes, axis=1, keepdims=True)
     write_shards(out / "data", pictures, classes[labels], shard_rows=10000)

@@ -10,12 +10,18 @@ from PIL import Image
 
 
 def write_shards(
-    folder: Path, pictures: Iterable[Image.Image | bytes], embeddings: np.ndarray, shard_rows: int, caption: str = ""
+    folder: Path,
+    pictures: Iterable[Image.Image | bytes],
+    embeddings: np.ndarray,
+    shard_rows: int,
+    captions: Iterable[str] = (),
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
+    texts = iter(captions)
     for shard, batch in enumerate(itertools.batched(pictures, shard_rows)):
         with (folder / f"{shard:05d}.tar").open("wb") as file, webdataset.TarWriter(file) as writer:
             for row, picture in enumerate(batch):
+                caption = next(texts, "")
                 writer.write(
                     {"__key__": f"{shard:05d}{row:04d}", "jpg": picture} | ({"txt": caption} if caption else {})
                 )
