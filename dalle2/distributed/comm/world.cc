@@ -105,6 +105,8 @@ absl::Status FindMaster(const Environment& environment, World& world) {
     for (const char* name : {"SLURM_JOB_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"})
       job = Hash(job, Lookup(environment, name));
     if (world.launcher == "srun") job = Hash(job, Lookup(environment, "SLURM_STEP_ID"));
+    // A requeued job keeps its ID and numbers its steps anew, and a frozen rank 0 may still hold the earlier port.
+    if (environment.contains("SLURM_RESTART_COUNT")) job = Hash(job, Lookup(environment, "SLURM_RESTART_COUNT"));
     world.master_port = 20000 + static_cast<int>(job % 10000);
   }
   world.launcher_serves = Lookup(environment, "TORCHELASTIC_USE_AGENT_STORE") == "True";

@@ -70,6 +70,8 @@ TEST(WorldTest, EachLauncherGivesItsRanks) {
   }
   EXPECT_NE(WorldFromEnvironment(Variables(srun + "SLURM_JOB_ID=1"))->master_port,
             WorldFromEnvironment(Variables(srun + "SLURM_JOB_ID=2"))->master_port);
+  EXPECT_NE(WorldFromEnvironment(Variables(srun + "SLURM_JOB_ID=1"))->master_port,
+            WorldFromEnvironment(Variables(srun + "SLURM_JOB_ID=1 SLURM_RESTART_COUNT=1"))->master_port);
 }
 
 TEST(WorldTest, ExpandsNodeListsAsScontrolDoes) {
