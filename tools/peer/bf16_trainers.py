@@ -148,7 +148,9 @@ def _dit(settings: Settings) -> Trainer:
 
 
 def make_trainer(settings: Settings) -> Trainer:
-    for name, members in UNUSED_IMPORTS.items():
+    # diffusers needs none of these, and would take a stand-in for the real package.
+    unused = {} if settings["kind"] == "dit" else UNUSED_IMPORTS
+    for name, members in unused.items():
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(dict.fromkeys(members, Unavailable))
     makers = {"decoder": _decoder, "prior": _prior, "imagen": _imagen, "dalle": _dalle, "dit": _dit}
