@@ -3,7 +3,9 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
+#include <csetjmp>
 #include <deque>
 #include <functional>
 #include <memory>
@@ -29,11 +31,11 @@ class Team : public HostBlock {
   void Sync(int thread) override { Meet(thread, warps(), threads_); }
 
   float ShuffleXor(int thread, float value, int mask) override {
-    offers_[thread] = value;
+    // A thread can be one shuffle ahead of another of its warp, so shuffles take turns with two slots.
+    const int64_t slot = offers_[thread].shuffles++ % 2;
+    offers_[thread].values[slot] = value;
     Meet(thread, thread / kWarp, kWarp);
-    const float other = offers_[thread ^ mask];
-    Meet(thread, thread / kWarp, kWarp);
-    return other;
+    return offers_[thread ^ mask].values[slot];
   }
 
  protected:
@@ -48,8 +50,13 @@ class Team : public HostBlock {
   int threads_;
 
  private:
+  struct Offers {
+    int64_t shuffles = 0;
+    std::array<float, 2> values = {};
+  };
+
   std::vector<float> shared_;
-  std::vector<float> offers_;
+  std::vector<Offers> offers_;
 };
 
 class ThreadTeam : public Team {
@@ -91,74 +98,93 @@ class ThreadTeam : public Team {
 };
 
 // Each thread is a coroutine, which runs until it must wait at a barrier.
+//
+// swapcontext makes a system call, and a step has millions of switches. So a coroutine gets its stack from ucontext
+// once, and is kept for later kernels. All switches after that use _setjmp and _longjmp.
+// NOLINTBEGIN(modernize-avoid-setjmp-longjmp)
 class CoroutineTeam : public Team {
  public:
-  explicit CoroutineTeam(const Grid& grid) : Team(grid), arrivals_(warps() + 1), coroutines_(grid.threads) {}
+  explicit CoroutineTeam(const Grid& grid) : Team(grid), arrivals_(warps() + 1), states_(grid.threads) {}
 
   void Run(int64_t first_block, int64_t end_block, const Body& body) {
-    constexpr size_t kStackBytes = 64 << 10;
-    static thread_local std::vector<char> stacks;
-    stacks.resize(std::max(stacks.size(), threads_ * kStackBytes));
+    while (std::ssize(coroutines) < threads_) AddCoroutine();
     body_ = &body;
     current = this;
     for (block_ = first_block; block_ < end_block; ++block_) {
       SpoilSharedMemory();
-      for (int index = 0; index < threads_; ++index) {
-        Coroutine& coroutine = coroutines_[index] = {};
-        getcontext(&coroutine.context);
-        coroutine.context.uc_stack = {.ss_sp = &stacks[index * kStackBytes], .ss_size = kStackBytes};
-        coroutine.context.uc_link = &scheduler_;
-        makecontext(&coroutine.context, Start, 0);
-      }
-      Schedule();
+      std::ranges::fill(states_, State());
+      running_ = -1;
+      Switch(scheduler, Advance());
+      if (std::ranges::all_of(states_, &State::done)) continue;
+      coroutines.clear();
+      throw std::logic_error("Some threads of a block wait at a barrier that others never reach.");
     }
     current = nullptr;
   }
 
  private:
   struct Coroutine {
-    ucontext_t context;
+    std::jmp_buf place;
+    std::array<char, 64 << 10> stack;
+  };
+
+  struct State {
     int barrier = 0;
     int64_t waits_for = 0;  // So many arrivals at that barrier.
     bool done = false;
   };
 
-  static void Start() {
-    const int index = current->running_;
-    (*current->body_)(Thread(*current, current->block_, index, current->threads_));
-    current->coroutines_[index].done = true;
+  static void Switch(std::jmp_buf& from, std::jmp_buf& to) {
+    if (_setjmp(from) == 0) _longjmp(to, 1);
   }
 
-  void Schedule() {
-    for (bool progressed = true; progressed;) {
-      progressed = false;
-      for (running_ = 0; running_ < threads_; ++running_) {
-        Coroutine& coroutine = coroutines_[running_];
-        if (coroutine.done || arrivals_[coroutine.barrier] < coroutine.waits_for) continue;
-        swapcontext(&scheduler_, &coroutine.context);
-        progressed = true;
-      }
+  static void AddCoroutine() {
+    Coroutine& coroutine = *coroutines.emplace_back(std::make_unique_for_overwrite<Coroutine>());
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = coroutine.stack.data(), .ss_size = coroutine.stack.size()};
+    context.uc_link = nullptr;
+    makecontext(&context, RunCoroutine, 0);
+    if (_setjmp(scheduler) == 0) setcontext(&context);
+  }
+
+  static void RunCoroutine() {
+    const int index = static_cast<int>(coroutines.size()) - 1;
+    std::jmp_buf& place = coroutines[index]->place;
+    Switch(place, scheduler);
+    while (true) {
+      (*current->body_)(Thread(*current, current->block_, index, current->threads_));
+      current->states_[index].done = true;
+      Switch(place, current->Advance());
     }
-    if (!std::ranges::all_of(coroutines_, &Coroutine::done))
-      throw std::logic_error("Some threads of a block wait at a barrier that others never reach.");
+  }
+
+  // Returns the place of the next thread in turn that can go on, or the scheduler's if there is none.
+  std::jmp_buf& Advance() {
+    for (int tried = 0; tried < threads_; ++tried) {
+      running_ = (running_ + 1) % threads_;
+      const State& state = states_[running_];
+      if (!state.done && arrivals_[state.barrier] >= state.waits_for) return coroutines[running_]->place;
+    }
+    return scheduler;
   }
 
   void Meet(int thread, int barrier, int count) override {
-    Coroutine& coroutine = coroutines_[thread];
-    coroutine.barrier = barrier;
-    coroutine.waits_for = (arrivals_[barrier]++ / count + 1) * count;
-    swapcontext(&coroutine.context, &scheduler_);
+    states_[thread] = {.barrier = barrier, .waits_for = (arrivals_[barrier]++ / count + 1) * count};
+    Switch(coroutines[thread]->place, Advance());
   }
 
+  static inline thread_local std::vector<std::unique_ptr<Coroutine>> coroutines;
+  static inline thread_local std::jmp_buf scheduler;
   static inline thread_local CoroutineTeam* current = nullptr;
 
   std::vector<int64_t> arrivals_;
-  std::vector<Coroutine> coroutines_;
-  ucontext_t scheduler_ = {};
+  std::vector<State> states_;
   const Body* body_ = nullptr;
   int64_t block_ = 0;
   int running_ = 0;
 };
+// NOLINTEND(modernize-avoid-setjmp-longjmp)
 
 template <typename Kernel>
 void RunKernel(const Kernel& kernel, const Grid& grid, const HostOptions& options) {
