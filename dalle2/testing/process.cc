@@ -65,9 +65,13 @@ std::string Process::Output() const { return Contents(log_); }
 
 Finished Process::Wait() {
   int status = 0;
-  if (!Eventually([&] { return waitpid(pid_, &status, WNOHANG) != 0; })) return {-1, "It hangs. " + Output()};
+  if (!Eventually([&] { return waitpid(pid_, &status, WNOHANG) != 0; })) return {kHangs, "It hangs. " + Output()};
   pid_ = 0;
-  return {WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status), Output()};
+  return {ShellStatus(status), Output()};
+}
+
+int ShellStatus(int wait_status) {
+  return WIFEXITED(wait_status) ? WEXITSTATUS(wait_status) : 128 + WTERMSIG(wait_status);
 }
 
 std::string CommandPath(const std::string& name) { return std::filesystem::absolute("dalle2/" + name); }

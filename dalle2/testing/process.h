@@ -24,6 +24,12 @@ struct Finished {
   std::string output;  // Standard output and standard error.
 };
 
+// The status of a command that has not ended in two minutes.
+inline constexpr int kHangs = -1;
+
+// Turns a status from waitpid into that of a Finished.
+int ShellStatus(int wait_status);
+
 class Process {
  public:
   // The variables are added to this process's. The destructor kills it.

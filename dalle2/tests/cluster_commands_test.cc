@@ -12,7 +12,7 @@ class ClusterCommandsTest : public RunTest {
  protected:
   Finished Launch(const Arguments& more) const {
     const Arguments launch = {CommandPath("launch"), "--config", root / "tiny.textproto", "--output_dir", root / "run"};
-    return Process(launch + more, {{"PATH", root / "bin"}}).Wait();
+    return RunForked(launch + more, {{"PATH", root / "bin"}});
   }
 };
 

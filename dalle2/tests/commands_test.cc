@@ -44,7 +44,7 @@ TEST_F(TrainTest, EachMistakeExitsWithTwoAndIsNamedOnce) {
       {{"parallel.require_efa=true", "train.device=cpu"}, "only NCCL can use EFA"},
   };
   for (const auto& [arguments, message] : cases) {
-    const Finished finished = Process(TrainCommand("run", arguments), {{"CUDA_VISIBLE_DEVICES", ""}}).Wait();
+    const Finished finished = RunForked(TrainCommand("run", arguments), {{"CUDA_VISIBLE_DEVICES", ""}});
     EXPECT_THAT(finished, Ends(2, message));
     EXPECT_EQ(finished.output.find("error:"), finished.output.rfind("error:")) << finished.output;
   }
@@ -163,8 +163,7 @@ TEST_F(TrainTest, HelpAndDryRunTouchNothing) {
 class SampleTest : public RunTest {
  protected:
   Finished Sample(const Arguments& more) const {
-    return Process(Arguments{CommandPath("sample"), "--checkpoint", root / "run", "--out", root / "out.npy"} + more)
-        .Wait();
+    return Execute("sample", Arguments{"--checkpoint", root / "run", "--out", root / "out.npy"} + more);
   }
   at::Tensor Pictures(const Arguments& more) const {
     EXPECT_THAT(Sample(more), Ends(0, "Wrote"));

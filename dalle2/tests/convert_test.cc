@@ -18,9 +18,7 @@ using namespace std::string_view_literals;  // NOLINT(google-build-using-namespa
 
 class ConvertTest : public RunTest {
  protected:
-  static Finished Convert(const Arguments& arguments) {
-    return Process(Arguments{CommandPath("convert")} + arguments).Wait();
-  }
+  static Finished Convert(const Arguments& arguments) { return Execute("convert", arguments); }
 
   Finished Import(const Arguments& more = {}) const {
     return Convert(Arguments{"import", "--from", python / "trainer.pth", "--config", python / "decoder.json", "--out",
@@ -62,7 +60,7 @@ TEST_F(ConvertTest, AnImportDrawsPythonsPicturesAndGoesOnTraining) {
                             "--init_noise",
                             SaveNpy(root / "n.npy", Pattern("start", {2, 3, 4, 4}) * 2)};
   for (const auto& [flag, name] : {std::pair{"--no_ema=false", "ema_sample"}, {"--no_ema", "live_sample"}}) {
-    ASSERT_THAT(Process(sample + Arguments{flag}).Wait(), Ends(0, ""));
+    ASSERT_THAT(RunForked(sample + Arguments{flag}), Ends(0, ""));
     EXPECT_TRUE(Close(LoadNpy(root / "out.npy"), expected.at(name), 1e-4)) << name;
   }
   ASSERT_FALSE(Close(expected.at("ema_sample"), expected.at("live_sample"), 1e-3));

@@ -172,7 +172,7 @@ Path TinyClip(const std::string& variant) {
 }
 
 Finished Execute(const std::string& name, const Arguments& arguments, const Environment& variables) {
-  return Process(Arguments{CommandPath(name)} + arguments, variables).Wait();
+  return RunForked(Arguments{CommandPath(name)} + arguments, variables);
 }
 
 std::map<int, double> Metric(const Path& run, const std::string& name) {
@@ -235,6 +235,10 @@ RunTest::RunTest(const std::string& family) : root(NewFolder()) {
 
 Arguments RunTest::TrainCommand(const std::string& run, const Arguments& more) const {
   return Arguments{CommandPath("train"), "--config", root / "tiny.textproto", "--output_dir", root / run} + more;
+}
+
+Finished RunTest::Train(const std::string& run, const Arguments& more) const {
+  return RunForked(TrainCommand(run, more));
 }
 
 }  // namespace dalle2

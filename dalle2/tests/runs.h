@@ -6,6 +6,7 @@
 
 #include "dalle2/base/torch.h"
 #include "dalle2/io/file.h"
+#include "dalle2/testing/forked.h"
 #include "dalle2/testing/process.h"
 #include "dalle2/testing/shard_set.h"
 #include "gmock/gmock.h"
@@ -21,7 +22,7 @@ Arguments AsFamily(const std::string& family);
 inline constexpr std::array kFamilies = {"decoder", "upsampler", "latent", "prior",      "clip",
                                          "vae",     "dalle",     "imagen", "elucidated", "dit"};
 
-// The trainer is the same for all families, and each process takes a while to start. So only a U-Net and a transformer
+// The trainer is the same for all families. So only a U-Net and a transformer
 // with shared layers run under every layout, and the other families under a few.
 inline bool GetsEveryLayout(std::string_view family) { return family == "decoder" || family == "dalle"; }
 
@@ -63,9 +64,7 @@ class RunTest : public testing::Test {
   explicit RunTest(const std::string& family = "decoder");
 
   Arguments TrainCommand(const std::string& run, const Arguments& more = {}) const;
-  Finished Train(const std::string& run, const Arguments& more = {}) const {
-    return Process(TrainCommand(run, more)).Wait();
-  }
+  Finished Train(const std::string& run, const Arguments& more = {}) const;
 
   const ShardSet data{3, 7};
   const Path root;
