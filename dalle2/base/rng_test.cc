@@ -21,6 +21,14 @@ TEST(RngTest, ASampleDrawsTheSameInAnyBatch) {
   EXPECT_TRUE(at::equal(rng.ForSamples(10, 6).Integers(1000).slice(0, 5), rng.ForSamples(15, 1).Integers(1000)));
 }
 
+TEST(RngTest, ThreadsChangeNoNumber) {
+  const Rng rng = Rng(7).ForSamples(0, 5);
+  at::set_num_threads(3);
+  const at::Tensor on_three = rng.Uniform({40000});
+  at::set_num_threads(1);
+  EXPECT_TRUE(at::equal(on_three, rng.Uniform({40000})));
+}
+
 TEST(RngTest, SamplesPurposesAndChunksAreUncorrelated) {
   const at::Tensor a = Rng(1).Fork("a").ForSamples(0, 2).Normal({32768});
   const at::Tensor b = Rng(1).Fork("b").Normal({32768});
