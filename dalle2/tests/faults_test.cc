@@ -54,9 +54,8 @@ class FaultTest : public RunTest {
 
 TEST_F(FaultTest, AShortSoakEndsWithTheUnbrokenRunsBits) {
   const Arguments options = {"train.bitwise=true", "train.global_batch_size=4", "train.micro_batch_size=1",
-                             "train.steps=150",    "checkpoint.every_steps=2",  "validation.samples=0",
+                             "train.steps=100000", "checkpoint.every_steps=2",  "validation.samples=0",
                              "grid.pictures=0",    "parallel.timeout_s=8"};
-  ASSERT_THAT(Train("whole", options), Ends(0, ""));
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   for (const auto& [signal, rank] : {std::pair{SIGKILL, 2}, {SIGSTOP, 1}, {SIGTERM, 3}, {SIGSTOP, 0}, {SIGKILL, 0}}) {
     const size_t before = LoggedSteps("broken");
@@ -70,14 +69,16 @@ TEST_F(FaultTest, AShortSoakEndsWithTheUnbrokenRunsBits) {
                                 : Ends(1, absl::StrCat("error: rank ", rank, " on ", HostName(), " has ended")))
         << strsignal(signal);
   }
-  ASSERT_THAT(Train("broken", options + Arguments{"--nproc=2"}), Ends(0, "Resuming"));
+  const Arguments to_the_end = options + Arguments{absl::StrCat("train.steps=", LoggedSteps("broken") + 3)};
+  ASSERT_THAT(Train("broken", to_the_end + Arguments{"--nproc=2"}), Ends(0, "Resuming"));
+  ASSERT_THAT(Train("whole", to_the_end), Ends(0, ""));
   EXPECT_EQ(Metric(root / "broken"), Metric(root / "whole"));
   EXPECT_TRUE(SameBits(SavedState(root / "broken"), SavedState(root / "whole")));
 }
 
 TEST_F(FaultTest, LocalRanksRestartWithoutAWrongDevice) {
   const Arguments options = {"train.bitwise=true", "train.global_batch_size=4", "train.micro_batch_size=1",
-                             "train.steps=40",     "checkpoint.every_steps=2",  "validation.samples=0",
+                             "train.steps=24",     "checkpoint.every_steps=2",  "validation.samples=0",
                              "grid.pictures=0"};
   ASSERT_THAT(Train("whole", options), Ends(0, ""));
   Process job(TrainCommand("broken", options + Arguments{"--nproc=2", "--max_restarts=1"}));

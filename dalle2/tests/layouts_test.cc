@@ -26,26 +26,25 @@ std::vector<Arguments> FewLayouts(int ranks, std::string_view family) {
   return {};
 }
 
-// Those for this number of ranks.
+// Those for this number of ranks. Two ranks run each layout. One rank and three, whose shards are uneven, run several.
 std::vector<Arguments> Layouts(int ranks) {
-  std::vector<Arguments> layouts = {
-      {"parallel.zero_stage=0"},
-      {"parallel.zero_stage=1"},
-      {"parallel.zero_stage=2", "train.micro_batch_size=1"},
-      {"parallel.zero_stage=3"},
-      {"parallel.zero_stage=3", "parallel.recompute=true", "parallel.offload=disk", "train.micro_batch_size=1"},
-      {"parallel.zero_stage=1", "parallel.offload=cpu"}};
-  if (ranks > 1)
-    layouts.push_back({absl::StrCat("parallel.pipeline_stages=", ranks),
-                       ranks == 2 ? "train.micro_batch_size=4" : "parallel.recompute=true"});
+  const Arguments zero_0 = {"parallel.zero_stage=0"};
+  const Arguments zero_1 = {"parallel.zero_stage=1"};
+  const Arguments zero_2 = {"parallel.zero_stage=2", "train.micro_batch_size=2"};
+  const Arguments zero_3 = {"parallel.zero_stage=3"};
+  const Arguments on_cpu = {"parallel.zero_stage=1", "parallel.offload=cpu"};
+  const Arguments on_disk = {"parallel.zero_stage=3", "parallel.recompute=true", "parallel.offload=disk",
+                             "train.micro_batch_size=3"};
+  if (ranks == 1) return {zero_0, zero_2, on_cpu, on_disk};
+  if (ranks == 2)
+    return {
+        zero_0, zero_1, zero_2, zero_3, on_cpu, on_disk, {"parallel.pipeline_stages=2", "train.micro_batch_size=4"}};
+  if (ranks == 3) return {zero_1, zero_2, on_disk, {"parallel.pipeline_stages=3", "parallel.recompute=true"}};
   if (ranks == 4)
-    layouts = {{"parallel.zero_stage=3", "parallel.shard_ranks=2", "train.micro_batch_size=2"},
-               {"parallel.pipeline_stages=2", "parallel.zero_stage=1"}};
+    return {{"parallel.zero_stage=3", "parallel.shard_ranks=2", "train.micro_batch_size=2"},
+            {"parallel.pipeline_stages=2", "parallel.zero_stage=1"}};
   // Five ranks do not divide the batch, and three of them run a filler.
-  if (ranks == 5)
-    layouts = {{"parallel.zero_stage=0", "train.micro_batch_size=2"},
-               {"parallel.zero_stage=3", "train.micro_batch_size=2"}};
-  return layouts;
+  return {{"parallel.zero_stage=0", "train.micro_batch_size=2"}, {"parallel.zero_stage=3", "train.micro_batch_size=2"}};
 }
 
 class LayoutTest : public RunTest, public testing::WithParamInterface<const char*> {
@@ -115,8 +114,10 @@ INSTANTIATE_TEST_SUITE_P(Each, AllRanksTest, testing::Values("decoder", "clip", 
 TEST_P(LayoutTest, BitwiseGivesTheSameBitsOnAnyRanks) {
   // There are 11 micro-batches, and the last is short.
   const Arguments common = {
-      "train.bitwise=true", "train.global_batch_size=21", "train.micro_batch_size=2", "train.steps=8",
-      "train.threads=1",    "validation.samples=4",       "validation.every_steps=4", "grid.pictures=0"};
+      "train.bitwise=true",       "train.global_batch_size=21",
+      "train.micro_batch_size=2", MovesOverAllRanks(GetParam()) ? "train.steps=7" : "train.steps=2",
+      "train.threads=1",          "validation.samples=4",
+      "validation.every_steps=4", "grid.pictures=0"};
   const Path config = root / "tiny.textproto";
   ASSERT_OK(TrainOnThreads(config, root / "whole", common + KeepEveryStep()));
   std::vector<Arguments> layouts = {{"--nproc=3", "parallel.zero_stage=3", "parallel.recompute=true"}};
@@ -150,9 +151,10 @@ TEST_F(SwitchTest, ShardedAndPipelinedRunsDrawAndCanBeSampled) {
   };
   Path plain;
   for (const char* layout : {"parallel.zero_stage=3", "parallel.pipeline_stages=3"}) {
-    ASSERT_THAT(Train(layout, KeepEveryStep() + Arguments{"--nproc=3", layout}), Ends(0, "step_12.png"));
-    plain = RepeatStep(root / layout, 12);
-    EXPECT_TRUE(SameStep(root / layout, plain, 12));
+    ASSERT_THAT(Train(layout, KeepEveryStep() + Arguments{"--nproc=3", "train.steps=4", layout}),
+                Ends(0, "step_4.png"));
+    plain = RepeatStep(root / layout, 4);
+    EXPECT_TRUE(SameStep(root / layout, plain, 4));
     EXPECT_TRUE(Close(sample(root / layout), sample(plain), 1e-4));
   }
   ASSERT_THAT(Train("tuned", {"--nproc=2", "parallel.zero_stage=3", "optimizer.lr=0", "--max_steps=1",

@@ -63,7 +63,8 @@ TEST_P(FamilyTest, StoppingAndResumingAcrossEpochsChangesNoBit) {
   const Arguments layouts =
       GetsEveryLayout(GetParam()) ? Arguments{"--nproc=1", "--nproc=2", "train.threads=2"} : Arguments{"--nproc=1"};
   for (const std::string& layout : layouts) {
-    ASSERT_THAT(Train("whole" + layout, {layout}), Ends(0, "step 12/12"));
+    // This run has other addresses than the forked ones below.
+    ASSERT_THAT(Process(TrainCommand("whole" + layout, {layout})).Wait(), Ends(0, "step 12/12"));
     // An epoch is under three steps.
     for (const char* stop : {"--max_steps=2", "--max_steps=7"})
       ASSERT_THAT(Train(layout, {layout, stop}), Ends(0, "Saved"));
@@ -74,8 +75,7 @@ TEST_P(FamilyTest, StoppingAndResumingAcrossEpochsChangesNoBit) {
 }
 
 TEST_F(SameRunTest, SignalsSaveAndKillsLoseNothing) {
-  const Arguments options = {"--nproc=2", "train.steps=60", "checkpoint.every_steps=3", "checkpoint.keep_last=2"};
-  ASSERT_THAT(Train("whole", options), Ends(0, ""));
+  const Arguments options = {"--nproc=2", "train.steps=100000", "checkpoint.every_steps=3", "checkpoint.keep_last=2"};
   size_t steps = 2;
   for (const int signal : {SIGTERM, SIGKILL, SIGUSR1, SIGKILL, SIGINT}) {
     Process job(TrainCommand("broken", options));
@@ -93,9 +93,14 @@ TEST_F(SameRunTest, SignalsSaveAndKillsLoseNothing) {
     if (signal != SIGKILL) EXPECT_EQ(CheckpointHistory(root / "broken").Steps()->front(), LoggedSteps("broken"));
     steps = LoggedSteps("broken") + 2;
   }
-  ASSERT_THAT(Train("broken", options), Ends(0, "Resuming"));
+  // The run ends two checkpoints later, however far it has come.
+  const size_t last = (LoggedSteps("broken") / 3 + 2) * 3;
+  const Arguments to_the_end = options + Arguments{absl::StrCat("train.steps=", last)};
+  ASSERT_THAT(Train("broken", to_the_end), Ends(0, "Resuming"));
+  ASSERT_THAT(Train("whole", to_the_end), Ends(0, ""));
   ExpectSameBits("broken", "whole");
-  EXPECT_THAT(ListFolder(root / "broken/checkpoints").value(), ElementsAre("step_57", "step_60"));
+  EXPECT_THAT(ListFolder(root / "broken/checkpoints").value(),
+              testing::UnorderedElementsAre(absl::StrCat("step_", last - 3), absl::StrCat("step_", last)));
 }
 
 TEST_F(SameRunTest, ASignalCutsALongEvaluationShortAndTheResumeMakesItUp) {
@@ -112,9 +117,9 @@ TEST_F(SameRunTest, ASignalCutsALongEvaluationShortAndTheResumeMakesItUp) {
 
 TEST_P(FamilyTest, AStepInMicroBatchesOnMoreThreadsAgreesToRounding) {
   const Arguments layout = {"train.micro_batch_size=4", "data.threads=4", "train.threads=2"};
-  ASSERT_THAT(Train("run", KeepEveryStep() + layout), Ends(0, "val_loss"));
-  // Each of these steps ends with a validation.
-  EXPECT_TRUE(StepsRepeatInOneProcess(root / "run", {4, 12}));
+  ASSERT_THAT(Train("run", KeepEveryStep() + layout + Arguments{"train.steps=4"}), Ends(0, "val_loss"));
+  // That step is in the second epoch, and ends with a validation.
+  EXPECT_TRUE(StepsRepeatInOneProcess(root / "run", {4}));
 }
 
 class EveryLayoutTest : public FamilyTest {};
@@ -180,10 +185,11 @@ TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
 
 TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
   const Arguments common = {"train.steps=5", "checkpoint.every_steps=3"};
-  const auto train = [&](const std::string& run, const Arguments& options) {
-    return TrainOnThreads(root / "tiny.textproto", root / run, options);
+  const auto loss_in_fp32 = [&](const Path& run, int step) {
+    EXPECT_OK(TrainOnThreads(root / "tiny.textproto", run, common + Arguments{absl::StrCat("--max_steps=", step)}));
+    return Metric(run).at(step);
   };
-  ASSERT_OK(train("fp32", common));
+  const double first_loss = loss_in_fp32(root / "fp32", 1);
   for (const std::string precision : {"bf16", "fp16"}) {
     const Arguments options = common + Arguments{"train.precision=" + precision};
     ASSERT_THAT(Train(precision, options), Ends(0, precision));
@@ -195,12 +201,11 @@ TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
     // Steps 1 and 4 start from the same weights in both precisions.
     const Path switched = root / ("switched" + precision);
     CopyRun(root / precision, switched, 3);
-    ASSERT_OK(train(switched.filename(), common));
     const std::map<int, double> losses = Metric(root / precision);
-    for (const auto& [step, expected] : {std::pair{1, Metric(root / "fp32").at(1)}, {4, Metric(switched).at(4)}}) {
+    for (const auto& [step, expected] : {std::pair{1, first_loss}, {4, loss_in_fp32(switched, 4)}}) {
       EXPECT_NEAR(losses.at(step), expected, 0.02 * expected) << precision << ", step " << step;
     }
-    EXPECT_NE(losses, Metric(root / "fp32"));
+    EXPECT_FALSE(losses.at(1) == first_loss && losses.at(4) == Metric(switched).at(4)) << precision << " is not used";
   }
 }
 

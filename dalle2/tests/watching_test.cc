@@ -230,9 +230,14 @@ TEST_F(WatchingTest, TheBestByAScoreIsKept) {
   EXPECT_EQ(Evaluate({"--checkpoint", root / "run/best"}).at("step"), best);
 }
 
-TEST_F(WatchingTest, TheProfilerStopsAt200StepsAndChangesNothing) {
-  const Arguments options = {"train.steps=900", "validation.every_steps=0", "log.every_steps=50",
-                             "decoder.unet.dim_mults=1", "--nproc=2"};
+// A transformer's steps are the shortest.
+class LongProfileTest : public RunTest {
+ protected:
+  LongProfileTest() : RunTest("dit") {}
+};
+
+TEST_F(LongProfileTest, TheProfilerStopsAt200StepsAndChangesNothing) {
+  const Arguments options = {"train.steps=900", "validation.every_steps=0", "log.every_steps=50", "--nproc=2"};
   EXPECT_THAT(Train("profiled", options + Arguments{"--flops_profiler", "--trace", root / "trace.json"}),
               AllOf(Ends(0, "over 195 steps of 3 samples"), Ends(0, "utilisation")));
   ASSERT_THAT(Train("plain", options + Arguments{"--max_steps=200"}), Ends(0, ""));
@@ -241,7 +246,7 @@ TEST_F(WatchingTest, TheProfilerStopsAt200StepsAndChangesNothing) {
   const auto trace = nlohmann::json::parse(Contents(root / "trace.json"));
   for (const auto& event : trace.at("traceEvents"))
     ++spans[absl::StrCat(event["cat"].get<std::string>(), " ", event["name"].get<std::string>())];
-  for (const char* name : {"step step", "data data", "backward mid_attn", "optimizer optimizer"})
+  for (const char* name : {"step step", "data data", "backward transformer_blocks.1", "optimizer optimizer"})
     EXPECT_EQ(spans[name], 200) << name;
   EXPECT_THAT(Train("refused", {"--trace=x"}), Ends(2, "needs --flops_profiler"));
 }
