@@ -13,9 +13,6 @@
 namespace dalle2 {
 namespace {
 
-// Before a test can change the working folder.
-const Path kLibrary = std::filesystem::absolute("dalle2/testing/libfork_server.so");
-
 // With O_RDWR, opening does not wait for the server.
 int OpenNewFifo(const Path& path) {
   PCHECK(mkfifo(path.c_str(), 0600) == 0);
@@ -25,7 +22,7 @@ int OpenNewFifo(const Path& path) {
 class ForkServer {
  public:
   ForkServer(const std::string& program, Environment variables) {
-    variables["LD_PRELOAD"] = kLibrary;
+    variables["LD_PRELOAD"] = "dalle2/testing/libfork_server.so";
     variables["DALLE2_FORK_REQUESTS"] = fifo_;
     process_ = std::make_unique<Process>(Arguments{program}, variables);
   }
@@ -37,8 +34,9 @@ class ForkServer {
     Put(folder / "output", "");
     const std::string line = folder.string() + "\n";
     PCHECK(write(requests_, line.data(), line.size()) == std::ssize(line));
-    if (!Eventually([&] { return Exists(folder / "status"); }))
-      return {kHangs, "It hangs. " + process_->Output() + Contents(folder / "output")};
+    if (!Eventually([&] { return Exists(folder / "status") || process_->HasEnded(); }))
+      return {kHangs, "It hangs. " + Contents(folder / "output")};
+    CHECK(Exists(folder / "status")) << "The fork server has ended. " << process_->Output();
     return {ShellStatus(std::stoi(Contents(folder / "status"))), Contents(folder / "output")};
   }
 
@@ -52,19 +50,18 @@ class ForkServer {
 
 Finished RunForked(const Arguments& arguments, Environment variables) {
   struct Running {
-    std::pair<Environment, Path> surroundings;
+    Environment variables;
     std::unique_ptr<ForkServer> server;
   };
   static std::map<std::string, Running> by_program;
   static std::mutex mutex;
   const std::scoped_lock lock(mutex);
 
-  // A command has the variables and the working folder that its server started with.
+  // A command has the variables that its server started with.
   variables.merge(CurrentEnvironment());
-  const std::pair surroundings(variables, std::filesystem::current_path());
   Running& running = by_program[arguments[0]];
-  if (running.server == nullptr || running.surroundings != surroundings)
-    running = {surroundings, std::make_unique<ForkServer>(arguments[0], variables)};
+  if (running.server == nullptr || running.variables != variables)
+    running = {variables, std::make_unique<ForkServer>(arguments[0], variables)};
   Finished finished = running.server->Run(arguments);
   if (finished.status == kHangs) running.server.reset();
   return finished;

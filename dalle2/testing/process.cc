@@ -63,6 +63,11 @@ std::vector<pid_t> Process::Children() const {
 
 std::string Process::Output() const { return Contents(log_); }
 
+bool Process::HasEnded() const {
+  siginfo_t info = {};
+  return pid_ == 0 || (waitid(P_PID, pid_, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0);
+}
+
 Finished Process::Wait() {
   int status = 0;
   if (!Eventually([&] { return waitpid(pid_, &status, WNOHANG) != 0; })) return {kHangs, "It hangs. " + Output()};

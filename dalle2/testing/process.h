@@ -41,6 +41,7 @@ class Process {
   pid_t pid() const { return pid_; }
   std::vector<pid_t> Children() const;
   std::string Output() const;
+  bool HasEnded() const;
   Finished Wait();
 
  private:
