@@ -78,7 +78,7 @@ TEST_F(FaultTest, AShortSoakEndsWithTheUnbrokenRunsBits) {
 
 TEST_F(FaultTest, LocalRanksRestartWithoutAWrongDevice) {
   const Arguments options = {"train.bitwise=true", "train.global_batch_size=4", "train.micro_batch_size=1",
-                             "train.steps=24",     "checkpoint.every_steps=2",  "validation.samples=0",
+                             "train.steps=40",     "checkpoint.every_steps=2",  "validation.samples=0",
                              "grid.pictures=0"};
   ASSERT_THAT(Train("whole", options), Ends(0, ""));
   Process job(TrainCommand("broken", options + Arguments{"--nproc=2", "--max_restarts=1"}));

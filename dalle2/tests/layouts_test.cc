@@ -26,11 +26,12 @@ std::vector<Arguments> FewLayouts(int ranks, std::string_view family) {
   return {};
 }
 
-// Those for this number of ranks. Two ranks run each layout. One rank and three, whose shards are uneven, run several.
+// Those for this number of ranks. Three ranks have uneven shards, and four combine two kinds of parallelism.
 std::vector<Arguments> Layouts(int ranks) {
   const Arguments zero_0 = {"parallel.zero_stage=0"};
   const Arguments zero_1 = {"parallel.zero_stage=1"};
-  const Arguments zero_2 = {"parallel.zero_stage=2", "train.micro_batch_size=2"};
+  const Arguments zero_2 = {"parallel.zero_stage=2",
+                            ranks == 3 ? "train.micro_batch_size=1" : "train.micro_batch_size=4"};
   const Arguments zero_3 = {"parallel.zero_stage=3"};
   const Arguments on_cpu = {"parallel.zero_stage=1", "parallel.offload=cpu"};
   const Arguments on_disk = {"parallel.zero_stage=3", "parallel.recompute=true", "parallel.offload=disk",
@@ -39,7 +40,7 @@ std::vector<Arguments> Layouts(int ranks) {
   if (ranks == 2)
     return {
         zero_0, zero_1, zero_2, zero_3, on_cpu, on_disk, {"parallel.pipeline_stages=2", "train.micro_batch_size=4"}};
-  if (ranks == 3) return {zero_1, zero_2, on_disk, {"parallel.pipeline_stages=3", "parallel.recompute=true"}};
+  if (ranks == 3) return {on_cpu, zero_2, on_disk, {"parallel.pipeline_stages=3", "parallel.recompute=true"}};
   if (ranks == 4)
     return {{"parallel.zero_stage=3", "parallel.shard_ranks=2", "train.micro_batch_size=2"},
             {"parallel.pipeline_stages=2", "parallel.zero_stage=1"}};

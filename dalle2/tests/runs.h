@@ -22,8 +22,8 @@ Arguments AsFamily(const std::string& family);
 inline constexpr std::array kFamilies = {"decoder", "upsampler", "latent", "prior",      "clip",
                                          "vae",     "dalle",     "imagen", "elucidated", "dit"};
 
-// The trainer is the same for all families. So only a U-Net and a transformer
-// with shared layers run under every layout, and the other families under a few.
+// The trainer is the same for all families. So a U-Net and a transformer with shared layers run under every layout, and
+// the other families mostly under a few.
 inline bool GetsEveryLayout(std::string_view family) { return family == "decoder" || family == "dalle"; }
 
 // The folder of an OpenCLIP model with embeddings and text encodings of length 8. Each `variant` has other weights.

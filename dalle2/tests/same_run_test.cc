@@ -185,14 +185,13 @@ TEST_F(SameRunTest, ADamagedCheckpointCostsOnlyItself) {
 
 TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
   const Arguments common = {"train.steps=5", "checkpoint.every_steps=3"};
-  const auto loss_in_fp32 = [&](const Path& run, int step) {
-    EXPECT_OK(TrainOnThreads(root / "tiny.textproto", run, common + Arguments{absl::StrCat("--max_steps=", step)}));
-    return Metric(run).at(step);
+  const auto train_in_fp32 = [&](const Path& run, int last_step) {
+    return TrainOnThreads(root / "tiny.textproto", run, common + Arguments{absl::StrCat("--max_steps=", last_step)});
   };
-  const double first_loss = loss_in_fp32(root / "fp32", 1);
+  ASSERT_OK(train_in_fp32(root / "fp32", 1));
   for (const std::string precision : {"bf16", "fp16"}) {
     const Arguments options = common + Arguments{"train.precision=" + precision};
-    ASSERT_THAT(Train(precision, options), Ends(0, precision));
+    ASSERT_THAT(Process(TrainCommand(precision, options)).Wait(), Ends(0, precision));
     EXPECT_GT(SavedState(root / precision).at("trainer/updates").item<float>(), 0);
     CopyRun(root / precision, root / ("resumed" + precision), 3);
     ASSERT_THAT(Train("resumed" + precision, options), Ends(0, "Resuming"));
@@ -201,11 +200,15 @@ TEST_P(FamilyTest, SixteenBitsFollowThirtyTwoAndResumeExactly) {
     // Steps 1 and 4 start from the same weights in both precisions.
     const Path switched = root / ("switched" + precision);
     CopyRun(root / precision, switched, 3);
-    const std::map<int, double> losses = Metric(root / precision);
-    for (const auto& [step, expected] : {std::pair{1, first_loss}, {4, loss_in_fp32(switched, 4)}}) {
-      EXPECT_NEAR(losses.at(step), expected, 0.02 * expected) << precision << ", step " << step;
+    ASSERT_OK(train_in_fp32(switched, 4));
+    int steps_like_fp32 = 0;
+    for (const auto& [step, fp32] : {std::pair{1, root / "fp32"}, {4, switched}}) {
+      const double loss = Metric(fp32).at(step);
+      EXPECT_NEAR(Metric(root / precision).at(step), loss, 0.02 * loss) << precision << ", step " << step;
+      const double norm = Metric(fp32, "grad_norm").at(step);
+      if (std::abs(Metric(root / precision, "grad_norm").at(step) - norm) < 1e-6 * norm) ++steps_like_fp32;
     }
-    EXPECT_FALSE(losses.at(1) == first_loss && losses.at(4) == Metric(switched).at(4)) << precision << " is not used";
+    EXPECT_LT(steps_like_fp32, 2) << "the gradients show no sign of " << precision;
   }
 }
 
