@@ -153,6 +153,22 @@ TEST_P(KernelTest, LayerNorm) {
   }
 }
 
+TEST(LayerNormTest, GradientsOfGainAndBiasAreRightOverManyRowsOf16Bits) {
+  for (const at::ScalarType type : {at::kBFloat16, at::kHalf}) {
+    const at::Tensor x = (Pattern("x", {8, 4096, 16}) + at::arange(16)).to(type);
+    const at::Tensor dy = (Pattern("dy", x.sizes()) + 1).to(type);
+    const at::Tensor gain = at::ones(16).requires_grad_();
+    const at::Tensor bias = at::zeros(16).requires_grad_();
+    const at::Tensor y = LayerNormalize(x, gain, bias, 1e-5);
+    EXPECT_EQ(y.scalar_type(), type);
+    y.backward(dy);
+    const at::Tensor exact_dy = dy.to(at::kDouble);
+    const at::Tensor of_gain = (at::layer_norm(x.to(at::kDouble), 16) * exact_dy).flatten(0, 1).sum(0);
+    EXPECT_TRUE(Close(gain.grad(), of_gain.to(at::kFloat), 1e-4));
+    EXPECT_TRUE(Close(bias.grad(), exact_dy.flatten(0, 1).sum(0).to(at::kFloat), 1e-4));
+  }
+}
+
 TEST_P(KernelTest, GatesAndUnitLengths) {
   for (const auto& [width, scale] : {std::pair{2, 1}, {38, 4}, {256, 200}}) {
     const Tensors inputs = {Pattern("x", {3, 100, width}) * scale};

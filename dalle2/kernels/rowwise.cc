@@ -119,6 +119,11 @@ at::Tensor LayerNormalize(const at::Tensor& x, const at::Tensor& gain, const at:
   if (NormRunsOnGpu(gpu::kLayerNorm, x))
     return gpu::LayerNorm(x, epsilon, {.gain = gain, .bias = bias, .residual = residual});
   if (residual.defined()) return residual + LayerNormalize(x, gain, bias, epsilon);
+  // On a CPU, ATen sums the gradients of the gain and the bias in x's type. Over many rows, such a sum stalls.
+  if (x.is_cpu() && at::isReducedFloatingType(x.scalar_type())) {
+    const at::Tensor wide_bias = bias.defined() ? bias.to(at::kFloat) : bias;
+    return LayerNormalize(x.to(at::kFloat), gain.to(at::kFloat), wide_bias, epsilon).to(x.scalar_type());
+  }
   if (RoutinesFor(x) == nullptr || RoutinesFor(gain) == nullptr || gain.numel() != x.size(-1))
     return at::layer_norm(x, x.size(-1), gain, bias, epsilon);
   return Standardize::apply(x.contiguous(), gain.contiguous(),
