@@ -53,7 +53,8 @@ absl::Status NoColumn(bool of_files, const DataConfig::Captions& config) {
                   ". Set data.captions.column to the column of the captions.");
 }
 
-// RFC 4180, with any separator and any line end.
+// RFC 4180, with any separator and any line end. Arrow's reader does not fit hand-written tables: it takes every row
+// after an unclosed quote as one caption, with no error, and it refuses a short row or a space before a quote.
 class CsvRows {
  public:
   CsvRows(std::string_view text, char separator) : rest_(text), ends_{separator, '\r', '\n'} {}

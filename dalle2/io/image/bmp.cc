@@ -1,4 +1,5 @@
 // Windows bitmaps: palettes of 1 to 8 bits, plain or run-length encoded, and 16, 24 or 32 bits with or without masks.
+// The small libraries, stb_image and Leptonica, do not read the run-length encoded ones.
 
 #include <algorithm>
 #include <array>
