@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from smoke.commands import require
+from smoke.families import STEPS
 from smoke.runs import Run
 
 NOT_COMPARED = "It ran to its end. The null GPU has no values to compare."
+ADAM_BETA1 = 0.9
 
 
 class Tolerance(NamedTuple):
@@ -30,49 +32,55 @@ def largest_difference(values: Sequence[float], expected: Sequence[float]) -> fl
     return max(abs(value - other) / max(abs(other), 1e-12) for value, other in zip(values, expected, strict=True))
 
 
-def _worst_gradient(run: Run, reference: Run) -> tuple[float, str]:
-    """The largest relative distance of any parameter's averaged gradient, which is Adam's first moment, and its name.
+def _last_gradients(run: Run) -> dict[str, list[float]]:
+    """Each parameter's gradient in the last step, from how Adam's first moment changed."""
+    before = run.saved("adam_m/", STEPS - 1)
+    gradients = {}
+    for name, after in run.saved("adam_m/", STEPS).items():
+        pairs = zip(before[name], after, strict=True)
+        gradients[name.removeprefix("adam_m/")] = [(new - ADAM_BETA1 * old) / (1 - ADAM_BETA1) for old, new in pairs]
+    return gradients
 
-    A new U-Net's output layer is zero, so its first losses would hide a fault in any other layer.
-    """
-    moments, expected = run.saved("adam_m/"), reference.saved("adam_m/")
-    require(moments.keys() == expected.keys(), "The checkpoints have other tensors.")
+
+def _worst_gradient(run: Run, reference: Run) -> tuple[float, str]:
+    """The largest relative distance of any parameter's last gradient, and its name."""
+    gradients, expected = _last_gradients(run), _last_gradients(reference)
+    require(gradients.keys() == expected.keys(), "The checkpoints have other tensors.")
     # Some gradients are zero but for rounding, such as that of a bias before a norm.
     sizes = [math.hypot(*values) / math.sqrt(len(values)) for values in expected.values() if any(values)]
     floor = 0.1 * statistics.median(sizes)
     distances = {
-        name: math.dist(moments[name], values) / max(math.hypot(*values), floor * math.sqrt(len(values)))
+        name: math.dist(gradients[name], values) / max(math.hypot(*values), floor * math.sqrt(len(values)))
         for name, values in expected.items()
     }
     require(all(map(math.isfinite, distances.values())), "A gradient is not finite.")
-    return max((distance, name.removeprefix("adam_m/")) for name, distance in distances.items())
+    return max((distance, name) for name, distance in distances.items())
 
 
-def follows(run: Run, reference: Run, tolerance: Tolerance) -> str:
-    """Compares each step's loss, the validation loss, the gradient's norm and each parameter's gradient."""
-    norms = run.values("grad_norm")
-    skipped = [index for index, norm in enumerate(norms) if not math.isfinite(norm)]
-    if skipped and run.precision() == "fp16":
-        return _follows_despite_overflow(run, reference, tolerance, skipped)
-    loss = max(largest_difference(run.values(key), reference.values(key)) for key in ("loss", "val_loss"))
+def follows(run: Run, fresh: Run, repeated: Run, tolerance: Tolerance) -> str:
+    """Compares single steps that start from the same state, since Adam magnifies rounding errors with every step.
+
+    `fresh` started from the same seed, so it has the first loss. That shows little of a U-Net, whose output layer starts
+    at zero. `repeated` took the run's last step again, so it has that loss, each gradient and the validation loss.
+    """
+    losses, norms = run.values("loss"), run.values("grad_norm")
+    require(all(map(math.isfinite, losses + run.values("val_loss"))), "A loss is not finite.")
+    loss = largest_difference([losses[0], losses[-1]], [fresh.values("loss")[0], repeated.values("loss")[-1]])
+    # fp16 finds its loss scale by skipping steps.
+    if run.precision() == "fp16" and not math.isfinite(norms[-1]):
+        require(any(map(math.isfinite, norms)), "fp16 skipped every step.")
+        found = f"In fp16, losses differ by up to {loss:.1e}. It skipped the last step, so no gradient is compared."
+        require(loss <= tolerance.loss, f"{found} The limit is {tolerance.loss:g}.")
+        return found
+    require(run.precision() == "fp16" or all(map(math.isfinite, norms)), "A gradient's norm is not finite.")
+    loss = max(loss, largest_difference(run.values("val_loss"), repeated.values("val_loss")))
     # Clipping would hide a factor that all gradients share, and the norm is logged before it.
-    norm = largest_difference(norms, reference.values("grad_norm"))
-    gradient, name = max(_worst_gradient(run, reference), (norm, "their norm"))
+    norm = largest_difference(norms[-1:], repeated.values("grad_norm")[-1:])
+    gradient, name = max(_worst_gradient(run, repeated), (norm, "their norm"))
     found = f"In {run.precision()}, losses differ by up to {loss:.1e} and gradients by up to {gradient:.1e}"
     found += f" ({name})." if gradient > 0 else "."
     limits = f"The limits are {tolerance.loss:g} and {tolerance.gradients:g}."
     require(loss <= tolerance.loss and gradient <= tolerance.gradients, f"{found} {limits}")
-    return found
-
-
-def _follows_despite_overflow(run: Run, reference: Run, tolerance: Tolerance, skipped: list[int]) -> str:
-    """fp16 finds its loss scale by skipping steps. After the first of those, its weights are not the reference's."""
-    losses, comparable = run.values("loss"), skipped[0] + 1
-    require(len(skipped) < len(losses), "fp16 skipped every step.")
-    require(all(map(math.isfinite, losses + run.values("val_loss"))), "A loss is not finite.")
-    loss = largest_difference(losses[:comparable], reference.values("loss")[:comparable])
-    found = f"In fp16, losses differ by {loss:.1e} up to step {comparable}, the first of {len(skipped)} skipped."
-    require(loss <= tolerance.loss, f"{found} The limit is {tolerance.loss:g}.")
     return found
 
 

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 STEPS = 6
 # Every family's config begins with this. The run ends with validation and a grid.
-# With a higher learning rate or a lower eps, Adam would magnify rounding errors until two runs could not be compared.
 COMMON = f"""
 data {{ url: "$pictures" image_size: 16 splits {{ train: 0.8 val: 0.1 test: 0.1 }} shuffle_samples: 64 threads: 1 }}
 train {{ global_batch_size: 8 steps: {STEPS} threads: 1 }}
-optimizer {{ lr: 3e-4 eps: 1e-4 }}
+optimizer {{ lr: 2e-3 }}
 ema {{ update_every: 2 update_after_step: 1 }}
 validation {{ samples: 8 }}
 grid {{ pictures: 2 }}
@@ -119,14 +118,13 @@ IMAGEN = Family(
     encoder {{ t5: "$t5" }}""",
     (_PROMPT,),
 )
-# Heun's method multiplies rounding errors by the ratio of a step's two noise levels, so the range is narrow.
 ELUCIDATED_IMAGEN = Family(
     "elucidated Imagen",
     f"""imagen {{
       unet {{ {_IMAGEN_UNET} memory_efficient: true }}
-      elucidated {{ sigma_min: 0.1 sigma_max: 10 }}
+      elucidated {{}}
       upsampler {{ from_size: 8 }}
-      {_SAMPLER}
+      sampler {{ cond_scale: 2 }}
     }}
     encoder {{ t5: "$t5" }}""",
     (_PROMPT, _SMALL_PICTURE),

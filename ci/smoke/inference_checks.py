@@ -18,7 +18,7 @@ VALUES_TOLERANCE = 0.03
 # Scores must be taken in full fp32. TF32 has a relative error of 5e-4 in each product.
 SCORES_TOLERANCE = 1e-3
 SCORES = ("fid", "kid", "inception_score", "lpips", "clip_score", "fd_dinov2")
-_FAST_LEARNING = ("optimizer.lr=1e-2", "optimizer.eps=1e-8", "validation.samples=0")
+_FAST_LEARNING = ("optimizer.lr=1e-2", "validation.samples=0")
 _SCORE_SETTINGS = (
     "evaluate.inception=$inception",
     "evaluate.fid={feature: 192}",

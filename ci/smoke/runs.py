@@ -25,11 +25,11 @@ class Run(NamedTuple):
         require(found, f"metrics.jsonl has no {key}.")
         return [math.nan if value is None else value for value in found]
 
-    def saved(self, prefix: str = "") -> dict[str, list[float]]:
-        """The tensors of the last step's checkpoint whose names have the prefix, joined from the ranks' pieces."""
-        folder = self.folder / f"checkpoints/step_{self.steps()[-1]['step']}"
+    def saved(self, prefix: str = "", step: int | None = None) -> dict[str, list[float]]:
+        """A checkpoint's tensors whose names have the prefix, joined from the ranks' pieces. Default: the last step."""
+        folder = self.folder / f"checkpoints/step_{step or self.steps()[-1]['step']}"
         files = {file.name: read_safetensors(file) for file in folder.glob("*.safetensors")}
-        require(files, "The last step has no checkpoint.")
+        require(files, f"There is no checkpoint {folder.name}.")
         tensors = {}
         for entry in (folder / "manifest.textproto").read_text().split("\ntensors {")[1:]:
             name = find(r'name: "(.*)"', entry)[1]
@@ -37,7 +37,7 @@ class Run(NamedTuple):
             if name.startswith(prefix):
                 pieces.sort(key=lambda piece: int(piece[2]))
                 tensors[name] = [value for file, key, _ in pieces for value in files[file][key]]
-        require(any(tensors.values()), f"The last checkpoint has no tensor named {prefix}*.")
+        require(any(tensors.values()), f"The checkpoint {folder.name} has no tensor named {prefix}*.")
         return tensors
 
     def precision(self) -> str:

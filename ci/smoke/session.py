@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -98,12 +99,21 @@ class Session:
         """A whole run of the family's small model. Checks that ask for the same run share it."""
         key = (family, overrides, on_cpu)
         if key not in self._runs:
-            run = self.train_in(self.new_path(), self.inputs.config_flag(family), *overrides, on_cpu=on_cpu)
+            flags = [self.inputs.config_flag(family), f"checkpoint.every_steps={STEPS - 1}"]
+            run = self.train_in(self.new_path(), *flags, *overrides, on_cpu=on_cpu)
             require(run.values("step") == list(range(1, STEPS + 1)), f"The run did not log {STEPS} steps.")
             has_grid = (run.folder / f"samples/step_{STEPS}.png").exists()
             require(has_grid or not family.has_grid, "The run wrote no grid.")
             self._runs[key] = run
         return self._runs[key]
+
+    def repeat_last_step(self, run: Run, family: Family, *overrides: str, on_cpu: bool = False) -> Run:
+        """Takes the last step of a run from train() again, in a copy. Only these overrides apply to it."""
+        folder = self.new_path()
+        shutil.copytree(run.folder, folder, symlinks=True, ignore=shutil.ignore_patterns(f"step_{STEPS}"))
+        repeated = self.train_in(folder, self.inputs.config_flag(family), "grid.pictures=0", *overrides, on_cpu=on_cpu)
+        require(re.search(rf"Resuming from \S*step_{STEPS - 1}\b", repeated.output), "The last step was not repeated.")
+        return repeated
 
     def train_in(self, folder: Path, *arguments: str, **options: Any) -> Run:
         return Run(folder, self.run("train", f"--output_dir={folder}", *arguments, **options))

@@ -44,7 +44,8 @@ def follows_the_cpu(session: Session, family: Family, tolerance: Tolerance, *ove
     run = session.train(family, *overrides)
     if not session.target.has_values:
         return NOT_COMPARED
-    return comparisons.follows(run, session.train(family, on_cpu=True), tolerance)
+    repeated = session.repeat_last_step(run, family, on_cpu=True)
+    return comparisons.follows(run, session.train(family, on_cpu=True), repeated, tolerance)
 
 
 def resumes_exactly(session: Session, family: Family, *overrides: str) -> str:
@@ -100,7 +101,8 @@ def follows_one_rank(session: Session, family: Family, layout: Layout, in_16_bit
     if not session.target.has_values:
         return NOT_COMPARED
     tolerance = SIXTEEN_BITS if in_16_bits or layout.rounds_to_16_bits else FP32
-    return comparisons.follows(run, session.train(family, NO_TF32), tolerance)
+    repeated = session.repeat_last_step(run, family, NO_TF32)
+    return comparisons.follows(run, session.train(family, NO_TF32), repeated, tolerance)
 
 
 def has_the_bits_of_one_rank(session: Session, layout: Layout) -> str:
