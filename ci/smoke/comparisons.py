@@ -60,8 +60,8 @@ def _worst_gradient(run: Run, reference: Run) -> tuple[float, str]:
 def follows(run: Run, fresh: Run, repeated: Run, tolerance: Tolerance) -> str:
     """Compares single steps that start from the same state, since Adam magnifies rounding errors with every step.
 
-    `fresh` started from the same seed, so it has the first loss. That shows little of a U-Net, whose output layer starts
-    at zero. `repeated` took the run's last step again, so it has that loss, each gradient and the validation loss.
+    `fresh` started from the same seed, so it has the first loss. That shows little of a U-Net, whose output layer
+    starts at zero. `repeated` took the last step again, so it has that loss, each gradient and the validation loss.
     """
     losses, norms = run.values("loss"), run.values("grad_norm")
     require(all(map(math.isfinite, losses + run.values("val_loss"))), "A loss is not finite.")
