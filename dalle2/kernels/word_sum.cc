@@ -1,6 +1,5 @@
 #include "dalle2/kernels/word_sum.h"
 
-#include <array>
 #include <atomic>
 #include <numeric>
 
@@ -14,18 +13,23 @@ constexpr int64_t kLineWords = 8;
 constexpr int64_t kWordsAhead = 8 * kLineWords;
 constexpr int64_t kLeastShare = 32768;
 
-uint64_t SumInStreams(const uint64_t* words, int64_t count) {
+// A cache line as one vector. It may lie at any word of any buffer.
+using Line [[gnu::vector_size(8 * kLineWords), gnu::aligned(8), gnu::may_alias]] = uint64_t;
+
+[[gnu::target_clones("avx512f", "avx2", "default")]] uint64_t SumInStreams(const uint64_t* words, int64_t count) {
   const int64_t length = count / kStreams / kLineWords * kLineWords;
-  std::array<uint64_t, kLineWords> sums = {};
+  // On AMD's Zen 5, prefetching makes the loop a tenth slower.
+  const bool prefetches = __builtin_cpu_is("intel");
+  Line sums = {};
   for (int64_t place = 0; place < length; place += kLineWords) {
     const int64_t ahead = std::min(kWordsAhead, length - place);
     for (int64_t stream = 0; stream < kStreams; ++stream) {
       const uint64_t* line = words + stream * length + place;
-      __builtin_prefetch(line + ahead, /*write=*/0, /*locality=*/2);
-      for (int64_t i = 0; i < kLineWords; ++i) sums[i] += line[i];
+      if (prefetches) __builtin_prefetch(line + ahead, /*write=*/0, /*locality=*/2);
+      sums += *reinterpret_cast<const Line*>(line);
     }
   }
-  return std::reduce(sums.begin(), sums.end()) + std::reduce(words + kStreams * length, words + count);
+  return __builtin_reduce_add(sums) + std::reduce(words + kStreams * length, words + count);
 }
 
 }  // namespace
