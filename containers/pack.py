@@ -26,7 +26,9 @@ def variant(options: Options) -> str:
 
 def write_needed(options: Options) -> None:
     """Only this short list, and not the programs, decides the library layers. So a code change leaves them alone."""
-    options.out.write_text("\n".join(sorted({name for path in options.inputs for name in contents.needed(path)})))
+    names = {name for path in options.inputs for name in contents.needed(path)}
+    our_own = {path.name for path in options.inputs}
+    options.out.write_text("\n".join(sorted(names - our_own)))
 
 
 def program_layer(options: Options) -> contents.Tree:

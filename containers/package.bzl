@@ -33,12 +33,12 @@ def _run(ctx, step, outputs, inputs = [], flags = [], more_inputs = [], key = ""
 
 def _package_impl(ctx):
     is_image = ctx.attr.format == "image"
-    programs = ctx.files.commands + [ctx.file.dispatcher]
+    library = ctx.attr.programs[OutputGroupInfo].library.to_list()[0]
     needed = ctx.actions.declare_file(ctx.label.name + "_parts/needed.txt")
-    _run(ctx, "needed", [needed], programs)
+    _run(ctx, "needed", [needed], ctx.files.programs + [library, ctx.file.dispatcher])
 
-    installed = {"bin/dalle2": ctx.file.dispatcher}
-    installed.update({"libexec/" + file.basename: file for file in ctx.files.commands})
+    installed = {"bin/dalle2": ctx.file.dispatcher, "lib/" + library.basename: library}
+    installed.update({"libexec/" + file.basename: file for file in ctx.files.programs})
     installed.update({"share/" + file.short_path: file for file in ctx.files.data})
     status = ["--status", ctx.info_file.path]
 
@@ -65,11 +65,11 @@ def _package_impl(ctx):
 dalle2_package = rule(
     implementation = _package_impl,
     attrs = {
-        "commands": attr.label_list(allow_files = True, doc = "They go into libexec/."),
         "data": attr.label_list(allow_files = True, doc = "They go into share/, under their own paths."),
         "dispatcher": attr.label(allow_single_file = True, doc = "It becomes bin/dalle2."),
         "format": attr.string(values = ["image", "tarball"], mandatory = True),
         "out": attr.output(mandatory = True),
+        "programs": attr.label(doc = "A shared_programs target. They go into libexec/, and their library into lib/."),
         "_pack": attr.label(default = ":pack.py", allow_single_file = True),
         "_scripts": attr.label_list(default = [":archive.py", ":contents.py", ":metadata.py"], allow_files = True),
     },

@@ -1,4 +1,4 @@
-"""Links the commands against one shared library, so that the wheel holds their common code once.
+"""Links the commands against one shared library, so that a package holds their common code once.
 
 One program for all commands is not possible: their `main` files define gflags of the same names.
 """
