@@ -29,13 +29,13 @@ absl::StatusOr<Dinov2Shape> ReadShape(const Path& file) {
     if (json.value("model_type", "") != "dinov2" || json.value("use_swiglu_ffn", false) ||
         json.value("hidden_act", "gelu") != "gelu")
       return BadInput("it is not a DINOv2 of the small, base or large kind, and only those can be used.");
-    const int64_t dim = json.at("hidden_size").get<int>();
+    const int64_t dim = GetInt(json.at("hidden_size"));
     const Dinov2Shape shape = {dim,
-                               json.at("num_hidden_layers"),
-                               json.at("num_attention_heads"),
-                               dim * json.value("mlp_ratio", 4),
-                               json.value("patch_size", 14),
-                               json.value("image_size", 224),
+                               GetInt(json.at("num_hidden_layers")),
+                               GetInt(json.at("num_attention_heads")),
+                               dim * GetInt(json.value("mlp_ratio", nlohmann::json(4))),
+                               GetInt(json.value("patch_size", nlohmann::json(14))),
+                               GetInt(json.value("image_size", nlohmann::json(224))),
                                json.value("layer_norm_eps", 1e-6)};
     const auto [least, most] =
         std::minmax({dim, shape.layers, shape.heads, shape.ff_dim, shape.patch, shape.trained_size});

@@ -49,14 +49,14 @@ absl::StatusOr<T5Shape> ReadShape(const Path& file) {
     const std::string kind = json.value("feed_forward_proj", "relu");
     if (json.value("model_type", "t5") != "t5" || (kind != "relu" && kind != "gated-gelu"))
       return BadInput("it is not a T5 with relu or gated-gelu, and only those can be used.");
-    const T5Shape shape = {json.at("vocab_size"),
-                           json.at("d_model"),
-                           json.at("num_heads"),
-                           json.at("d_kv"),
-                           json.at("d_ff"),
-                           json.at("num_layers"),
-                           json.value("relative_attention_num_buckets", 32),
-                           json.value("relative_attention_max_distance", 128),
+    const T5Shape shape = {GetInt(json.at("vocab_size")),
+                           GetInt(json.at("d_model")),
+                           GetInt(json.at("num_heads")),
+                           GetInt(json.at("d_kv")),
+                           GetInt(json.at("d_ff")),
+                           GetInt(json.at("num_layers")),
+                           GetInt(json.value("relative_attention_num_buckets", nlohmann::json(32))),
+                           GetInt(json.value("relative_attention_max_distance", nlohmann::json(128))),
                            json.value("layer_norm_epsilon", 1e-6),
                            kind != "relu"};
     const auto [least, most] = std::minmax({shape.vocab_size, shape.dim, shape.heads, shape.head_dim, shape.ff_dim,

@@ -63,7 +63,7 @@ std::string ToJson(const Fault& fault) {
 absl::StatusOr<Fault> FromJson(const Json& json) {
   if (json.at("version") != kVersion) return BadInput("it is not of version ", kVersion, ", which this build reads.");
   Fault fault = {.message = json.at("message"),
-                 .step = json.at("step"),
+                 .step = GetInt64(json.at("step")),
                  .action = json.at("action"),
                  .gave_up = json.at("gave_up"),
                  .repaired = json.at("repaired")};
@@ -73,10 +73,10 @@ absl::StatusOr<Fault> FromJson(const Json& json) {
   if (kind == std::ssize(kKindNames)) return BadInput("its kind is unknown.");
   fault.kind = static_cast<FaultKind>(kind);
   for (const Json& place : json.at("culprits")) {
-    fault.culprits.push_back({.rank = place.at("rank"),
+    fault.culprits.push_back({.rank = GetInt(place.at("rank")),
                               .host = place.at("host"),
                               .node = place.at("node"),
-                              .local_rank = place.at("local_rank"),
+                              .local_rank = GetInt(place.at("local_rank")),
                               .gpu = place.at("gpu")});
   }
   return fault;

@@ -4,6 +4,7 @@
 
 #include "dalle2/io/formats/json.h"
 #include "dalle2/io/formats/npy.h"
+#include "dalle2/io/formats/safetensors.h"
 #include "dalle2/io/formats/tar.h"
 #include "dalle2/io/image/image.h"
 #include "dalle2/testing/files.h"
@@ -57,6 +58,32 @@ TEST(JsonTest, ReadsWhatPythonWrites) {
   ASSERT_OK_AND_ASSIGN(const nlohmann::json json,
                        ParseShallowJson(R"([NaN, -Infinity, "a\ud83d", "\ud83d\ude00\ude00", "\\ud83d NaN"])"));
   EXPECT_EQ(json, nlohmann::json::array({nullptr, nullptr, "a\uFFFD", "\U0001F600\uFFFD", R"(\ud83d NaN)"}));
+}
+
+TEST(JsonTest, WholeNumbersAreNeverTruncated) {
+  using Json = nlohmann::json;
+  EXPECT_THAT(GetInt64List(Json::parse("[4, 4.0, -1e3, 9223372036854775807]")), ElementsAre(4, 4, -1000, INT64_MAX));
+  for (const char* text : {"4.5", "1e25", "-1e25", "9223372036854775808", "9223372036854775808.0", "null", "\"4\""}) {
+    EXPECT_THROW(GetInt64(Json::parse(text)), Json::exception) << text;
+  }
+  EXPECT_EQ(GetInt(Json::parse("-2147483648")), INT32_MIN);
+  EXPECT_THROW(GetInt(Json::parse("4294967310")), Json::exception);
+  EXPECT_THROW(GetInt64List(Json::parse("4")), Json::exception);
+}
+
+TEST(SafetensorsTest, RefusesSizesThatAreNotWholeNumbers) {
+  const auto open = [](std::string_view shape, std::string_view end) {
+    const std::string header =
+        absl::StrCat(R"({"a": {"dtype": "U8", "shape": [)", shape, R"(], "data_offsets": [0, )", end, "]}}");
+    const uint64_t length = header.size();
+    const std::string prefix(reinterpret_cast<const char*>(&length), sizeof length);
+    return OpenSafetensors(FileWith(prefix + header + "abc")).status();
+  };
+  EXPECT_TRUE(open("3", "3").ok());
+  for (const char* number : {"3.5", "9999999999999999999999998"}) {
+    EXPECT_THAT(open(number, "3").message(), testing::HasSubstr("has a damaged safetensors header")) << number;
+    EXPECT_THAT(open("3", number).message(), testing::HasSubstr("has a damaged safetensors header")) << number;
+  }
 }
 
 TEST(NpyTest, WritesWhatNumpyWrites) {

@@ -14,8 +14,8 @@ Json ToJson(const GridCell::Square& square) { return {square.left, square.top, s
 std::optional<GridCell::Square> SquareIn(const Json& cell, const char* key) {
   if (!cell.contains(key) || !cell[key].is_array() || cell[key].size() != 3) return std::nullopt;
   const Json& numbers = cell[key];
-  if (!std::all_of(numbers.begin(), numbers.end(), [](const Json& number) { return number.is_number_unsigned(); }))
-    return std::nullopt;
+  const auto fits = [](const Json& number) { return number.is_number_unsigned() && number <= INT32_MAX; };
+  if (!std::all_of(numbers.begin(), numbers.end(), fits)) return std::nullopt;
   const GridCell::Square square = {numbers[0], numbers[1], numbers[2]};
   return square.side > 0 ? std::optional(square) : std::nullopt;
 }

@@ -13,7 +13,14 @@ namespace {
 // diffusers writes null for a key that is not set.
 template <typename T>
 void Take(const nlohmann::json& json, const char* key, T& value) {
-  if (json.contains(key) && !json[key].is_null()) value = json[key].get<T>();
+  if (!json.contains(key) || json[key].is_null()) return;
+  if constexpr (std::is_same_v<T, int64_t>) {
+    value = GetInt64(json[key]);
+  } else if constexpr (std::is_same_v<T, std::vector<int64_t>>) {
+    value = GetInt64List(json[key]);
+  } else {
+    value = json[key].get<T>();
+  }
 }
 
 absl::Status CheckKind(const nlohmann::json& json, const AutoencoderKlConfig& config) {
@@ -32,7 +39,9 @@ absl::Status CheckKind(const nlohmann::json& json, const AutoencoderKlConfig& co
     if (json.contains(key) && !json[key].is_null())
       return BadInput("it has ", key, ", and only scaling_factor and shift_factor can be used.");
   }
-  if (json.value("out_channels", 3) != config.in_channels) return BadInput("its in_channels and out_channels differ.");
+  int64_t out_channels = 3;
+  Take(json, "out_channels", out_channels);
+  if (out_channels != config.in_channels) return BadInput("its in_channels and out_channels differ.");
   return absl::OkStatus();
 }
 

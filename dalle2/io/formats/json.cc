@@ -1,5 +1,8 @@
 #include "dalle2/io/formats/json.h"
 
+#include <cmath>
+#include <utility>
+
 #include "absl/strings/numbers.h"
 #include "dalle2/base/status.h"
 
@@ -41,7 +44,33 @@ void ReplaceLoneSurrogates(std::string& json) {
   }
 }
 
+[[noreturn]] void ThrowUnusableNumber(const nlohmann::json& value) {
+  constexpr int kNumberOverflow = 406;  // nlohmann's own id.
+  throw nlohmann::json::out_of_range::create(kNumberOverflow, value.dump() + " is a fraction or too large", nullptr);
+}
+
 }  // namespace
+
+int64_t GetInt64(const nlohmann::json& value) {
+  if (value.is_number_unsigned() && !std::in_range<int64_t>(value.get<uint64_t>())) ThrowUnusableNumber(value);
+  if (value.is_number_float()) {
+    const double real = value.get<double>();
+    if (std::trunc(real) != real || std::abs(real) >= 0x1p63) ThrowUnusableNumber(value);
+  }
+  return value.get<int64_t>();
+}
+
+int GetInt(const nlohmann::json& value) {
+  const int64_t number = GetInt64(value);
+  if (!std::in_range<int>(number)) ThrowUnusableNumber(value);
+  return static_cast<int>(number);
+}
+
+std::vector<int64_t> GetInt64List(const nlohmann::json& list) {
+  std::vector<int64_t> numbers;
+  for (const nlohmann::json& value : list.get_ref<const nlohmann::json::array_t&>()) numbers.push_back(GetInt64(value));
+  return numbers;
+}
 
 bool NestsTooDeeply(std::string_view json) {
   int64_t depth = 0;

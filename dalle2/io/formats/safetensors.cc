@@ -44,10 +44,10 @@ absl::StatusOr<SafetensorsFile> OpenSafetensors(const Path& path) {
         for (const auto& [name, note] : value.items()) result.metadata[name] = note;
         continue;
       }
-      const int64_t begin = value.at("data_offsets").at(0);
-      const int64_t end = value.at("data_offsets").at(1);
+      const int64_t begin = GetInt64(value.at("data_offsets").at(0));
+      const int64_t end = GetInt64(value.at("data_offsets").at(1));
       if (begin < 0 || end < begin || end > size - 8 - length) return damaged("is cut short.");
-      result.entries[key] = {key, value.at("dtype"), value.at("shape"), end - begin, 8 + length + begin};
+      result.entries[key] = {key, value.at("dtype"), GetInt64List(value.at("shape")), end - begin, 8 + length + begin};
     }
   } catch (const nlohmann::json::exception&) {
     return damaged("has a damaged safetensors header.");

@@ -5,6 +5,7 @@
 #include "absl/strings/strip.h"
 #include "dalle2/base/hash.h"
 #include "dalle2/base/status.h"
+#include "dalle2/io/formats/json.h"
 #include "dalle2/io/transport/http_transport.h"
 #include "nlohmann/json.hpp"
 
@@ -67,7 +68,7 @@ absl::StatusOr<std::vector<HubEntry>> GetHubTree(const Url& api, const Request& 
         const bool is_large = entry.contains("lfs") && entry["lfs"].is_object();
         entries.push_back({.path = entry.at("path"),
                            .is_folder = entry.at("type") != "file",
-                           .bytes = entry.value("size", int64_t{0}),
+                           .bytes = GetInt64(entry.value("size", nlohmann::json(0))),
                            .digest = (is_large ? entry["lfs"] : entry).value("oid", "")});
       }
     }
