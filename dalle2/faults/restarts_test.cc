@@ -2,6 +2,7 @@
 
 #include <thread>
 
+#include "absl/strings/str_replace.h"
 #include "absl/time/clock.h"
 #include "dalle2/faults/fence.h"
 #include "dalle2/testing/files.h"
@@ -43,6 +44,11 @@ TEST_F(RestartsTest, TheFirstVersionOfTheRecordIsRead) {
   for (const char* text : {"", "[]", R"({"version": 2})", R"({"version": 1, "step": "x"})"}) {
     Put(FaultFile(run, "damaged"), text);
     EXPECT_EQ(ReadFaults(run).size(), 1) << text;
+  }
+  const std::string record = Contents(FaultFile(run, faults[0].start));
+  for (const auto& [from, to] : {std::pair{"700", "700.5"}, {"\"rank\": 9", "\"rank\": 4294967305"}}) {
+    Put(FaultFile(run, "damaged"), absl::StrReplaceAll(record, {{from, to}}));
+    EXPECT_EQ(ReadFaults(run).size(), 1) << to;
   }
 }
 

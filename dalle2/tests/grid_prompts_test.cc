@@ -114,5 +114,10 @@ TEST_F(GridTest, AModelThatCannotBePromptedSaysWhy) {
   EXPECT_THAT(Train("unconditional", unconditional + brief), Ends(0, "it reads neither text nor image embeddings"));
 }
 
+TEST(GridCellsTest, ANoteWithASquareOutOfRangeIsIgnored) {
+  EXPECT_EQ(DecodeGridCells(R"([{"caption": "a", "generated": [0, 0, 8]}])").at(0).generated.side, 8);
+  EXPECT_THAT(DecodeGridCells(R"([{"caption": "a", "generated": [0, 0, 4294967304]}])"), testing::IsEmpty());
+}
+
 }  // namespace
 }  // namespace dalle2

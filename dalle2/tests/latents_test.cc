@@ -11,6 +11,7 @@
 #include "dalle2/data/collection.h"
 #include "dalle2/encoders/embedding.h"
 #include "dalle2/encoders/frozen_dinov2.h"
+#include "dalle2/encoders/frozen_t5.h"
 #include "dalle2/encoders/frozen_vae.h"
 #include "dalle2/encoders/stored_outputs.h"
 #include "dalle2/families/make_task.h"
@@ -75,6 +76,8 @@ TEST(AutoencoderKlTest, OldNamesInAPipelineAreTheSameModelAndAnotherScaleIsNot) 
         {"\"latents_mean\": null", "\"latents_mean\": [1]", "it has latents_mean"},
         {"\"norm_num_groups\": 2", "\"norm_num_groups\": 0", "has a size"},
         {"\"latent_channels\": 4", "\"latent_channels\": \"4\"", "not the config"},
+        {"\"latent_channels\": 4", "\"latent_channels\": 4.5", "4.5 is a fraction or too large"},
+        {"\"block_out_channels\": [", "\"block_out_channels\": [4.5,", "4.5 is a fraction or too large"},
         {"\"latent_channels\": 4", "\"latent_channels\": 3", "which its config needs"}}) {
     Put(folder / "config.json", absl::StrReplaceAll(config, {{from, to}}));
     EXPECT_THAT(FrozenVae::Load(folder, ""), IsBadInput(cause));
@@ -89,6 +92,28 @@ TEST(AutoencoderKlTest, EachSampleDrawsItsOwnLatentFromThePosterior) {
   EXPECT_NEAR(drawn.std().item<double>(), 0.5, 0.01);
   EXPECT_FALSE(at::equal(drawn[0], drawn[2]));
   EXPECT_TRUE(at::equal(SampleLatent(SliceBatch(batch, 2, 3), Rng(1).ForSamples(2, 1))[0], drawn[2]));
+}
+
+TEST(EncoderConfigTest, SizesOfT5AndDinov2AreNeverTruncated) {
+  const auto with_width = [](const Path& folder, const std::string& width) {
+    Put(folder / "config.json", absl::StrReplaceAll(Contents(folder / "config.json"), {{": 8,", ": " + width + ","}}));
+    return folder.string();
+  };
+  const auto load_t5 = [&](const std::string& width) {
+    EncoderConfig encoder;
+    encoder.set_t5(with_width(TinyT5(), width));
+    return FrozenT5::Load(encoder);
+  };
+  const auto load_dinov2 = [&](const std::string& width) {
+    return FrozenDinov2::Load("encoder.dinov2", with_width(TinyPatchDinov2(), width), {});
+  };
+  ASSERT_OK(load_t5("8.0"));
+  ASSERT_OK(load_dinov2("8.0"));
+  // A cast to int would turn both into 8, which is the width of the weights.
+  for (const std::string width : {"8.5", "4294967304"}) {
+    EXPECT_THAT(load_t5(width), IsBadInput(width + " is a fraction or too large"));
+    EXPECT_THAT(load_dinov2(width), IsBadInput(width + " is a fraction or too large"));
+  }
 }
 
 class LatentsTest : public RunTest {

@@ -265,6 +265,11 @@ TEST_F(HubTest, ASnapshotWithNoWeightsDoesNotKeepUsAtItsCommit) {
   EXPECT_EQ(Fetch().value(), cache / "models--a--b/snapshots/c0ffee");
 }
 
+TEST_F(HubTest, AListingWithAnImpossibleSizeIsRefused) {
+  server.Put("/api/models/a/b/tree/main", R"([{"type": "file", "path": "small", "size": 1e25, "oid": "00"}])");
+  EXPECT_THAT(Fetch(), IsBadInput("did not answer as the hub does"));
+}
+
 TEST_F(HubTest, AFileWithAnotherChecksumIsNotKept) {
   for (const char* revision : {"main", "c0ffee"})
     server.Put(absl::StrCat("/a/b/resolve/", revision, "/large"), "hullo\n");
