@@ -6,7 +6,6 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "dalle2/base/status.h"
-#include "dalle2/distributed/attempt.h"
 #include "dalle2/distributed/comm/c10d_group.h"
 #include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/distributed/kernel_choice.h"
@@ -155,9 +154,6 @@ absl::StatusOr<Meeting> MeetRanks(World world, const Config& config) {
       << "waiting for " << world.size << " ranks, as srun says. In the shell of `srun --pty`, no others will come. "
       << "There, use `env -u SLURM_PROCID dalle2 ...`, with --nproc for several ranks.";
   const std::chrono::seconds timeout(config.parallel().timeout_s());
-  if (world.launcher_serves) {
-    ASSIGN_OR_RETURN(world.attempt, AgreeOnAttempt(world, timeout));
-  }
   ASSIGN_OR_RETURN(std::unique_ptr<Communicator> group, Connect(world, timeout));
   const absl::StatusOr<DeviceChoice> choice = ChooseDevice(config.train().device(), world.local_rank, host);
   RETURN_IF_ERROR(AllReduceStatus(*group, choice.status()));

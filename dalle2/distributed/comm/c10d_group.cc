@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "dalle2/base/status.h"
 #include "dalle2/distributed/comm/activity.h"
+#include "dalle2/distributed/comm/attempt.h"
 #include "dalle2/distributed/comm/gloo_backend.h"
 #include "dalle2/distributed/comm/sockets.h"
 #include "dalle2/distributed/comm/watchdog.h"
@@ -269,9 +270,13 @@ absl::StatusOr<std::string> OwnAddress(c10d::Store& store, const World& world) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Communicator>> Connect(const World& world, std::chrono::seconds timeout) {
+absl::StatusOr<std::unique_ptr<Communicator>> Connect(World world, std::chrono::seconds timeout) {
   if (world.size == 1) return GroupOfOne();
   RETURN_IF_ERROR(AddressTowards(world.master_host).status());
+  // A store that rank 0 serves is new, and holds no keys of an earlier attempt.
+  if (world.launcher_serves) {
+    ASSIGN_OR_RETURN(world.attempt, AgreeOnAttempt(world, timeout));
+  }
   c10d::TCPStoreOptions options = {.port = static_cast<uint16_t>(world.master_port),
                                    .isServer = world.rank == 0 && !world.launcher_serves,
                                    .waitWorkers = false,
@@ -293,7 +298,7 @@ absl::StatusOr<std::unique_ptr<Communicator>> Connect(const World& world, std::c
   }
   RETURN_IF_ERROR(WaitForAll(*store, world, timeout));
   ASSIGN_OR_RETURN(const std::string address, OwnAddress(*store, world));
-  return std::make_unique<C10dGroup>(world, std::move(store), address, timeout);
+  return std::make_unique<C10dGroup>(std::move(world), std::move(store), address, timeout);
 }
 
 }  // namespace dalle2

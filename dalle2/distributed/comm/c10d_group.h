@@ -11,6 +11,6 @@
 namespace dalle2 {
 
 // Meets the other ranks. If they meet on a loopback address, nothing listens on any other.
-absl::StatusOr<std::unique_ptr<Communicator>> Connect(const World& world, std::chrono::seconds timeout);
+absl::StatusOr<std::unique_ptr<Communicator>> Connect(World world, std::chrono::seconds timeout);
 
 }  // namespace dalle2

@@ -110,7 +110,6 @@ absl::Status FindMaster(const Environment& environment, World& world) {
     world.master_port = 20000 + static_cast<int>(job % 10000);
   }
   world.launcher_serves = Lookup(environment, "TORCHELASTIC_USE_AGENT_STORE") == "True";
-  world.attempt = Lookup(environment, "TORCHELASTIC_RESTART_COUNT");
   return absl::OkStatus();
 }
 

@@ -29,7 +29,7 @@ struct World {
   int master_port = 0;
   int master_socket = -1;        // If rank 0 inherits a socket that already listens there.
   bool launcher_serves = false;  // torchrun's agent is already listening there.
-  std::string attempt;           // Keeps a restarted job from reading the last attempt's keys.
+  std::string attempt;           // Set by Connect. It keeps a restarted job from reading the last attempt's keys.
 };
 
 absl::StatusOr<World> WorldFromEnvironment(const Environment& environment);

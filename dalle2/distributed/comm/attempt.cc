@@ -1,4 +1,4 @@
-#include "dalle2/distributed/attempt.h"
+#include "dalle2/distributed/comm/attempt.h"
 
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
