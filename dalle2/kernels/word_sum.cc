@@ -25,7 +25,7 @@ using Line [[gnu::vector_size(8 * kLineWords), gnu::aligned(8), gnu::may_alias]]
     const int64_t ahead = std::min(kWordsAhead, length - place);
     for (int64_t stream = 0; stream < kStreams; ++stream) {
       const uint64_t* line = words + stream * length + place;
-      if (prefetches) __builtin_prefetch(line + ahead, /*write=*/0, /*locality=*/2);
+      if (prefetches) __builtin_prefetch(line + ahead, /*write=*/0, /*locality=*/3);
       sums += *reinterpret_cast<const Line*>(line);
     }
   }

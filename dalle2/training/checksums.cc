@@ -12,6 +12,20 @@ bool IsWholeWords(const at::Tensor& tensor) {
          tensor.storage_offset() * tensor.element_size() % 8 == 0;
 }
 
+// A CPU can look at the sums at once, and needs no tensor operation for them.
+std::vector<int64_t> ChecksumsOnHost(const Tensors& buffers) {
+  std::vector<int64_t> sums;
+  for (const at::Tensor& buffer : buffers)
+    sums.push_back(IsWholeWords(buffer) ? WordSum(buffer) : Checksum(buffer).item<int64_t>());
+  return sums;
+}
+
+at::Tensor ChecksumsOnDevice(const Tensors& buffers) {
+  Tensors checksums;
+  for (const at::Tensor& buffer : buffers) checksums.push_back(Checksum(buffer));
+  return at::stack(checksums);
+}
+
 }  // namespace
 
 at::Tensor Checksum(const at::Tensor& tensor) {
@@ -34,32 +48,26 @@ MemoryGuard::MemoryGuard(Tensors buffers) : buffers_(std::move(buffers)) {
   Seal();
 }
 
-at::Tensor MemoryGuard::Checksums() const {
-  if (buffers_[0].is_cpu()) {
-    std::vector<int64_t> sums;
-    for (const at::Tensor& buffer : buffers_)
-      sums.push_back(IsWholeWords(buffer) ? WordSum(buffer) : Checksum(buffer).item<int64_t>());
-    return at::tensor(sums);
-  }
-  Tensors checksums;
-  for (const at::Tensor& buffer : buffers_) checksums.push_back(Checksum(buffer));
-  return at::stack(checksums);
-}
-
 void MemoryGuard::Seal() {
   if (buffers_.empty()) return;
   const Stopwatch time;
-  sealed_ = Checksums();
+  if (buffers_[0].is_cpu()) {
+    sealed_on_host_ = ChecksumsOnHost(buffers_);
+  } else {
+    sealed_on_device_ = ChecksumsOnDevice(buffers_);
+  }
   host_seconds_ += time.Seconds();
 }
 
 void MemoryGuard::Compare(int64_t step) {
   if (buffers_.empty()) return;
   const Stopwatch time;
-  const at::Tensor now = Checksums();
-  // A CPU can look at once, which spares the usual step four operations.
-  if (!now.is_cpu() || !at::equal(now, sealed_))
-    first_change_.masked_fill_((now != sealed_).any().logical_and(first_change_ < 0), step);
+  if (!buffers_[0].is_cpu()) {
+    const at::Tensor has_changed = (ChecksumsOnDevice(buffers_) != sealed_on_device_).any();
+    first_change_.masked_fill_(has_changed.logical_and(first_change_ < 0), step);
+  } else if (ChecksumsOnHost(buffers_) != sealed_on_host_ && !FirstChange()) {
+    first_change_.fill_(step);
+  }
   host_seconds_ += time.Seconds();
 }
 

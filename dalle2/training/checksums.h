@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "dalle2/base/torch.h"
 
@@ -33,10 +34,10 @@ class MemoryGuard {
   double host_seconds() const { return host_seconds_; }
 
  private:
-  at::Tensor Checksums() const;
-
   Tensors buffers_;
-  at::Tensor sealed_;        // int64 [buffers]
+  // The buffers' checksums at the last Seal. Their device decides which of the two is used.
+  std::vector<int64_t> sealed_on_host_;
+  at::Tensor sealed_on_device_;
   at::Tensor first_change_;  // An int64 scalar, which is -1 until then.
   double host_seconds_ = 0;
 };
