@@ -1,11 +1,16 @@
 #include "dalle2/training/model_state.h"
 
+#include <ranges>
+
 #include "dalle2/kernels/gpu/selection.h"
 #include "dalle2/optim/ema.h"
 #include "dalle2/optim/groups.h"
 
 namespace dalle2 {
 namespace {
+
+// A thread's share of a chunk's weights, gradients and moments is then 1 MiB, which stays in a core's own cache.
+constexpr int64_t kChunkElementsPerThread = 65536;
 
 GradientSum::Options SumOptions(const Config& config, const Mesh& mesh) {
   const MeshShape shape = {mesh.pipeline.size(), mesh.data.size(), mesh.shards.size()};
@@ -75,10 +80,14 @@ void ModelState::PublishWeights() {
   }
 }
 
-std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& gradients) const {
+std::vector<AdamW::Slice> ModelState::SlicesOf(size_t bucket, const at::Tensor& gradients, int64_t begin,
+                                               int64_t end) const {
   std::vector<AdamW::Slice> slices;
   for (const ParameterStore::Range& range : ranges_[bucket]) {
-    const auto part = [&](const at::Tensor& shard) { return shard.slice(0, range.begin, range.end); };
+    if (range.end <= begin || end <= range.begin) continue;
+    const auto part = [&](const at::Tensor& shard) {
+      return shard.slice(0, std::max(begin, range.begin), std::min(end, range.end));
+    };
     slices.push_back({part(store_.masters()[bucket]), part(gradients), part(first_moments_[bucket]),
                       part(second_moments_[bucket]), range.decays, range.group});
   }
@@ -93,7 +102,7 @@ AdamW::Decision ModelState::Update(int64_t step, double lr, const at::Tensor& lo
   AdamW::Decision decision = optimizer_.Decide(store_.GradientNorm(), loss, loss_scale);
   if (!fused_.empty()) {
     UpdateFused(step, lr, decision);
-  } else if (memory_.offloaded()) {
+  } else if (memory_.offloaded() || !chunks_.empty()) {
     UpdateOnHost(step, lr, decision.OnHost());
   } else {
     UpdateOnDevice(step, lr, decision);
@@ -127,7 +136,7 @@ void ModelState::UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& 
   const Tensors gradients = store_.gradients();
   std::vector<AdamW::Slice> slices;
   for (size_t i = 0; i < gradients.size(); ++i)
-    std::ranges::move(SlicesOf(i, gradients[i]), std::back_inserter(slices));
+    std::ranges::move(SlicesOf(i, gradients[i], 0, gradients[i].numel()), std::back_inserter(slices));
   optimizer_.Update(slices, lr, decision);
   if (!EmaMovesAt(config_.ema(), step)) return;
   for (size_t i = 0; i < averages_.size(); ++i)
@@ -149,9 +158,20 @@ void ModelState::UpdateOnHost(int64_t step, double lr, const AdamW::Decision& de
       if (!averages) next.pop_back();
       for (const at::Tensor& buffer : next) memory_.Prefetch(buffer);
     }
-    optimizer_.Update(SlicesOf(i, arrived), lr, decision);
+    UpdateBucketOnHost(i, arrived, step, lr, decision);
     if (averages) UpdateEma(config_.ema(), step, decision.skipped, store_.masters()[i], averages_[i]);
     for (const at::Tensor& buffer : BuffersOf(i)) memory_.Evict(buffer);
+  }
+}
+
+// Guarded state is read from memory once: AdamW and the second checksum find each chunk in the cache.
+void ModelState::UpdateBucketOnHost(size_t bucket, const at::Tensor& gradients, int64_t step, double lr,
+                                    const AdamW::Decision& decision) {
+  if (chunks_.empty()) return optimizer_.Update(SlicesOf(bucket, gradients, 0, gradients.numel()), lr, decision);
+  for (Chunk& chunk : chunks_[bucket]) {
+    chunk.guard.Compare(step);
+    optimizer_.Update(SlicesOf(bucket, gradients, chunk.begin, chunk.end), lr, decision);
+    chunk.guard.Seal();
   }
 }
 
@@ -164,22 +184,53 @@ void ModelState::WithEmaWeights(const std::function<void()>& work) {
 }
 
 Tensors ModelState::Shards(bool masters, bool moments) const {
-  Tensors shards = masters ? store_.WeightShards() : Tensors();
+  Tensors shards;
+  if (masters) {
+    shards = store_.masters();
+    std::ranges::copy(store_.FrozenShards(), std::back_inserter(shards));
+  }
   if (!moments) return shards;
   for (const Tensors* more : {&first_moments_, &second_moments_})
     shards.insert(shards.end(), more->begin(), more->end());
   return shards;
 }
 
+std::vector<ModelState::Chunk> ModelState::GuardedChunksOf(size_t bucket, const Guarded& guarded) const {
+  const at::Tensor& master = store_.masters()[bucket];
+  const int64_t length = kChunkElementsPerThread * at::get_num_threads();
+  std::vector<Chunk> chunks;
+  for (int64_t begin = 0; begin < master.numel(); begin += length) {
+    const int64_t end = std::min(begin + length, master.numel());
+    Tensors buffers;
+    if (guarded.masters) buffers.push_back(master.slice(0, begin, end));
+    if (guarded.optimizer) {
+      buffers.push_back(first_moments_[bucket].slice(0, begin, end));
+      buffers.push_back(second_moments_[bucket].slice(0, begin, end));
+    }
+    chunks.push_back({begin, end, MemoryGuard(std::move(buffers))});
+  }
+  return chunks;
+}
+
 void ModelState::Guard(const Guarded& guarded) {
-  shards_guard_ = MemoryGuard(Shards(guarded.masters, guarded.optimizer));
+  const Tensors shards = Shards(guarded.masters, guarded.optimizer);
+  chunks_.clear();
+  // The fused kernel updates all buckets at once, even where a CPU emulates it.
+  if (fused_.empty() && !shards.empty() && shards[0].is_cpu()) {
+    for (size_t i = 0; i < store_.masters().size(); ++i) chunks_.push_back(GuardedChunksOf(i, guarded));
+    shards_guard_ = MemoryGuard(guarded.masters ? store_.FrozenShards() : Tensors());
+  } else {
+    shards_guard_ = MemoryGuard(shards);
+  }
   averages_guard_ = MemoryGuard(guarded.optimizer ? averages_ : Tensors());
   copies_guard_ = MemoryGuard(guarded.copies ? store_.PublishedCopies() : Tensors());
 }
 
 std::optional<int64_t> ModelState::FindChangeInMemory(int64_t next_step) {
+  std::vector<MemoryGuard*> guards = {&shards_guard_, &averages_guard_, &copies_guard_};
+  for (Chunk& chunk : std::views::join(chunks_)) guards.push_back(&chunk.guard);
   std::optional<int64_t> first;
-  for (MemoryGuard* guard : {&shards_guard_, &averages_guard_, &copies_guard_}) {
+  for (MemoryGuard* guard : guards) {
     guard->Compare(next_step);
     const std::optional<int64_t> change = guard->FirstChange();
     if (change && (!first || *change < *first)) first = change;
@@ -188,7 +239,9 @@ std::optional<int64_t> ModelState::FindChangeInMemory(int64_t next_step) {
 }
 
 double ModelState::GuardsHostSeconds() const {
-  return shards_guard_.host_seconds() + averages_guard_.host_seconds() + copies_guard_.host_seconds();
+  double seconds = shards_guard_.host_seconds() + averages_guard_.host_seconds() + copies_guard_.host_seconds();
+  for (const Chunk& chunk : std::views::join(chunks_)) seconds += chunk.guard.host_seconds();
+  return seconds;
 }
 
 Tensors ModelState::Checksums() const {

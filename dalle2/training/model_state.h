@@ -55,13 +55,23 @@ class ModelState {
   Tensors Checksums() const;
 
  private:
+  // A run of one bucket's shard, which the host compares, updates and seals in one go.
+  struct Chunk {
+    int64_t begin;
+    int64_t end;
+    MemoryGuard guard;
+  };
+
+  std::vector<Chunk> GuardedChunksOf(size_t bucket, const Guarded& guarded) const;
   Tensors Shards(bool masters, bool moments) const;
   std::vector<gpu::FusedAdamW::Span> FusedSpans(int group) const;
   void UpdateFused(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnDevice(int64_t step, double lr, const AdamW::Decision& decision);
   void UpdateOnHost(int64_t step, double lr, const AdamW::Decision& decision);
+  void UpdateBucketOnHost(size_t bucket, const at::Tensor& gradients, int64_t step, double lr,
+                          const AdamW::Decision& decision);
   Tensors BuffersOf(size_t bucket) const;
-  std::vector<AdamW::Slice> SlicesOf(size_t bucket, const at::Tensor& gradients) const;
+  std::vector<AdamW::Slice> SlicesOf(size_t bucket, const at::Tensor& gradients, int64_t begin, int64_t end) const;
 
   const Config& config_;
   StateMemory memory_;
@@ -71,9 +81,10 @@ class ModelState {
   Tensors second_moments_;
   Tensors averages_;
   std::vector<std::vector<ParameterStore::Range>> ranges_;  // Of each trained bucket.
-  std::vector<gpu::FusedAdamW> fused_;  // One for each optimizer group, if the GPU's kernel updates the state.
-  MemoryGuard shards_guard_;
-  MemoryGuard averages_guard_;  // Most steps leave the EMA alone, and need not read it.
+  std::vector<gpu::FusedAdamW> fused_;      // One for each optimizer group, if the GPU's kernel updates the state.
+  std::vector<std::vector<Chunk>> chunks_;  // Of each trained bucket, if the host updates guarded shards.
+  MemoryGuard shards_guard_;                // For the shards that have no chunks.
+  MemoryGuard averages_guard_;              // Most steps leave the EMA alone, and need not read it.
   MemoryGuard copies_guard_;
   int64_t next_step_ = 1;  // As far as the guards have been told.
 };

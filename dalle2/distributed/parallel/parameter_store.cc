@@ -129,8 +129,8 @@ Pieces ParameterStore::WeightPieces(const std::string& prefix) const {
   return pieces;
 }
 
-Tensors ParameterStore::WeightShards() const {
-  Tensors shards = masters_;
+Tensors ParameterStore::FrozenShards() const {
+  Tensors shards;
   for (const Bucket& bucket : frozen_) shards.push_back(bucket.master);
   return shards;
 }

@@ -55,8 +55,8 @@ class ParameterStore {
   Pieces PiecesOf(const Tensors& shards, const std::string& prefix) const;
   // The same of the master weights, the frozen ones included.
   Pieces WeightPieces(const std::string& prefix) const;
-  // The flat buffers of those.
-  Tensors WeightShards() const;
+  // The flat buffers of the frozen weights, as masters() are those of the trained ones.
+  Tensors FrozenShards() const;
   // The other buffers that hold weights from one update to the next: the gathered, uploaded and 16-bit ones.
   Tensors PublishedCopies() const;
 
